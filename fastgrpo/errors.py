@@ -1,0 +1,22 @@
+"""The two ways fastgrpo fails on purpose."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UserError(ValueError):
+    """A mistake in the input. The command line prints the message and exits with 2."""
+
+
+class RunError(RuntimeError):
+    """Valid work that could not be finished. The command line prints the message and exits with 1."""
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that names the nearest valid name, or all of them when none is near and they are few."""
+    names = sorted(valid)
+    if nearest := get_close_matches(name.lower(), names, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    if len(names) <= 20:
+        return f"Choose from: {', '.join(names)}."
+    return f"The nearest is '{get_close_matches(name.lower(), names, n=1, cutoff=0)[0]}'."
