@@ -1,0 +1,80 @@
+"""`Gym`: everything that the rest of fastgrpo asks of reasoning-gym."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+from fastgrpo.errors import RunError, UserError
+from fastgrpo.gym.records import Failure, Item, Source, TaskInfo, Verdict
+from fastgrpo.gym.workers import Workers
+
+_LIBRARY = "fastgrpo.gym.library"
+_QUERY_SECONDS = 20.0
+
+
+class Gym:
+    """Generates and judges problems in worker processes. Thread-safe; generating never delays judging.
+
+    The limits are CPU seconds for one item or one answer.
+    """
+
+    def __init__(self, *, generate_seconds: float = 5.0, judge_seconds: float = 3.0) -> None:
+        self._generate_seconds = generate_seconds
+        self._judge_seconds = judge_seconds
+        generators = min(4, max(1, (os.cpu_count() or 1) // 4))  # most cores belong to the trainer
+        self._workers = Workers({"generate": generators, "judge": 1})
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def start(self) -> None:
+        """Let the workers load in the background now, instead of at the first call."""
+        self._workers.start()
+
+    def close(self) -> None:
+        self._workers.close()
+
+    def generate(self, source: Source, indices: Sequence[int]) -> list[Item | None]:
+        """The items at `indices`, with None where the generator hung or raised."""
+        params = _to_json(source.params)
+        calls = [(source.task, params, source.seed, int(index)) for index in indices]
+        items = self._workers.map("generate", f"{_LIBRARY}.datasets:generate", calls, self._generate_seconds)
+        return [None if isinstance(item, Failure) else item for item in items]
+
+    def judge(self, pairs: Sequence[tuple[Item, str | None]]) -> list[Verdict]:
+        """A verdict on each extracted answer. No answer is a wrong answer."""
+        distinct = [pair for pair in dict.fromkeys(pairs) if pair[1] is not None]  # rollouts often agree
+        results = self._workers.map("judge", f"{_LIBRARY}.judging:judge", distinct, self._judge_seconds)
+        verdicts = {
+            pair: Verdict(False, error=result.reason) if isinstance(result, Failure) else result
+            for pair, result in zip(distinct, results, strict=True)
+        }
+        unanswered = Verdict(False, gym_score=0.0)
+        return [verdicts.get(pair, unanswered) for pair in pairs]
+
+    def check(self, task: str, params: Mapping[str, Any]) -> None:
+        """Raise UserError unless the task exists and accepts these params."""
+        if mistake := self._query("params:find_mistake", task, _to_json(params)):
+            raise UserError(mistake)
+
+    def catalog(self) -> list[TaskInfo]:
+        return self._query("catalog:catalog")
+
+    def levels(self, task: str, params: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """The params at each valid level of the task's curriculum, easiest first. Empty if it has none."""
+        self.check(task, params)
+        return self._query("catalog:levels", task, _to_json(params))
+
+    def _query(self, function: str, *arguments: str) -> Any:
+        [result] = self._workers.map("judge", f"{_LIBRARY}.{function}", [arguments], _QUERY_SECONDS)
+        if isinstance(result, Failure):
+            raise RunError(f"reasoning-gym failed: {result.reason}")
+        return result
+
+
+def _to_json(params: Mapping[str, Any]) -> str:
+    return json.dumps(dict(params), default=str)  # YAML gives dates as objects

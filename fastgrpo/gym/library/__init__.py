@@ -1,0 +1,1 @@
+"""Code that calls reasoning-gym. It runs in the worker processes only."""

@@ -1,0 +1,111 @@
+"""The caller's end of the worker processes: start them, hand out calls, collect results."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe, wait
+from typing import Any, cast
+
+from fastgrpo.errors import RunError
+
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # several generators iterate over sets of strings
+    "PYTHONWARNINGS": "ignore",
+    "MPLBACKEND": "agg",  # a notebook's backend cannot load outside the notebook
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+Calls = Sequence[tuple[Any, ...]]
+
+
+class Workers:
+    """Named lanes of worker processes. A lane serves one thread at a time and never waits for another lane."""
+
+    def __init__(self, widths: Mapping[str, int]) -> None:
+        self._widths = widths
+        self._lane_locks = {lane: threading.Lock() for lane in widths}
+        self._lock = threading.Lock()
+        self._supervisor: _Supervisor | None = None
+        self._closed = False
+
+    def start(self) -> "_Supervisor":
+        with self._lock:
+            if self._closed:
+                raise RunError("The reasoning-gym workers are closed.")
+            if self._supervisor is None or not self._supervisor.stop.alive:
+                self._supervisor = _Supervisor(self._widths)
+            return self._supervisor
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            if self._supervisor:
+                self._supervisor.stop()
+
+    def map(self, lane: str, function: str, calls: Calls, seconds: float) -> list[Any]:
+        """The result of `module:function` for each call, or a Failure. Each call has `seconds` of CPU time."""
+        if not calls:
+            return []
+        with self._lane_locks[lane]:
+            for _ in range(2):
+                supervisor = self.start()
+                try:
+                    return _exchange(supervisor.lanes[lane], function, calls, seconds)
+                except (EOFError, OSError):
+                    supervisor.stop()
+                except BaseException:
+                    supervisor.stop()  # or the next request would read the replies to this one
+                    raise
+        raise RunError("The reasoning-gym workers keep stopping. Check that `import reasoning_gym` works.")
+
+
+class _Supervisor:
+    def __init__(self, widths: Mapping[str, int]) -> None:
+        pipes = {lane: [Pipe() for _ in range(width)] for lane, width in widths.items()}
+        self.lanes = {lane: [ours for ours, _ in pairs] for lane, pairs in pipes.items()}
+        descriptors = [theirs.fileno() for pairs in pipes.values() for _, theirs in pairs]
+        # A fresh interpreter: multiprocessing would copy torch's memory or run the caller's script again.
+        process = subprocess.Popen(
+            [sys.executable, "-Pm", "fastgrpo.gym.supervisor", *map(str, [os.getpid(), *descriptors])],
+            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            pass_fds=descriptors,
+            start_new_session=True,  # out of reach of Ctrl-C
+        )
+        for pairs in pipes.values():
+            for _, theirs in pairs:
+                theirs.close()
+        self.stop = weakref.finalize(self, _stop, process, os.getpid())
+
+
+def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
+    if os.getpid() == owner:  # a fork of the caller runs its finalizers too
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGTERM)
+        process.wait()
+
+
+def _exchange(connections: list[Connection], function: str, calls: Calls, seconds: float) -> list[Any]:
+    results: list[Any] = [None] * len(calls)
+    owed = {each: deque(range(first, len(calls), len(connections))) for first, each in enumerate(connections)}
+
+    def request(connection: Connection) -> None:
+        if owed[connection]:
+            connection.send((function, [calls[position] for position in owed[connection]], seconds))
+
+    for connection in connections:
+        request(connection)
+    while busy := [each for each in connections if owed[each]]:
+        for connection in busy if len(busy) == 1 else cast(list[Connection], wait(busy)):
+            results[owed[connection].popleft()], worker_lives = connection.recv()
+            if not worker_lives:
+                request(connection)
+    return results

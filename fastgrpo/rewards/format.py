@@ -1,0 +1,32 @@
+"""How closely a completion follows the layout that the prompt asked for."""
+
+import re
+
+_TAG = re.compile(r"(</?(?:think|answer)>)")
+
+
+def format_score(text: str, *, think: bool) -> float:
+    """1 for `<think>…</think><answer>…</answer>`, or for the answer block alone when `think` is false.
+
+    The blocks share 0.8, and a block that is opened but never closed gets a quarter of its share. The rest
+    is for having nothing else. Empty blocks earn nothing, and a repeated tag halves its block's share.
+    """
+    names = ["think", "answer"] if think else ["answer"]
+    pieces = _TAG.split(text)
+    tags, between = pieces[1::2], [piece.strip() for piece in pieces[::2]]
+    credits = [_block_credit(name, tags, between) for name in names]
+    in_order = tags == [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
+    if in_order and all(credits) and not any(between[::2]):
+        return 1.0
+    return 0.8 * sum(credits) / len(names)
+
+
+def _block_credit(name: str, tags: list[str], between: list[str]) -> float:
+    opening, closing = f"<{name}>", f"</{name}>"
+    if opening not in tags:
+        return 0.0
+    first = tags.index(opening)  # only the first counts, so adding tags cannot help
+    if not between[first + 1]:
+        return 0.0
+    credit = 1.0 if tags[first + 1 : first + 2] == [closing] else 0.25
+    return credit / 2 if tags.count(opening) > 1 or tags.count(closing) > 1 else credit
