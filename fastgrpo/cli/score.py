@@ -45,7 +45,7 @@ def score(
 def _read_rows(file: Path) -> dict[str, Row]:
     """The rows, each under the place that a message about it would name."""
     # Not splitlines(): a JSON string may hold a raw U+2028.
-    lines = read_text(file).replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    lines = read_text(file).split("\n")
     places = {f"{file}, line {number}": line for number, line in enumerate(lines, 1) if line.strip()}
     if not places:
         raise UserError(f"{file} has no lines to score.")

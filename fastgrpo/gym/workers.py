@@ -26,7 +26,7 @@ Calls = Sequence[tuple[Any, ...]]
 
 
 class Workers:
-    """Named lanes of worker processes. A lane serves one thread at a time and never waits for another lane."""
+    """Named lanes of worker processes. A lane serves one thread at a time, whatever the others do."""
 
     def __init__(self, widths: Mapping[str, int]) -> None:
         self._widths = widths
@@ -50,7 +50,7 @@ class Workers:
                 self._supervisor.stop()
 
     def map(self, lane: str, function: str, calls: Calls, seconds: float) -> list[Any]:
-        """The result of `module:function` for each call, or a Failure. Each call has `seconds` of CPU time."""
+        """The result of `module:function` for each call, or a Failure. `seconds` limits each call."""
         if not calls:
             return []
         with self._lane_locks[lane]:

@@ -5,23 +5,30 @@ Both readings give one answer or none, so that listing guesses never pays. Both 
 
 import re
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 _TAGGED = re.compile(r"<answer>((?:[^<]++|<(?!/?answer>))*+)</answer>")
-_ANY_TAG = re.compile(r"</?(?:think|answer)>?", re.IGNORECASE)
+_ANY_TAG = re.compile(r"</?(?:think|answer)\b>?", re.IGNORECASE)
 _BOXED = re.compile(r"\\boxed\{((?:[^{}]++|\{[^{}]*+\})*+)\}")
-_CUE = re.compile(r"\b(final )?(?:answer|result)\**(?: is\b:?| ?[:=])\**\s*", re.IGNORECASE)
+_CUE = re.compile(r"\b(final )?answer\*{0,2}(?: is\b:?| ?[:=])(?:\*\*(?=\s))?\s*", re.IGNORECASE)
 _NUMBER = re.compile(
-    r"(?<![\w.])[-+\u2212]?\$?(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++|(?=\.\d))(?:\.\d++)?(?:[eE][-+]?\d++)?(?:/\d++)?"
+    r"(?<![\w.])[-+]?(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++|(?=\.\d))(?:\.\d++)?(?:[eE][-+]?\d++)?(?:/\d++)?"
 )
-_SENTENCE_END = re.compile(r"(?<=[.!?;])\s+|\n")
-_EQUALS = re.compile(r"=|≈|\b(?:is|are|equals|be|gets?|gives)\b")
-_ALTERNATIVE = re.compile(r"\bor\b", re.IGNORECASE)
+_CLAUSE_END = re.compile(r"(?<=[.!?;]) |\n| (?=or\b)|, (?=[^,=\n]{1,40}=)", re.IGNORECASE)
+_LIST_MARKER = re.compile(r"^ ?\d[.)] (?=\S)", re.MULTILINE)
+_EQUALS = re.compile(r"=|≈|\b(?:is|are|equals?|be|gets?|gives)\b")
+_REASON = re.compile(r"\b(?:because|since|which)\b")
+_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might)\b", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"\W*+(yes|no|true|false)\**[,:] \w+ \w", re.IGNORECASE)
 _PROSE = re.compile(r"[A-Za-z]{3}|```")
-_DECORATION = " \t\r\n*`\"'$.!"
-_LONGEST_READ = 20_000  # characters of an untagged answer; its end holds the conclusion
+_DECORATION = " *`\"'$.!:;()[]"
+_LONGEST_READ = 20_000  # characters searched for a short answer, from the end
 
-# What a sentence states, and the words that lead up to it.
-Statement = tuple[str, str]
+
+class _Statement(NamedTuple):
+    clause: str
+    lead: str  # the words up to the last "is" or "="
+    values: list[str]  # several make a list of guesses
 
 
 def extract_answer(text: str) -> str | None:
@@ -31,14 +38,13 @@ def extract_answer(text: str) -> str | None:
 
 def lenient_answer(text: str, reference: str | None) -> str | None:
     """The one final answer that the text states, tagged or not. `reference` only lends its shape."""
+    shape = (reference or "").strip()
     if tagged := _tagged_answers(text):
-        return _only(_stated(answer, reference, tagged=True) or answer for answer in tagged)
-    for opening in ("<answer>", "</think>"):
-        _, found, rest = text.partition(opening)
-        if found and _ANY_TAG.sub("", rest).strip():
-            text = rest
-            break
-    return _stated(_ANY_TAG.sub("\n", text).strip(), reference, tagged=False)
+        return _only(_within_tags(answer, shape) for answer in tagged)
+    for opening in ("</think>", "<answer>"):
+        rest = text.partition(opening)[2]
+        text = rest if _ANY_TAG.sub("", rest).strip() else text
+    return _stated(_ANY_TAG.sub("\n", text).strip(), shape)
 
 
 def _tagged_answers(text: str) -> list[str]:
@@ -50,44 +56,106 @@ def _tagged_answers(text: str) -> list[str]:
 
 
 def _only(answers: Iterable[str | None]) -> str | None:
-    distinct = set(answers)
-    return distinct.pop() if len(distinct) == 1 else None
+    """The first answer, if the others repeat it."""
+    remaining = iter(answers)
+    first = next(remaining, None)
+    return first if first and all(other == first for other in remaining) else None
 
 
-def _stated(text: str, reference: str | None, *, tagged: bool) -> str | None:
-    text, shape = text[-_LONGEST_READ:], (reference or "").strip()
+def _within_tags(answer: str, shape: str) -> str:
+    """Cut away only words and working, so that an answer that is right as it stands stays right."""
+    if _short_reader(shape):
+        rambles = re.search("[A-Za-z]{2}|=", answer)
+    else:
+        rambles = any(re.search(sign, answer) and not re.search(sign, shape) for sign in (_CUE, "=", ":\n"))
+    return (_stated(answer, shape) if rambles else None) or answer
+
+
+def _stated(text: str, shape: str) -> str | None:
     if boxed := _BOXED.findall(text):
-        return _only(answer.strip() for answer in boxed) or None
-    if _NUMBER.fullmatch(shape.removesuffix("°")):
-        return _short_answer(text, _number_in)
-    if shape.replace("-", "").isalnum():
-        return _short_answer(text, _word_in)
-    if tagged and not _CUE.match(text.removeprefix("The ")):
-        return text
+        return _only(answer.strip() for answer in boxed)
+    if read := _short_reader(shape):
+        return _short_answer(text[-_LONGEST_READ:], read)
     return _long_answer(text, shape)
 
 
-def _short_answer(text: str, read: Callable[[str], Statement | None]) -> str | None:
-    """In order of trust: "the final answer is", "the answer is", a line of its own, the last statement."""
-    sentences = [each for each in _SENTENCE_END.split(_CUE.sub(r"\1answer: ", text)) if each.strip()]
-    cued = [(cue, sentence) for sentence in sentences if (cue := _CUE.search(sentence))]
-    for group in ([(cue, sentence) for cue, sentence in cued if cue[1]], cued):
-        if group:
-            found = [read(sentence[cue.end() :]) for cue, sentence in group]
-            return _only(statement[1] if statement else None for statement in found)
-    statements = [read(sentence) for sentence in sentences]
-    return _only(each[1] for each in statements if each)
+def _short_reader(shape: str) -> Callable[[str], list[str]] | None:
+    if _NUMBER.fullmatch(shape.removesuffix("°")):
+        return _numbers_in
+    return _words_in if shape.replace("-", "").isalnum() else None
 
 
-def _number_in(sentence: str) -> Statement | None:
-    numbers = _NUMBER.findall(_EQUALS.split(sentence)[-1])
-    return ("", numbers[0]) if len(numbers) == 1 else None
+def _numbers_in(text: str) -> list[str]:
+    text = re.sub(r"^ ?- ", "-", text.replace("\u2212", "-").replace("$", ""))
+    return list(dict.fromkeys(_NUMBER.findall(text)))
 
 
-def _word_in(sentence: str) -> Statement | None:
-    words = _EQUALS.split(sentence)[-1].strip(_DECORATION).split()
-    return ("", words[0]) if len(words) == 1 else None
+def _words_in(text: str) -> list[str]:
+    parts = [re.sub(r"^(?:or|an?|the) ", "", part.strip()) for part in re.split("[,/]", text)]
+    words = [word for part in parts if (word := part.strip(_DECORATION))]
+    return [] if any(" " in word for word in words) else words
+
+
+def _statements(text: str, read: Callable[[str], list[str]]) -> list[_Statement]:
+    text = _CUE.sub(r"\1answer = ", re.sub(r"[^\S\n]+", " ", text))
+    if len(_LIST_MARKER.findall(text)) > 1:
+        text = _LIST_MARKER.sub("", text)
+    found = []
+    for clause in map(str.strip, _CLAUSE_END.split(text)):
+        claim = _REASON.split(clause)[0] or clause
+        if read is _words_in and (verdict := _YES_OR_NO.match(_CUE.split(claim)[-1])):
+            found.append(_Statement(clause, "", [verdict[1]]))
+            continue
+        tail = _EQUALS.split(claim)[-1]
+        if not tail.startswith(" not ") and (values := read(tail)):
+            found.append(_Statement(clause, claim.removesuffix(tail).lower(), values))
+    return found
+
+
+def _short_answer(text: str, read: Callable[[str], list[str]]) -> str | None:
+    """In order of trust: "the final answer is", "the answer is", a bare first line, the last statement."""
+    statements = _statements(text, read)
+    if not statements:
+        return None
+    cued = [each for each in statements if _CUE.search(each.clause)]
+    if cued:
+        claims = [each for each in cued if "final answer" in each.clause.lower()] or cued
+    else:
+        first_line = text.partition("\n")[0].strip(_DECORATION)
+        chosen = next((each for each in reversed(statements) if each.lead), statements[-1])
+        if statements[0].values == [first_line]:
+            chosen = statements[0]
+        # "It is 3. It is 4." and a column of bare values are lists too.
+        claims = [each for each in statements if _frame(each) == _frame(chosen)]
+    last = max(position for position, each in enumerate(statements) if each is claims[-1])
+    for position, each in enumerate(statements[last:], last):
+        if _HEDGE.search(each.clause):
+            claims += statements[max(position - 1, 0) : position + 1]
+    values = [value for each in claims for value in each.values]
+    return values[0] if _only(value.lower() for value in values) else None
+
+
+def _frame(statement: _Statement) -> str:
+    return statement.lead or statement.clause.replace(statement.values[0], "").strip(_DECORATION)
 
 
 def _long_answer(text: str, shape: str) -> str | None:
-    return _CUE.split(text)[-1].strip() or None
+    """A sentence, list, formula or grid: what follows the last lead-in, less the prose around it."""
+    cued = [] if _CUE.search(shape) else [each for each in _CUE.split(text)[2::2] if each.strip()]
+    if "\n" not in shape and cued and not _only(each.strip().split("\n")[0].rstrip(".") for each in cued):
+        return None
+    text = (cued[-1] if cued else text).rpartition(":\n")[2].strip()
+    if len(fenced := text.split("```")) == 3:
+        return f"```{fenced[1]}```"
+    lines = [line for line in text.split("\n") if line.strip()]
+    if "\n" in shape:
+        return "\n".join(line for line in lines if _PROSE.search(shape) or not _PROSE.search(line)) or None
+    if not lines or text.startswith(("[", "{")):
+        return text or None
+    line = lines[0] if cued else lines[-1]
+    if not cued and not _PROSE.search(text) and "=" not in text and len(set(lines)) > 1:
+        return None  # a column of guesses
+    if line.count("=") == 1 and "=" not in shape:
+        left, right = line.split("=")
+        return (left if _NUMBER.fullmatch(right.strip(_DECORATION)) else right).strip() or None
+    return line.strip()

@@ -9,7 +9,7 @@ def format_score(text: str, *, think: bool) -> float:
     """1 for `<think>…</think><answer>…</answer>`, or for the answer block alone when `think` is false.
 
     The blocks share 0.8, and a block that is opened but never closed gets a quarter of its share. The rest
-    is for having nothing else. Empty blocks earn nothing, and a repeated tag halves its block's share.
+    is for having nothing else. Empty blocks earn nothing, and a repeated tag cuts its block to a quarter.
     """
     names = ["think", "answer"] if think else ["answer"]
     pieces = _TAG.split(text)
@@ -29,4 +29,4 @@ def _block_credit(name: str, tags: list[str], between: list[str]) -> float:
     if not between[first + 1]:
         return 0.0
     credit = 1.0 if tags[first + 1 : first + 2] == [closing] else 0.25
-    return credit / 2 if tags.count(opening) > 1 or tags.count(closing) > 1 else credit
+    return credit / 4 if tags.count(opening) > 1 or tags.count(closing) > 1 else credit

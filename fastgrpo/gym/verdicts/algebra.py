@@ -1,0 +1,73 @@
+"""Rules for answers that are formulas."""
+
+import ast
+import math
+import re
+from fractions import Fraction
+from string import ascii_lowercase
+
+import sympy
+
+from fastgrpo.gym.verdicts import formulas
+from fastgrpo.gym.verdicts.problem import Problem
+from fastgrpo.gym.verdicts.quantities import are_roundings
+from fastgrpo.gym.verdicts.spelling import items, number
+
+_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
+# Small, so that an exponential cannot dwarf a wrong term, and positive, so that logarithms are real.
+_SAMPLE_POINTS = [sympy.Rational(numerator, 1009) for numerator in (83, 311, 757)]
+
+
+def countdown(answer: str, problem: Problem) -> bool:
+    return _makes(formulas.read(answer), problem.metadata["target"], problem.metadata["numbers"])
+
+
+def puzzle24(answer: str, problem: Problem) -> bool:
+    tree = formulas.read(answer)
+    used = {_SIGNS.get(type(node.op)) for node in ast.walk(tree) if isinstance(node, ast.BinOp)}
+    return used <= set(problem.dataset.config.operators) and _makes(tree, 24, problem.metadata["numbers"])
+
+
+def _makes(tree: ast.expr, target: int, numbers: list[int]) -> bool:
+    used = [formulas.exact_value(node) for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    return sorted(used) == sorted(numbers) and formulas.exact_value(tree) == target
+
+
+def antiderivative(answer: str, problem: Problem) -> bool:
+    """Compares values of the derivative, which is faster than simplifying and misses no identity."""
+    x, constant = sympy.Symbol("x", positive=True), sympy.Symbol("C")
+    variable = problem.metadata["variable"]
+    # The prompt's example writes X whatever the variable is.
+    symbols = {"C": constant, "c": constant, variable.lower(): x, variable.upper(): x}
+    given = formulas.to_sympy(formulas.read(answer), symbols)
+    integrand = formulas.to_sympy(formulas.parse(problem.metadata["integrand"]), symbols)
+    derivative = given.diff(x)
+    if derivative.has(constant) or given.has(sympy.nan, sympy.zoo, sympy.oo):
+        return False
+    for point in _SAMPLE_POINTS:
+        value, expected = (each.evalf(60, subs={x: point}) for each in (derivative, integrand))
+        if not value.is_finite or abs(value - expected) > abs(expected) * 1e-45:
+            return False
+    return True
+
+
+def expanded_polynomial(answer: str, problem: Problem) -> bool:
+    """sympy sorts and collects terms but multiplies nothing out, so the question itself does not match."""
+    symbols = {spelling: sympy.Symbol(name) for name in ascii_lowercase for spelling in (name, name.upper())}
+    given, expected = (
+        formulas.to_sympy(formulas.read(text), symbols) for text in (answer, problem.reference)
+    )
+    return given == expected
+
+
+def polynomial_roots(answer: str, problem: Problem) -> bool:
+    """In any order. The question can be read as asking to round or to cut off, so both count."""
+    given = sorted(
+        number(each) for each in items(re.sub(rf"\b{problem.metadata['variable']} ?=", "", answer))
+    )
+    if given == [Fraction(str(root)) for root in problem.metadata["real_solutions"]]:
+        return True
+    polynomial = sympy.Poly(sympy.parse_expr(problem.metadata["polynomial_expr"]))  # the library's own text
+    roots = [Fraction(str(root.evalf(20))) for root, _ in polynomial.real_roots(multiple=False)]
+    cut_off = [Fraction(math.trunc(root * 10**4), 10**4) for root in roots]
+    return are_roundings(given, roots, 4) or given == cut_off

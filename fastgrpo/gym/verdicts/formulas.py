@@ -1,0 +1,113 @@
+"""Formulas as checked syntax trees. The text is parsed, never run."""
+
+import ast
+import operator
+import re
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from typing import Any
+
+import sympy
+
+_OPERATORS = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.Pow: operator.pow,
+}
+_FUNCTIONS = {
+    **{name: getattr(sympy, name) for name in ("exp", "log", "ln", "sqrt", "Abs", "sin", "cos", "tan")},
+    **{
+        prefix + name: getattr(sympy, "a" + name) for prefix in ("a", "arc") for name in ("sin", "cos", "tan")
+    },
+    "abs": sympy.Abs,
+}
+_CONSTANTS = {"E": sympy.E, "e": sympy.E, "pi": sympy.pi}
+_SPELLINGS = {"\\times": "*", "\\cdot": "*", "\\div": "/", "\u00d7": "*", "·": "*", "÷": "/", "^": "**"}
+_TOKEN = re.compile("|".join([*sorted(_FUNCTIONS, key=len, reverse=True), r"pi|[\d.]+|\*\*|\S"]))
+
+MAX_LENGTH = 4000
+MAX_EXPONENT = 100
+MAX_SIZE = 20_000  # roughly the digits, or the degree, of the formula's value
+
+
+def parse(text: str) -> ast.expr:
+    """The tree of a formula in Python's notation. Raises ValueError for anything else or anything huge."""
+    if len(text) > MAX_LENGTH or not re.fullmatch(r"[A-Za-z0-9.+\-*/() ]+", text):
+        raise ValueError("not a formula")
+    if re.search(r"[\d.][A-Za-z]", text):
+        raise ValueError("not a plain number")  # 0x18, 1e999999, 2j
+    try:
+        tree = ast.parse(text.strip(), mode="eval").body
+        size = _size(tree)
+    except (SyntaxError, RecursionError, MemoryError, ZeroDivisionError) as error:
+        raise ValueError("not a formula") from error
+    if size > MAX_SIZE:
+        raise ValueError("too large")
+    return tree
+
+
+def read(text: str) -> ast.expr:
+    """Like `parse`, and it also takes `3x^2` and the printed signs for times and divide."""
+    for spelling, meaning in _SPELLINGS.items():
+        text = text.replace(spelling, meaning)
+    tokens: list[str] = []
+    for token in _TOKEN.findall(text):
+        after_value = tokens and tokens[-1] not in _FUNCTIONS and re.search(r"[\w)]$", tokens[-1])
+        tokens += ["*", token] if after_value and (token.isalpha() or token == "(") else [token]
+    return parse(" ".join(tokens))
+
+
+def exact_value(tree: ast.expr) -> Fraction:
+    """The value of plain arithmetic: numbers and the four operations."""
+    if any(isinstance(node, ast.Name | ast.Pow) for node in ast.walk(tree)):
+        raise ValueError("not plain arithmetic")
+    try:
+        return _build(tree, Fraction, {})
+    except ZeroDivisionError as error:
+        raise ValueError("division by zero") from error
+
+
+def to_sympy(tree: ast.expr, symbols: Mapping[str, Any]) -> Any:
+    return _build(tree, sympy.Rational, _CONSTANTS | dict(symbols))
+
+
+def _build(node: ast.expr, number: Callable[[str], Any], names: Mapping[str, Any]) -> Any:
+    match node:
+        case ast.Constant(value):
+            return number(repr(value))
+        case ast.Name(name) if name in names:
+            return names[name]
+        case ast.UnaryOp(sign, operand):
+            return _build(operand, number, names) * (-1 if isinstance(sign, ast.USub) else 1)
+        case ast.BinOp(left, operation, right):
+            return _OPERATORS[type(operation)](_build(left, number, names), _build(right, number, names))
+        case ast.Call(ast.Name(name), [argument]):
+            return _FUNCTIONS[name](_build(argument, number, names))
+    raise ValueError("unknown name")
+
+
+def _size(node: ast.expr) -> int:
+    """A bound on how large the value can grow. This is also the grammar: other nodes are refused."""
+    match node:
+        case ast.Constant(value) if type(value) in (int, float):
+            return len(repr(value))
+        case ast.Name(name) if len(name) == 1 or name in _CONSTANTS:
+            return 1
+        case ast.UnaryOp(ast.UAdd() | ast.USub(), operand):
+            return _size(operand)
+        case ast.BinOp(ast.Name("E" | "e"), ast.Pow(), power) | ast.Call(ast.Name("exp"), [power], []):
+            if any(isinstance(each, ast.Name) and each.id in ("log", "ln") for each in ast.walk(power)):
+                raise ValueError("too large")  # sympy turns exp(n*log(9)) into 9**n
+            return _size(power)
+        case ast.BinOp(base, ast.Pow(), power):
+            _size(power)
+            if (exponent := abs(exact_value(power))) > MAX_EXPONENT:
+                raise ValueError("too large")
+            return _size(base) * (int(exponent) + 1)
+        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+            return _size(left) + _size(right)
+        case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
+            return _size(argument)
+    raise ValueError("not a formula")

@@ -1,0 +1,122 @@
+"""Rules for numbers that come rounded, with a unit, or in a notation of their own."""
+
+import re
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+from decimal import Decimal
+from fractions import Fraction
+
+from fastgrpo.gym.verdicts import formulas
+from fastgrpo.gym.verdicts.problem import Problem
+from fastgrpo.gym.verdicts.spelling import fraction, grid, items, number, unquoted, whole
+
+
+def is_rounding(given: Fraction, exact: Fraction | float, places: int) -> bool:
+    """Whether `given` is `exact` rounded to `places` decimals or more. Every digit given must be right."""
+    unit = Fraction(10) ** -places
+    while given % unit and unit > abs(given) / 10**14:  # a float has no more digits than that
+        unit /= 10
+    return abs(given - Fraction(exact)) <= unit * Fraction(5001, 10000)  # a tie may go either way
+
+
+def are_roundings(given: Sequence[Fraction], exact: Sequence[Fraction | float], places: int) -> bool:
+    return len(given) == len(exact) and all(
+        is_rounding(*pair, places) for pair in zip(given, exact, strict=True)
+    )
+
+
+def _has_digits(given: Fraction, exact: Fraction, significant: int) -> bool:
+    magnitude = (Decimal(exact.numerator) / exact.denominator).adjusted()
+    return given == exact or (exact != 0 and is_rounding(given, exact, significant - 1 - magnitude))
+
+
+def amount(text: str) -> Fraction:
+    return number(text.removeprefix("$"))
+
+
+def degrees(text: str) -> Fraction:
+    return number(re.sub(r"(°|degrees|\^\{?\\circ\}?)$", "", text))
+
+
+def complex_number(text: str) -> tuple[Fraction, Fraction]:
+    text = re.sub(r" ?([-+]) ?", r"\1", text[1:-1] if text[:1] + text[-1:] == "()" else text)
+    if not text.endswith(("i", "j")):
+        return number(text), Fraction(0)
+    real, sign, imaginary = whole(r"(?:([-+]?[\d.]+)(?=[-+]))?([-+]?)([\d.]*)[ *]?[ij]", text).groups()
+    return number(real or "0"), number(sign + (imaginary or "1"))
+
+
+def integer_literal(text: str) -> int:
+    return int(whole(r"[-+]?(0x[0-9a-f]+|[0-9]+)", text.lower())[0], 0)
+
+
+def prime_factors(text: str) -> list[int]:
+    factors = items(text.replace("**", "^"), r"[,x*·\u00d7]|\\times|\\cdot")
+    powers = [whole(r"([0-9]+)(?:\^\{?([1-9][0-9]?)\}?)?", factor).groups("1") for factor in factors]
+    return sorted(int(base) for base, exponent in powers for _ in range(int(exponent)))
+
+
+def base_conversion(answer: str, problem: Problem) -> bool:
+    base = problem.metadata["target_base"]
+    return int(whole("[0-9a-z]+", unquoted(answer).lower())[0], base) == int(problem.reference, base)
+
+
+def simple_equations(answer: str, problem: Problem) -> bool:
+    return number(re.sub(f"^{problem.metadata['variable']} ?=", "", answer)) == number(problem.reference)
+
+
+def coin_flip(answer: str, problem: Problem) -> bool:
+    """The exact probability, or at least four significant digits of it."""
+    exact = Fraction(problem.metadata["rational"]["numerator"], problem.metadata["rational"]["denominator"])
+    if "/" in answer or "frac" in answer:
+        numerator, denominator = fraction(answer)
+        return denominator != 0 and Fraction(numerator, denominator) == exact
+    return _has_digits(number(answer[:-1]) / 100 if answer.endswith("%") else number(answer), exact, 4)
+
+
+def power_function(answer: str, problem: Problem) -> bool:
+    return _has_digits(number(answer), number(problem.reference), 3)
+
+
+def decimal_arithmetic(answer: str, problem: Problem) -> bool:
+    """The reference is rounded at every step, so the exact result, rounded once, counts too."""
+    question = problem.entry["question"].split("\n")[-1].removesuffix("= ?")
+    return number(answer) == number(problem.reference) or _has_digits(
+        number(answer), formulas.exact_value(formulas.read(question)), problem.dataset.config.precision
+    )
+
+
+def number_format(answer: str, problem: Problem) -> bool:
+    position = problem.metadata["candidates"].index(problem.metadata["solution"])
+    as_shown = problem.metadata["formatted_candidates"][position]
+    return number(answer) in (number(problem.reference), number(as_shown))
+
+
+def advanced_geometry(answer: str, problem: Problem) -> bool:
+    match problem.metadata["task_type"]:
+        case "angle_measure":  # the question asks for three decimals, and the reference has two
+            return is_rounding(degrees(answer), problem.metadata["angle_ABC_degrees"], 2)
+        case "incircle_radius":
+            return is_rounding(number(answer), problem.metadata["incircle_radius_approx"], 3)
+    return are_roundings([number(each) for each in items(answer)], problem.metadata["orthocenter_approx"], 3)
+
+
+def pool_matrix(answer: str, problem: Problem) -> bool:
+    rows, exact = [[number(cell) for cell in row] for row in grid(answer)], problem.metadata["solution"]
+    return len(rows) == len(exact) and all(are_roundings(*pair, 2) for pair in zip(rows, exact, strict=True))
+
+
+def time_intervals(answer: str, problem: Problem) -> bool:
+    right = [_duration(problem.reference)]
+    if problem.metadata["task_type"] == "time_ms":  # the reference often loses a millisecond to a float
+        start, end = (datetime.fromisoformat(problem.metadata[key]) for key in ("start_time", "end_time"))
+        right.append(Fraction((end - start) // timedelta(milliseconds=1), 1000))
+    return _duration(answer) in right
+
+
+def _duration(text: str) -> Fraction:
+    """In seconds. A number alone counts days."""
+    clock = r"(-?\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"
+    parts = whole(rf"(?=.)(?:(-?\d+)(?: days?,? ?|$))?(?:{clock})?", text.lower()).groups("0")
+    days, hours, minutes, seconds = map(Fraction, parts)
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
