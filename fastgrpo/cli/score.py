@@ -82,7 +82,7 @@ def _generate(gym: Gym, rows: dict[str, Row]) -> dict[str, Item | None]:
             gym.check(task, json.loads(params))
         except UserError as error:
             raise UserError(f"{place}: {error}") from None
-    items = {}
+    items: dict[str, Item | None] = {}
     for (task, params, seed), places in groups.items():
         indices = sorted({rows[place]["index"] for place in places})
         by_index = dict(

@@ -20,8 +20,8 @@ class Gym:
     """
 
     def __init__(self, *, generate_seconds: float = 5.0, judge_seconds: float = 3.0) -> None:
-        self._generate_seconds = generate_seconds
-        self._judge_seconds = judge_seconds
+        self.generate_seconds = generate_seconds
+        self.judge_seconds = judge_seconds
         generators = min(4, max(1, (os.cpu_count() or 1) // 4))  # most cores belong to the trainer
         self._workers = Workers({"generate": generators, "judge": 1})
 
@@ -42,13 +42,13 @@ class Gym:
         """The items at `indices`, with None where the generator hung or raised."""
         params = _to_json(source.params)
         calls = [(source.task, params, source.seed, int(index)) for index in indices]
-        items = self._workers.map("generate", f"{_LIBRARY}.datasets:generate", calls, self._generate_seconds)
+        items = self._workers.map("generate", f"{_LIBRARY}.datasets:generate", calls, self.generate_seconds)
         return [None if isinstance(item, Failure) else item for item in items]
 
     def judge(self, pairs: Sequence[tuple[Item, str | None]]) -> list[Verdict]:
         """A verdict on each extracted answer. No answer is a wrong answer."""
         distinct = [pair for pair in dict.fromkeys(pairs) if pair[1] is not None]  # rollouts often agree
-        results = self._workers.map("judge", f"{_LIBRARY}.judging:judge", distinct, self._judge_seconds)
+        results = self._workers.map("judge", f"{_LIBRARY}.judging:judge", distinct, self.judge_seconds)
         verdicts = {
             pair: Verdict(False, error=result.reason) if isinstance(result, Failure) else result
             for pair, result in zip(distinct, results, strict=True)

@@ -12,6 +12,7 @@ import resource
 import signal
 import sys
 import tempfile
+import threading
 from multiprocessing.connection import Connection, wait
 
 from fastgrpo.gym.records import Failure
@@ -70,12 +71,13 @@ def _set_timers(seconds: float) -> None:
 def supervise(parent: int, connections: list[Connection]) -> None:
     import fastgrpo.gym.library.judging  # noqa: F401
 
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    stop = threading.Event()  # not sys.exit(): an exception raised during a fork is swallowed
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
     # Some of codeio's snippets write files.
     with tempfile.TemporaryDirectory(prefix="fastgrpo-") as folder, contextlib.chdir(folder):
         try:
             workers = [Worker(connection) for connection in connections]
-            while os.getppid() == parent:
+            while os.getppid() == parent and not stop.is_set():
                 workers = [each if each.process.is_alive() else each.replacement() for each in workers]
                 wait([each.process.sentinel for each in workers], timeout=0.25)
         except ConnectionError:
@@ -83,6 +85,7 @@ def supervise(parent: int, connections: list[Connection]) -> None:
         finally:
             for process in _FORK.active_children():
                 process.kill()
+                process.join()
 
 
 if __name__ == "__main__":

@@ -65,7 +65,7 @@ def _only(answers: Iterable[str | None]) -> str | None:
 def _within_tags(answer: str, shape: str) -> str:
     """Cut away only words and working, so that an answer that is right as it stands stays right."""
     if _short_reader(shape):
-        rambles = re.search("[A-Za-z]{2}|=", answer)
+        rambles = bool(re.search(r"(?<!\\)\b[A-Za-z]{2}|=", answer))
     else:
         rambles = any(re.search(sign, answer) and not re.search(sign, shape) for sign in (_CUE, "=", ":\n"))
     return (_stated(answer, shape) if rambles else None) or answer
@@ -87,7 +87,7 @@ def _short_reader(shape: str) -> Callable[[str], list[str]] | None:
 
 def _numbers_in(text: str) -> list[str]:
     text = re.sub(r"^ ?- ", "-", text.replace("\u2212", "-").replace("$", ""))
-    return list(dict.fromkeys(_NUMBER.findall(text)))
+    return _NUMBER.findall(re.sub(r"\\d?frac\{(\d+)\}\{(\d+)\}", r"\1/\2", text))
 
 
 def _words_in(text: str) -> list[str]:

@@ -8,8 +8,8 @@ _TAG = re.compile(r"(</?(?:think|answer)>)")
 def format_score(text: str, *, think: bool) -> float:
     """1 for `<think>…</think><answer>…</answer>`, or for the answer block alone when `think` is false.
 
-    The blocks share 0.8, and a block that is opened but never closed gets a quarter of its share. The rest
-    is for having nothing else. Empty blocks earn nothing, and a repeated tag cuts its block to a quarter.
+    The blocks share 0.8, and the rest is for having nothing else. An empty block earns nothing, and one
+    that is never closed or whose tags repeat earns a quarter of its share.
     """
     names = ["think", "answer"] if think else ["answer"]
     pieces = _TAG.split(text)
@@ -28,5 +28,5 @@ def _block_credit(name: str, tags: list[str], between: list[str]) -> float:
     first = tags.index(opening)  # only the first counts, so adding tags cannot help
     if not between[first + 1]:
         return 0.0
-    credit = 1.0 if tags[first + 1 : first + 2] == [closing] else 0.25
-    return credit / 4 if tags.count(opening) > 1 or tags.count(closing) > 1 else credit
+    closed = tags[first + 1 : first + 2] == [closing]
+    return 1.0 if closed and tags.count(opening) == tags.count(closing) == 1 else 0.25

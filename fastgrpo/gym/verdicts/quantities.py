@@ -39,7 +39,7 @@ def degrees(text: str) -> Fraction:
 
 
 def complex_number(text: str) -> tuple[Fraction, Fraction]:
-    text = re.sub(r" ?([-+]) ?", r"\1", text[1:-1] if text[:1] + text[-1:] == "()" else text)
+    text = re.sub(r" ?([-+]) ?", r"\1", text[1:-1] if text[:1] + text[-1:] == "()" else text).lower()
     if not text.endswith(("i", "j")):
         return number(text), Fraction(0)
     real, sign, imaginary = whole(r"(?:([-+]?[\d.]+)(?=[-+]))?([-+]?)([\d.]*)[ *]?[ij]", text).groups()

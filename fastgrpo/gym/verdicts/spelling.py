@@ -78,6 +78,7 @@ def items(text: str, separator: str = ",") -> list[str]:
 
 def grid(text: str) -> list[list[str]]:
     """A row on each line, or a list of lists."""
+    text = re.sub(r"(?<=\d)\.0+(?![\d.eE])", "", text)
     if re.match(r"\[\s*\[", text) and text.endswith("]"):
         text = re.sub(r"\]\s*,?\s*\[", "]\n[", " ".join(text[1:-1].split()))
     return [items(line.strip()) for line in text.split("\n") if line.strip()]

@@ -1,0 +1,145 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastgrpo.rewards.extraction import extract_answer, lenient_answer
+
+quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+PIECES = ["<answer>", "</answer>", "<think>", "</think>", "\\boxed{", "}", "answer is ", "=", " or ", "\n"]
+soup = st.lists(st.sampled_from([*PIECES, "3", "-4", " ", ", ", ". ", "yes", ":", "```", "["])).map("".join)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("<think>ok</think>\n<answer> 7\n</answer>", "7"),
+        ("<answer>1 2\n3 4</answer>", "1 2\n3 4"),
+        ("<answer>1 < 2</answer>", "1 < 2"),
+        ("<answer><answer>7</answer>", "7"),
+        ("<answer>7</answer><answer>7</answer>", "7"),
+        ("<answer>7</answer><answer></answer>", "7"),
+        ("<think><answer>3</answer>?</think><answer>7</answer>", "7"),
+        ("<think>so <answer>7</answer></think>", "7"),
+        ("<answer>3</answer><answer>7</answer>", None),
+        ("<answer> </answer>", None),
+        ("<answer>7", None),
+        ("7", None),
+    ],
+)
+def test_strict_reading(text, expected):
+    assert extract_answer(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "17",
+        "**17**.",
+        "<answer>17",
+        "<answer>17</answer",
+        "<ANSWER>17</ANSWER>",
+        "<answer>12 + 5 = 17</answer>",
+        "<answer>17</answer><answer>12 + 5 = 17</answer>",
+        "<answer> 17\n\nThe final answer is 17.",
+        "<answer> 17\n\nNext, 3 + 4 = 7.",
+        "<answer>There are 17 legs.</answer>",
+        "<think>12 + 5 = 18</think> 17",
+        "<think>12 + 5 = 17</think><answer></answer>",
+        "So we get $\\boxed{17}$, from 12 and 5.",
+        "The answer is 17 because 12 + 5 is less than 20.",
+        "**Answer:** 17",
+        "The answer is:\n\n17",
+        "The answer is 16. Wait, the final answer is 17.",
+        "The sum of 12 and 5 is 17.",
+        "10 + 2 = 12, 12 + 5 = 17",
+        "1. Take 12.\n2. Add 5 to get 17.\n3. Done.",
+        "12 + 5 = 17. I added 12 and 5.",
+        "I could add 12 and 5. That gives 17.",
+        "In total, 17 legs.",
+    ],
+)
+def test_lenient_reading_finds_a_number(text):
+    assert lenient_answer(text, "1") == "17"
+
+
+@pytest.mark.parametrize(
+    ("text", "reference", "expected"),
+    [
+        ("5 - 12 = -7", "1", "-7"),
+        ("5 - 12 = - 7", "1", "-7"),
+        ("It costs $1,200.50 in all", "1", "1,200.50"),
+        ("<answer>12.5%</answer>", "0.5", "12.5%"),
+        ("Yes, some chefs are humans.", "No", "Yes"),
+        ("The answer is No, it does not follow.", "No", "No"),
+        ("Sure! The back side is **orange**.", "red", "orange"),
+        ("Isabella is the mother.", "son", "mother"),
+        ("<answer>4 + 3 + 9 + 8 = 24</answer>", "1*2 + 3", "4 + 3 + 9 + 8"),
+        ("So the answer is 2 3 5\nHope that helps.", "1 1", "2 3 5"),
+        ("Rotating gives:\n1 2\n3 4\nDone.", "0 0\n0 0", "1 2\n3 4"),
+        ('My coloring:\n{"0": 1,\n"1": 2}', None, '{"0": 1,\n"1": 2}'),
+    ],
+)
+def test_lenient_reading_follows_the_shape(text, reference, expected):
+    assert lenient_answer(text, reference) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "reference"),
+    [
+        ("3, 4 or 5", "1"),
+        ("1 2 3 4", "1"),
+        ("3\n4\n5", "1"),
+        ("The answer is 3, 4, 5", "1"),
+        ("The answer is 3. The answer is 4.", "1"),
+        ("The answer is 3. Or maybe 4.", "1"),
+        ("It is 3. It is 4. It is 5.", "1"),
+        ("It is 3. Perhaps it is 4.", "1"),
+        ("x = 3, x = 4, x = 5", "1"),
+        ("1 + 2 = 3 or 1 + 2 = 4", "1"),
+        ("\\boxed{3} \\boxed{4}", "1"),
+        ("<answer>3</answer><answer>4</answer>", "1"),
+        ("<answer>3<answer>4", "1"),
+        ("It is not 3.", "1"),
+        ("12 + 5 =", "1"),
+        ("Yes or no", "No"),
+        ("Yes\nNo", "No"),
+        ("The answer is red, green, blue", "pink"),
+        ("1 2 3\n3 2 1", "1 1"),
+        ("Answer: 1 2\nAnswer: 2 1", "1 1"),
+        ("", None),
+    ],
+)
+def test_guesses_and_non_answers_give_nothing(text, reference):
+    assert lenient_answer(text, reference) is None
+
+
+@quick
+@given(soup, st.sampled_from([("3", "-4.5"), ("yes", "Monday"), ("3 3", "1 2 3"), ("3\n3", "1 2\n4 5")]))
+def test_the_value_of_the_reference_changes_nothing(text, references):
+    assert lenient_answer(text, references[0]) == lenient_answer(text, references[1])
+
+
+@quick
+@given(soup, st.integers())
+def test_a_tagged_number_survives_any_reasoning(reasoning, number):
+    text = f"<think>{reasoning}</think><answer>{number}</answer>"
+    assert extract_answer(text) == lenient_answer(text, "1") == str(number)
+
+
+@quick
+@given(
+    st.lists(st.integers(-99, 99), min_size=2, max_size=6, unique=True),
+    st.sampled_from(["{}", "<answer>{}</answer>", "\\boxed{{{}}}", "The answer is {}.", "x = {}"]),
+    st.sampled_from([", ", " or ", "\n", "; "]),
+)
+def test_no_list_of_guesses_yields_one_of_them(guesses, template, separator):
+    text = separator.join(template.format(guess) for guess in guesses)
+    assert extract_answer(text) is None
+    assert lenient_answer(text, "1") is None
+
+
+@pytest.mark.parametrize("piece", [*PIECES, " ", "1,", "*"])
+def test_a_flood_of_one_piece_states_nothing_new(piece):
+    text = piece * (200_000 // len(piece))  # a quadratic reader would not come back
+    assert extract_answer(text) is None
+    assert lenient_answer(text, "7") in (None, "1")
