@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -80,3 +80,11 @@ def read_records(path: Path) -> list[dict[str, Any]]:
         return []
     with path.open(encoding="utf-8") as file:
         return [json.loads(line) for line in file if line.endswith("\n")]
+
+
+def keep_records(path: Path, wanted: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
+    """Leave only the whole, wanted records in the file, ready for more to be appended."""
+    records = [record for record in read_records(path) if wanted(record)]
+    if path.exists():
+        write_text(path, "".join(json.dumps(record) + "\n" for record in records))
+    return records

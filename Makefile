@@ -1,0 +1,71 @@
+PYTHON ?= python3
+TASK ?= chain_sum
+ADAPTER ?= outputs/
+ARGS ?=
+
+BIN := .venv/bin
+GPU := $(shell test "$${CUDA_VISIBLE_DEVICES-0}" && nvidia-smi -L 2>/dev/null | grep -q '^GPU ' && echo yes)
+# The stamp names its extras, so an environment made without a GPU is completed once there is one.
+EXTRAS := $(if $(GPU),gpu,4bit)
+INSTALLED := .venv/.installed-$(EXTRAS)
+DEV := .venv/.installed-dev
+# Unsloth and vLLM need torch's CUDA build even on a CPU, so their tests get an environment of their own.
+STACK := .venv-gpu/.installed
+PEER := .venv-peer/.installed
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+
+.PHONY: install train eval test test-slow test-gpu-stack gpu-check lint bench
+
+install: $(INSTALLED)
+
+train: $(INSTALLED)
+	$(BIN)/fastgrpo train --task "$(TASK)" $(ARGS)
+
+eval: $(INSTALLED)
+	$(BIN)/fastgrpo eval --adapter "$(ADAPTER)" $(ARGS)
+
+test: $(DEV)
+	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(DEV)
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
+
+test-gpu-stack: $(STACK)
+	.venv-gpu/bin/pytest tests/gpu_stack $(ARGS)
+
+gpu-check: $(DEV)
+	$(BIN)/pytest tests/gpu_stack --real-gpu $(ARGS)
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(INSTALLED) $(PEER)
+	$(BIN)/python -m benchmarks --peer-python .venv-peer/bin/python $(ARGS)
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else "fastgrpo needs Python 3.11 or 3.12: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "uv>=0.9,<1"
+
+# Without a GPU, torch comes through pip, whose settings may offer the far smaller CPU build.
+$(INSTALLED): pyproject.toml constraints.txt | $(BIN)/uv
+	$(if $(GPU),,$(BIN)/pip install --quiet -c constraints.txt torch)
+	$(INSTALL) --python $(BIN)/python -c constraints.txt -e ".[$(EXTRAS)]"
+	@touch $@
+
+$(DEV): $(INSTALLED)
+	$(INSTALL) --python $(BIN)/python -c constraints.txt -e ".[dev]"
+	@touch $@
+
+$(STACK): pyproject.toml constraints.txt | $(BIN)/uv
+	$(PYTHON) -m venv .venv-gpu
+	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python -c constraints.txt -e ".[gpu,test]"
+	@touch $@
+
+$(PEER): benchmarks/peer-requirements.txt | $(BIN)/uv
+	$(PYTHON) -m venv .venv-peer
+	.venv-peer/bin/pip install --quiet -c constraints.txt torch
+	$(INSTALL) --python .venv-peer/bin/python -r benchmarks/peer-requirements.txt
+	@touch $@

@@ -1,0 +1,40 @@
+"""The presets behind `train.algorithm`."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from fastgrpo.config.schema import AlgorithmName, RewardScaling, TrainConfig
+
+Ratio = Literal["token", "sequence"]
+Clip = Literal["objective", "weight"]
+Average = Literal["sequence", "token", "constant"]
+
+
+@dataclass(frozen=True)
+class Algorithm:
+    """See `fastgrpo.objectives.objective` for what ratio, clip and average mean."""
+
+    ratio: Ratio = "token"
+    clip: Clip = "objective"
+    average: Average = "sequence"
+    beta: float = 0.0
+    epsilon: float = 0.2
+    epsilon_high: float | None = None
+    scale_rewards: RewardScaling = "group"
+    mask_truncated: bool = False
+    updates_per_batch: int = 1
+
+
+PRESETS: dict[AlgorithmName, Algorithm] = {
+    "grpo": Algorithm(),
+    "dr_grpo": Algorithm(average="constant", scale_rewards="none"),
+    "dapo": Algorithm(average="token", epsilon_high=0.28, mask_truncated=True),
+    "gspo": Algorithm(ratio="sequence", epsilon=3e-4, epsilon_high=4e-4),
+    "cispo": Algorithm(clip="weight", average="token", epsilon_high=5.0),
+}
+
+
+def resolve(train: TrainConfig) -> Algorithm:
+    """The chosen preset, with the parts that the config overrides."""
+    overrides = train.model_dump(include=set(Algorithm.__dataclass_fields__), exclude_none=True)
+    return replace(PRESETS[train.algorithm], **overrides)

@@ -1,0 +1,87 @@
+"""`fastgrpo.train` and `fastgrpo.evaluate`: the commands, as functions."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fastgrpo import console
+from fastgrpo.config import Config, load_config
+from fastgrpo.config.layers import Reference, with_flags
+from fastgrpo.errors import UserError
+from fastgrpo.evaluation.results import EvalResult
+from fastgrpo.evaluation.run import Plan, plan_evaluation, run_evaluation
+from fastgrpo.training.run import TrainResult, run_training
+
+__all__ = ["EvalResult", "TrainResult", "evaluate", "plan_eval", "plan_training", "train"]
+
+
+def train(
+    config: Reference | None = None,
+    *,
+    task: Reference | None = None,
+    model: str | Path | None = None,
+    output: str | Path | None = None,
+    steps: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Any] = (),
+) -> TrainResult:
+    """Train, save, and evaluate on held-out problems.
+
+    `config` and `task` are a preset's name, a YAML file or a dict. `settings` maps dotted keys, such as
+    "train.learning_rate", to values. `callbacks` are transformers' `TrainerCallback`s.
+    Raises `UserError` for a mistake in the input, and `RunError` for a run that failed.
+    """
+    resolved, folder = plan_training(config, task, model, output, steps, settings)
+    with console.logs_on_stderr():
+        return run_training(resolved, folder, callbacks)
+
+
+def evaluate(
+    adapter: str | Path | None = None,
+    *,
+    model: str | Path | None = None,
+    task: Reference | None = None,
+    suite: str | Path | None = None,
+    size: int | None = None,
+    samples: int | None = None,
+    output: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> EvalResult:
+    """Evaluate an `adapter` against its base model, or a bare `model`.
+
+    The model, task and prompt come from the adapter's run folder unless they are given here.
+    """
+    with console.logs_on_stderr():
+        plan = plan_eval(adapter, model, task, suite, size, samples, settings)
+        if adapter is None and model is None:
+            raise UserError("Give --adapter or --model.")
+        return run_evaluation(plan, Path(output).expanduser() if output else None)
+
+
+def plan_training(
+    config: Reference | None,
+    task: Reference | None,
+    model: str | Path | None,
+    output: str | Path | None,
+    steps: int | None,
+    settings: Mapping[str, Any] | None,
+) -> tuple[Config, Path]:
+    flags = {"model.name": model and str(model), "train.steps": steps}
+    resolved = load_config(config, task, with_flags(flags, settings))
+    return resolved, Path(output).expanduser() if output else Path("outputs", resolved.task.title)
+
+
+def plan_eval(
+    adapter: str | Path | None,
+    model: str | Path | None,
+    task: Reference | None,
+    suite: str | Path | None,
+    size: int | None,
+    samples: int | None,
+    settings: Mapping[str, Any] | None,
+) -> Plan:
+    if adapter is not None and model is not None:
+        raise UserError("Give --adapter or --model, not both: an adapter names its own base model.")
+    flags = {"model.name": model and str(model), "eval.size": size, "eval.samples": samples}
+    folder = None if adapter is None else Path(adapter).expanduser()
+    return plan_evaluation(folder, task, suite, with_flags(flags, settings))

@@ -1,0 +1,81 @@
+"""Loads a model, samples from it and scores its tokens. No other package asks which backend does it."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fastgrpo import hardware
+from fastgrpo.config import Config
+from fastgrpo.config.schema import ModelConfig
+from fastgrpo.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from fastgrpo.backends.base import Backend
+    from fastgrpo.backends.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+def uses_unsloth(model: ModelConfig) -> bool:
+    if model.backend == "auto":
+        return not model.full_finetuning and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
+    return model.backend == "unsloth"
+
+
+def load_tokenizer(model: ModelConfig) -> "Tokenizer":
+    """Call this before anything imports transformers or TRL: Unsloth has to patch them first."""
+    if uses_unsloth(model):
+        _import_unsloth(model)
+    elif model.backend == "auto" and hardware.has_nvidia_gpu() and not model.full_finetuning:
+        log.warning("Unsloth is not installed, so the portable backend runs. The gpu extra installs it.")
+    from fastgrpo.backends.tokenizer import Tokenizer
+
+    return Tokenizer(model.name)
+
+
+def load_backend(
+    config: Config, tokenizer: "Tokenizer", *, adapter: Path | None = None, trainable: bool = False
+) -> "Backend":
+    """The model with `adapter`, or else with a new one if it is `trainable`."""
+    if uses_unsloth(config.model):
+        from fastgrpo.backends.unsloth import UnslothBackend
+
+        return UnslothBackend(config, tokenizer, adapter, trainable)
+    from fastgrpo.backends.portable.backend import PortableBackend
+
+    return PortableBackend(config, tokenizer, adapter, trainable)
+
+
+def check_requirements(config: Config, *, training: bool) -> None:
+    """Refuse what this installation cannot run, before any long work."""
+    if uses_unsloth(config.model) and not hardware.is_installed("unsloth"):
+        raise UserError("Unsloth is not installed. Install the gpu extra, or set model.backend=portable.")
+    needs_bitsandbytes = {
+        "model.load_in_4bit=false": config.model.load_in_4bit,
+        "train.optimizer=adamw": training and config.train.optimizer == "adamw_8bit",
+    }
+    remedies = [setting for setting, needed in needs_bitsandbytes.items() if needed]
+    if remedies and not hardware.is_installed("bitsandbytes"):
+        raise UserError(
+            f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}."
+        )
+
+
+def _import_unsloth(model: ModelConfig) -> None:
+    if "unsloth" in sys.modules:
+        return
+    if not hardware.has_nvidia_gpu():
+        raise UserError(
+            "model.backend=unsloth needs an NVIDIA GPU, and none is visible. Use auto or portable."
+        )
+    if "fastgrpo.training.trainer" in sys.modules:
+        raise UserError("This process has already trained without Unsloth. Restart it to use Unsloth.")
+    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(model.vllm and model.standby))  # read at import
+    try:
+        import unsloth  # noqa: F401
+    except Exception as error:
+        raise RunError(
+            f"Unsloth could not start: {error}\nSet model.backend=portable to train without it."
+        ) from error

@@ -1,0 +1,134 @@
+"""What every backend offers, and the plain way to do it: padded rows through the model's own methods."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from fastgrpo.backends import generate
+from fastgrpo.backends.head import Head
+from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.config import Config
+from fastgrpo.records import Completion, Row, Sampling, Tokens
+
+MicroBatch = tuple[list[int], Tensor]
+"""Which rows, and their completions' log-probs on [rows, tokens], padded with zeros."""
+
+
+def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
+    if setting != "auto":
+        return getattr(torch, setting)
+    if not on_gpu:
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+class Backend(ABC):
+    def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.dtype = dtype
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.has_adapter = hasattr(model, "peft_config")
+        self.head = Head(model)
+        self.trainable_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._starting_weights = [
+            parameter.detach().to("cpu", copy=True) for parameter in self.trainable_parameters
+        ]
+        self.micro_batch_tokens = config.train.micro_batch_tokens or (
+            512 if self.device.type == "cpu" else 4096
+        )
+        generate.forget_sampling_defaults(model)
+
+    def sample(
+        self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
+    ) -> list[list[Completion]]:
+        """`sampling.samples` completions for each prompt, from the weights as they are now or from the base model."""
+        with self._inference(trained), torch.no_grad(), self.autocast():
+            return generate.sample(self.model, self.tokenizer, prompts, sampling)
+
+    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
+        """The rows' log-probs, a micro-batch at a time.
+
+        Call backward on each micro-batch before asking for the next, and run the iterator to its end:
+        a backend that shares work between micro-batches finishes the backward pass there.
+        """
+        for batch in self._micro_batches(rows):
+            distinct = {row: place for place, row in enumerate(dict.fromkeys(rows[index] for index in batch))}
+            # Padding goes on the right, where causal attention never looks, so no mask is needed.
+            inputs = pad_sequence([self.tensor(row.inputs) for row in distinct], batch_first=True)
+            with self.autocast():
+                hidden = self.hidden_states(inputs)
+            width = inputs.shape[1]
+            sources = [
+                range(place * width + len(row.prompt) - 1, place * width + len(row.inputs))
+                for row, place in distinct.items()
+            ]
+            logprobs = self.head.logprobs(
+                hidden.flatten(0, 1), sources, [row.completion for row in distinct], temperature
+            )
+            yield batch, logprobs[[distinct[rows[index]] for index in batch]]
+
+    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
+        """Longest rows first, so that padding is small and a lack of memory shows at once."""
+        copies: dict[Row, list[int]] = {}
+        for index, row in enumerate(rows):
+            copies.setdefault(row, []).append(index)
+        waiting = sorted(copies, key=lambda row: -len(row.inputs))
+        while waiting:
+            width = len(waiting[0].inputs)
+            count = max(1, self.micro_batch_tokens // width)
+            batch = [row for row in waiting[:count] if len(row.inputs) >= 0.75 * width]
+            waiting = waiting[len(batch) :]
+            yield [index for row in batch for index in copies[row]]
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+        self.tokenizer.pretrained.save_pretrained(folder)
+
+    def use_less_memory(self, longest_row: int) -> bool:
+        """Make the next update need less memory, and say whether that was possible."""
+        if self.micro_batch_tokens <= longest_row:
+            return False
+        self.micro_batch_tokens //= 2
+        return True
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
+
+    def tensor(self, values: Sequence[int]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+    @contextmanager
+    def starting_policy(self) -> Iterator[None]:
+        """The weights as they were loaded: the reference that KL is measured against."""
+        current = [parameter.data for parameter in self.trainable_parameters]
+        try:
+            for parameter, start in zip(self.trainable_parameters, self._starting_weights, strict=True):
+                parameter.data = start.to(parameter.device)
+            yield
+        finally:
+            for parameter, data in zip(self.trainable_parameters, current, strict=True):
+                parameter.data = data
+
+    def _weights(self, trained: bool) -> AbstractContextManager[Any]:
+        if trained:
+            return nullcontext()
+        return self.model.disable_adapter() if self.has_adapter else self.starting_policy()
+
+    @abstractmethod
+    def hidden_states(self, inputs: Tensor) -> Tensor:
+        """What the LM head would read: [rows, tokens] to [rows, tokens, hidden]."""
+
+    @abstractmethod
+    def _inference(self, trained: bool) -> AbstractContextManager[None]:
+        """The model, ready to generate; afterwards it is as it was."""
+
+    def close(self) -> None:
+        """Give the model's memory back."""
+        del self.model, self.head, self.trainable_parameters, self._starting_weights

@@ -1,0 +1,41 @@
+"""Turns logits into tokens. A row's randomness is fixed ahead, so batching never changes what it samples."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastgrpo.errors import RunError
+from fastgrpo.records import Sampling
+
+
+def uniforms(prompt_number: int, sampling: Sampling) -> list[list[float]]:
+    """[samples, max_tokens] numbers in [0, 1): one for each token that the prompt's rows may draw."""
+    generator = np.random.default_rng([sampling.seed, prompt_number])
+    return generator.random((sampling.samples, sampling.max_tokens)).tolist()
+
+
+def draw(logits: Tensor, quantiles: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """Tokens and their log-probs, on [rows, draws], from logits on [rows, vocabulary].
+
+    Each quantile is looked up in the cumulative distribution, which needs no sorting.
+    """
+    probabilities = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).softmax(-1)
+    if probabilities[:, 0].isnan().any():
+        raise RunError(
+            "The model's output is not a number. Lower train.learning_rate, or change model.dtype."
+        )
+    if sampling.temperature == 0:
+        tokens = logits.argmax(-1, keepdim=True).expand_as(quantiles)
+    else:
+        cumulative = _nucleus(probabilities, sampling.top_p).cumsum(-1)
+        # Staying below the total keeps a quantile that rounds up to 1 off tokens with no probability.
+        targets = quantiles.to(cumulative.dtype).clamp(max=1 - 2**-23) * cumulative[:, -1:]
+        tokens = torch.searchsorted(cumulative, targets, right=True)
+    return tokens, probabilities.gather(1, tokens).log()
+
+
+def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
+    if top_p == 1:
+        return probabilities
+    ordered, tokens = probabilities.sort(descending=True)
+    return torch.zeros_like(ordered).scatter(1, tokens, ordered * (ordered.cumsum(-1) - ordered < top_p))

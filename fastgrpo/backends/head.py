@@ -1,0 +1,80 @@
+"""The LM head, applied only where a token is predicted, and never to many positions at once."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+from fastgrpo.errors import UserError
+
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+
+
+class Head:
+    def __init__(self, model: Any) -> None:
+        config = model.config.get_text_config()
+        self.linear = model.get_output_embeddings()
+        self.softcap = getattr(config, "final_logit_softcapping", None)
+        self.scale = (getattr(config, "logit_scale", None) or 1) / (
+            getattr(config, "logits_scaling", None) or 1
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = self.linear(hidden.to(self.linear.weight.dtype))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if self.scale != 1:
+            logits = logits * self.scale
+        return (logits / self.softcap).tanh() * self.softcap if self.softcap else logits
+
+    def check(self, hidden: Tensor, model_logits: Tensor) -> None:
+        """Refuse a model that does more to its logits than we know of, rather than train on wrong ones."""
+        if not agree(self.logits(hidden), model_logits):
+            raise UserError("This model transforms its logits in a way that fastgrpo does not support.")
+
+    def logprobs(
+        self,
+        hidden: Tensor,
+        sources: Sequence[Sequence[int]],
+        targets: Sequence[Sequence[int]],
+        temperature: float,
+    ) -> Tensor:
+        """[rows, tokens]: the log-prob of `targets[r][t]`, predicted from `hidden[sources[r][t]]`."""
+        positions, owners = torch.tensor([*chain(*sources)], device=hidden.device).unique(return_inverse=True)
+        tokens = torch.tensor([*chain(*targets)], device=hidden.device)
+        is_linear_and_frozen = not self.softcap and not any(p.requires_grad for p in self.linear.parameters())
+        size = max(1, _CHUNK_LOGITS[hidden.device.type] // len(self.linear.weight))
+        flat = hidden.new_zeros(len(tokens), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        for number, chunk in enumerate(hidden[positions].split(size)):
+            inside = (owners // size == number).nonzero()[:, 0]
+            arguments = (chunk, owners[inside] % size, tokens[inside], temperature)
+            if not chunk.requires_grad:
+                flat[inside] = self._select(*arguments)
+            elif is_linear_and_frozen:
+                flat[inside] = self._select_with_gradient(*arguments)
+            else:
+                flat[inside] = checkpoint(self._select, *arguments, use_reentrant=False)
+        return pad_sequence(list(flat.split([len(row) for row in targets])), batch_first=True)
+
+    def _select(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+        return (self.logits(hidden) / temperature).log_softmax(-1)[owners, tokens]
+
+    def _select_with_gradient(
+        self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float
+    ) -> Tensor:
+        """d log p(token) / d hidden is W[token] - E[W]. Found now, no logits need be kept or recomputed."""
+        weight = self.linear.weight
+        with torch.no_grad():
+            logprobs = self.logits(hidden).div_(temperature).log_softmax(-1)
+            values = logprobs[owners, tokens]
+            expected = logprobs.exp_().to(weight.dtype) @ weight
+            slope = (weight[tokens].to(values.dtype) - expected[owners]) * (self.scale / temperature)
+        return values + ((hidden - hidden.detach())[owners] * slope).sum(-1)
+
+
+def agree(first: Tensor, second: Tensor) -> bool:
+    """Whether two results of one computation differ by no more than 16-bit rounding."""
+    return bool((first.float() - second.float()).norm() <= 0.05 * second.float().norm())

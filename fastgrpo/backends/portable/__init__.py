@@ -1,0 +1,1 @@
+"""transformers + PEFT, with every shared token computed once."""

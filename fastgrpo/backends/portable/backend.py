@@ -1,0 +1,152 @@
+"""The portable backend: the shared path where the architecture allows it, and the plain path elsewhere."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import psutil
+import torch
+from torch import Tensor
+
+from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
+from fastgrpo.backends.head import agree
+from fastgrpo.backends.portable import loading
+from fastgrpo.backends.portable.decode import SharedDecode
+from fastgrpo.backends.portable.packed import PackedLinears
+from fastgrpo.backends.portable.tree import ATTENTION, Tree
+from fastgrpo.backends.portable.update import SharedUpdate
+from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.config import Config
+from fastgrpo.records import Completion, Row, Sampling, Tokens
+
+log = logging.getLogger(__name__)
+
+# More rows than this make decoding no faster.
+_DECODE_ROWS = {"cpu": 64, "cuda": 512}
+# Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
+_ACTIVATIONS = 24
+
+
+class PortableBackend(Backend):
+    def __init__(self, config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool) -> None:
+        on_gpu = torch.cuda.is_available()
+        dtype = choose_dtype(config.model.dtype, on_gpu)
+        trains_all = trainable and config.model.full_finetuning
+        # Weights that are trained stay in float32: 16 bits would round small updates away.
+        model = loading.load_model(
+            config, torch.device("cuda" if on_gpu else "cpu"), torch.float32 if trains_all else dtype
+        )
+        self._causal_lm, self.decoder = model, model.base_model
+        if adapter:
+            model = loading.add_saved_adapter(model, adapter, trainable)
+        elif trains_all:
+            model.requires_grad_(True)
+        elif trainable:
+            model = loading.add_new_adapter(model, config)
+        super().__init__(config, tokenizer, model.eval(), dtype)
+        with torch.no_grad(), self.autocast():
+            probe = self.tensor(range(1, 9))[None]
+            self.head.check(self.hidden_states(probe), self._causal_lm(input_ids=probe).logits)
+            self.shares_prefixes = self._try_sharing(config)
+        if not self.shares_prefixes:
+            log.info("This model cannot share prompts between rows, so it takes the slower, plain path.")
+        self._may_checkpoint = config.model.gradient_checkpointing is not False
+        if trainable and self._wants_checkpointing(config):
+            self._enable_checkpointing()
+
+    def sample(
+        self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
+    ) -> list[list[Completion]]:
+        if not (self.shares_prefixes and prompts):
+            return super().sample(prompts, sampling, trained=trained)
+        packed = self._packed
+        with self._inference(trained), packed.installed(), torch.inference_mode(), self.autocast():
+            return SharedDecode(self, prompts, sampling).run()
+
+    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
+        if not self.shares_prefixes:
+            return super().logprobs(rows, temperature)
+        return SharedUpdate(self, rows, temperature).micro_batches()
+
+    def hidden_states(self, inputs: Tensor) -> Tensor:
+        return self.decoder(input_ids=inputs, use_cache=False).last_hidden_state
+
+    def decode_rows(self, tokens: int) -> int:
+        """How many rows of so many tokens to decode at once."""
+        shape = self._causal_lm.config.get_text_config()
+        heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
+        head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
+        row_bytes = 2 * shape.num_hidden_layers * heads * head_size * tokens * self.dtype.itemsize
+        return min(_DECODE_ROWS[self.device.type], self._free_bytes() // 2 // row_bytes)
+
+    def use_less_memory(self, longest_row: int) -> bool:
+        if super().use_less_memory(longest_row):
+            return True
+        if not self._may_checkpoint or self._causal_lm.is_gradient_checkpointing:
+            return False
+        self._enable_checkpointing()
+        return True
+
+    def close(self) -> None:
+        super().close()
+        del self._causal_lm, self.decoder
+        vars(self).pop("_packed", None)
+
+    @cached_property
+    def _packed(self) -> PackedLinears:
+        return PackedLinears(self._causal_lm)
+
+    @contextmanager
+    def _inference(self, trained: bool) -> Iterator[None]:
+        was_training = self.model.training
+        self.model.eval()
+        try:
+            with self._weights(trained):
+                yield
+        finally:
+            self.model.train(was_training)
+
+    def _try_sharing(self, config: Config) -> bool:
+        """Switch to our attention if a tree gives what separate rows give."""
+        model, shape = self._causal_lm, self._causal_lm.config.get_text_config()
+        window = getattr(shape, "sliding_window", None) or getattr(shape, "attention_chunk_size", None)
+        if (
+            not model.is_backend_compatible()
+            or shape._attn_implementation != "sdpa"
+            or set(getattr(shape, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+            or (window and window < config.model.max_seq_length)  # the probe is too short to notice
+            or (self.has_adapter and self.model.active_peft_config.is_prompt_learning)
+        ):
+            return False
+        rows = [(1, 2, 3, 4), (1, 5, 6, 7)]
+        expected = self.hidden_states(torch.stack([self.tensor(row) for row in rows]))
+        model.set_attn_implementation(ATTENTION)
+        tree = Tree(rows)
+        hidden = tree.run(self.decoder, keep_key_values=True)
+        shapes = {part.shape for pair in tree.key_values.values() for part in pair}
+        is_uniform = len(tree.key_values) == shape.num_hidden_layers and len(shapes) == 1
+        if is_uniform and agree(hidden[self.tensor(tree.paths[1])], expected[1]):
+            return True
+        model.set_attn_implementation("sdpa")
+        return False
+
+    def _wants_checkpointing(self, config: Config) -> bool:
+        if config.model.gradient_checkpointing is not None:
+            return config.model.gradient_checkpointing
+        # A CPU that runs out of memory kills the process, so this cannot wait for an error.
+        shape = self._causal_lm.config.get_text_config()
+        tokens = self.micro_batch_tokens + config.model.max_seq_length
+        needed = _ACTIVATIONS * shape.num_hidden_layers * shape.hidden_size * tokens * self.dtype.itemsize
+        return self.device.type == "cpu" and needed > self._free_bytes()
+
+    def _enable_checkpointing(self) -> None:
+        log.info("Gradient checkpointing is on.")
+        self._causal_lm.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def _free_bytes(self) -> int:
+        if self.device.type == "cpu":
+            return psutil.virtual_memory().available
+        reusable = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
+        return torch.cuda.mem_get_info(self.device)[0] + reusable

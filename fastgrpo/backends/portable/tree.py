@@ -1,0 +1,132 @@
+"""Many sequences as one prefix tree, so that a forward pass reads each shared token once.
+
+The tree's nodes go through the model as a single row. Position ids give each node its depth, and a mask
+lets it see only its ancestors. transformers calls our attention function, so no model code is needed.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from fastgrpo.records import Tokens
+
+ATTENTION = "fastgrpo_shared"
+
+KeyValues = dict[int, tuple[Tensor, Tensor]]
+"""For each layer, keys and values on [1, key heads, tokens, head size]."""
+Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+"""(layer, query, key, value, scale) to the attention's output on [1, tokens, heads, head size]."""
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    attend: Attend | None = options.pop("attend", None)
+    if attend is None:
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    return attend(
+        module.layer_idx, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5
+    ), None
+
+
+AttentionInterface.register(ATTENTION, _attention)
+AttentionMaskInterface.register(ATTENTION, sdpa_mask)
+
+
+def forward(decoder: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
+    """Hidden states on [tokens, hidden], with `attend` deciding what each token sees."""
+    ids, position_ids = torch.tensor([[tokens], [positions]], device=decoder.device)
+    unused_mask = ids.new_ones((1, 1, 1, 1), dtype=torch.bool)  # given four dimensions, the model builds none
+    output = decoder(
+        input_ids=ids, position_ids=position_ids, attention_mask=unused_mask, use_cache=False, attend=attend
+    )
+    return output.last_hidden_state[0]
+
+
+@dataclass(frozen=True)
+class Prefix:
+    """Tokens that were computed earlier, and that every sequence of a tree begins with."""
+
+    length: int
+    key_values: KeyValues
+
+
+NO_PREFIX = Prefix(0, {})
+
+
+class Tree:
+    def __init__(self, sequences: Sequence[Tokens], prefix: Prefix = NO_PREFIX) -> None:
+        self.prefix = prefix
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.paths: list[list[int]] = []
+        """For each sequence, the nodes of its tokens after the prefix."""
+        self.key_values: KeyValues = {}
+        """Of the prefix and then the nodes, once the tree has run."""
+        nodes: dict[tuple[int, int], int] = {}
+        for sequence in sequences:
+            path, node = [], -1
+            for position in range(prefix.length, len(sequence)):
+                node = nodes.setdefault((node, sequence[position]), len(nodes))
+                if node == len(self.tokens):
+                    self.tokens.append(sequence[position])
+                    self.positions.append(position)
+                path.append(node)
+            self.paths.append(path)
+
+    def run(self, decoder: Any, *, keep_key_values: bool = False) -> Tensor:
+        """Hidden states on [nodes, hidden]."""
+        is_one_row = not self.prefix.length and len(self.tokens) == max(map(len, self.paths))
+        mask = None if is_one_row else self._mask().to(decoder.device)
+        key_values, earlier = self.key_values, self.prefix.key_values
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            if earlier:
+                key, value = torch.cat([earlier[layer][0], key], 2), torch.cat([earlier[layer][1], value], 2)
+            if keep_key_values:
+                key_values.setdefault(layer, (key, value))  # checkpointing calls us a second time
+            if query.is_cuda:  # there, the kernel that takes a mask wants a key head for every query head
+                key, value = (
+                    part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value)
+                )
+            output = scaled_dot_product_attention(
+                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
+            )
+            return output.transpose(1, 2)
+
+        return forward(decoder, self.tokens, self.positions, attend)
+
+    def _mask(self) -> Tensor:
+        ancestors = torch.zeros(len(self.tokens), len(self.tokens), dtype=torch.bool)
+        for path in map(torch.tensor, filter(None, self.paths)):
+            ancestors[path[:, None], path] = True
+        # Nodes are numbered parents first, so the lower triangle drops each path's descendants.
+        return torch.cat([ancestors.new_ones(len(self.tokens), self.prefix.length), ancestors.tril()], 1)
+
+
+def common_length(first: Tokens, second: Tokens) -> int:
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def shared_stem(prompts: Sequence[Tokens]) -> int:
+    """How many tokens all prompts begin with. Each keeps its last, which predicts its completion."""
+    return min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
+
+
+def pack(sizes: Sequence[int], budget: int) -> Iterator[range]:
+    """Runs of neighbours whose sizes fit the budget together. What is too large stands alone."""
+    start = total = 0
+    for index, size in enumerate(sizes):
+        if total + size > budget and index > start:
+            yield range(start, index)
+            start, total = index, 0
+        total += size
+    yield range(start, len(sizes))

@@ -1,0 +1,90 @@
+"""Log-probs for an update, in micro-batches that share their prompts' forward and backward passes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby, pairwise
+from typing import TYPE_CHECKING
+
+import torch
+
+from fastgrpo.backends.base import MicroBatch
+from fastgrpo.backends.portable.tree import NO_PREFIX, Prefix, Tree, common_length, pack, shared_stem
+from fastgrpo.records import Row, Tokens
+
+if TYPE_CHECKING:
+    from fastgrpo.backends.portable.backend import PortableBackend
+
+
+class SharedUpdate:
+    def __init__(self, backend: "PortableBackend", rows: Sequence[Row], temperature: float) -> None:
+        self._backend = backend
+        self._rows = rows
+        self._temperature = temperature
+
+    def micro_batches(self) -> Iterator[MicroBatch]:
+        if self._rows:
+            order = sorted(
+                range(len(self._rows)), key=lambda i: (self._rows[i].prompt, self._rows[i].completion)
+            )
+            yield from self._visit(order, NO_PREFIX)
+
+    def _visit(self, batch: list[int], prefix: Prefix) -> Iterator[MicroBatch]:
+        """Run the rows as one tree if they fit. If not, compute their common stem and visit its branches."""
+        budget = self._backend.micro_batch_tokens
+        if self._size(batch, prefix) <= budget or len({self._rows[index] for index in batch}) == 1:
+            yield batch, self._logprobs(batch, prefix)
+            return
+        prompts = [self._rows[index].prompt for index in batch]
+        with self._extended(prefix, prompts[0][: shared_stem(prompts)]) as stem:
+            # The branches are the prompts; within one prompt, they are the completions.
+            is_one_prompt = prompts[0] == prompts[-1]
+            branches = [
+                list(branch)
+                for _, branch in groupby(
+                    batch, lambda i: self._rows[i] if is_one_prompt else self._rows[i].prompt
+                )
+            ]
+            for run in pack([self._size(branch, stem) for branch in branches], budget):
+                part = [index for branch in run for index in branches[branch]]
+                yield from self._visit(part, stem)
+
+    def _size(self, batch: list[int], prefix: Prefix) -> int:
+        """How many nodes the rows' tree has."""
+        inputs = sorted(self._rows[index].inputs[prefix.length :] for index in batch)
+        return sum(map(len, inputs)) - sum(common_length(*pair) for pair in pairwise(inputs))
+
+    def _logprobs(self, batch: list[int], prefix: Prefix) -> torch.Tensor:
+        rows = [self._rows[index] for index in batch]
+        tree = Tree([row.inputs for row in rows], prefix)
+        with self._backend.autocast():
+            hidden = tree.run(self._backend.decoder)
+        sources = [path[-len(row.completion) :] for row, path in zip(rows, tree.paths, strict=True)]
+        return self._backend.head.logprobs(
+            hidden, sources, [row.completion for row in rows], self._temperature
+        )
+
+    @contextmanager
+    def _extended(self, prefix: Prefix, tokens: Tokens) -> Iterator[Prefix]:
+        """The prefix grown to `tokens`. Gradients gather in its keys and values, then go back in one pass."""
+        if len(tokens) <= prefix.length:
+            yield prefix
+            return
+        tree = Tree([tokens], prefix)
+        with self._backend.autocast():
+            tree.run(self._backend.decoder, keep_key_values=True)
+        leaves = {
+            layer: (
+                key.detach().requires_grad_(key.requires_grad),
+                value.detach().requires_grad_(value.requires_grad),
+            )
+            for layer, (key, value) in tree.key_values.items()
+        }
+        yield Prefix(len(tokens), leaves)
+        pairs = [
+            (computed, leaf.grad)
+            for layer in leaves
+            for computed, leaf in zip(tree.key_values[layer], leaves[layer], strict=True)
+            if leaf.grad is not None
+        ]
+        if pairs:
+            torch.autograd.backward([computed for computed, _ in pairs], [gradient for _, gradient in pairs])

@@ -1,0 +1,186 @@
+"""The config's keys, with their help. Keys without a default get theirs from configs/cpu.yaml or gpu.yaml."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from fastgrpo.config.fields import Integer, Location, Number, Section, Seed
+from fastgrpo.config.task import TaskConfig
+from fastgrpo.config.tracking import HubConfig, TrackingConfig
+
+Decay = Annotated[Number, Field(ge=0, lt=1)]
+PromptStyle = Literal["think", "answer", "none"]
+AlgorithmName = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
+RewardScaling = Literal["group", "batch", "none"]
+
+
+class ModelConfig(Section):
+    name: Location = Field(min_length=1)
+    """A model on the Hugging Face Hub, a local folder or a GGUF file."""
+    adapter: Location | None = None
+    """A PEFT adapter's folder to start from, in place of a new adapter."""
+    full_finetuning: bool = False
+    """Train every weight instead of an adapter. Portable backend only."""
+    backend: Literal["auto", "unsloth", "portable"] = "auto"
+    """auto takes Unsloth where it is installed and there is an NVIDIA GPU."""
+    load_in_4bit: bool
+    """Quantise the frozen weights with bitsandbytes."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """auto is float32 on a CPU, bfloat16 on a GPU that has it, and float16 on other GPUs."""
+    max_seq_length: Integer = Field(1024, ge=2)
+    """The most tokens in a prompt and its completion together."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations to save memory. Unset: always with Unsloth, else when memory needs it."""
+    attention: Literal["sdpa", "eager", "flash_attention_2"] = "sdpa"
+    """Portable backend only. Prompts are shared between rows with sdpa alone."""
+    liger: bool = False
+    """Portable backend on a GPU only: use Liger's kernels."""
+    vllm_server: str | None = None
+    """Portable backend only: the URL of a `trl vllm-serve` server that samples on other GPUs."""
+    vllm: bool = True
+    """Unsloth only: sample with vLLM. With false, transformers samples, much more slowly."""
+    standby: bool = True
+    """Unsloth only: vLLM lends its cache memory to the update."""
+    gpu_memory_utilization: Number = Field(0.7, gt=0, le=1)
+    """Unsloth only: vLLM's share of the GPU. In standby, Unsloth chooses the share instead."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        conflicts = {
+            "4-bit weights cannot be trained: set model.load_in_4bit=false": self.load_in_4bit,
+            "it trains no adapter: unset model.adapter": self.adapter is not None,
+            "Unsloth's vLLM engine follows adapters only: set model.backend=portable": self.backend
+            == "unsloth",
+        }
+        for reason, applies in conflicts.items():
+            if self.full_finetuning and applies:
+                raise ValueError(f"full_finetuning cannot run, because {reason}")
+        return self
+
+
+class LoraConfig(Section):
+    rank: Integer = Field(ge=1)
+    """The adapter's rank."""
+    alpha: Integer = Field(ge=1)
+    """The adapter's output is scaled by alpha / rank."""
+    targets: list[str] | None = Field(None, min_length=1)
+    """The names of the modules to adapt. Unset: the seven projections."""
+    freeze_layers: Integer = Field(0, ge=0)
+    """How many of the first layers get no adapter."""
+
+
+class PromptConfig(Section):
+    style: PromptStyle
+    """think: reasoning, then the answer, each in tags. answer: the tagged answer alone. none: no tags."""
+    system: str | None = None
+    """Replaces the style's instructions. An empty text sends none."""
+    role: Literal["system", "developer", "user"] = "system"
+    """Who gives the instructions. With user, they stand before the question."""
+    chat_template: bool = True
+    """With false, prompts reach the model as plain text."""
+
+
+class RolloutConfig(Section):
+    prompts_per_step: Integer = Field(ge=1)
+    """Problems per batch of rollouts."""
+    num_generations: Integer = Field(8, ge=2)
+    """Completions per problem: the group that each is compared with."""
+    max_tokens: Integer = Field(ge=1)
+    """The longest completion."""
+    temperature: Number = Field(1.0, gt=0)
+    """The only sampling setting: the model's own generation_config is ignored."""
+    dynamic_sampling: Integer = Field(0, ge=0)
+    """How many times a step may replace its groups without signal by new problems."""
+
+
+class TrainConfig(Section):
+    algorithm: AlgorithmName = "grpo"
+    """A preset for the six keys that follow."""
+    beta: Number | None = Field(None, ge=0)
+    """The weight of the KL penalty against the starting policy."""
+    epsilon: Number | None = Field(None, gt=0)
+    """The ratio is clipped below at 1 - epsilon."""
+    epsilon_high: Number | None = Field(None, gt=0)
+    """The ratio is clipped above at 1 + epsilon_high; with cispo, at epsilon_high itself."""
+    scale_rewards: RewardScaling | None = None
+    """Divide advantages by the standard deviation of the group, of the batch, or not at all."""
+    mask_truncated: bool | None = None
+    """Leave completions that reached max_tokens out of the update."""
+    updates_per_batch: Integer | None = Field(None, ge=1)
+    """Optimiser steps on each batch of rollouts."""
+    steps: Integer = Field(ge=1)
+    """Optimiser steps in the run."""
+    epochs: Number | None = Field(None, gt=0)
+    """Passes over the training problems. When set, it decides the steps."""
+    learning_rate: Number = Field(gt=0)
+    """The peak of the schedule."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """What the learning rate does after warm-up."""
+    warmup: Number = Field(0.1, ge=0)
+    """Below 1, a share of the steps; from 1, a number of steps."""
+    optimizer: Literal["adamw", "adamw_8bit"]
+    """adamw_8bit needs bitsandbytes."""
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.99)
+    """AdamW's two decay rates."""
+    weight_decay: Number = Field(0.1, ge=0)
+    """AdamW's weight decay."""
+    max_grad_norm: Number = Field(0.1, ge=0)
+    """Gradients are clipped to this norm; 0 turns clipping off."""
+    seed: Seed = 42
+    """Seeds the adapter, the sampler and the choice of training problems."""
+    save_every: Integer = Field(100, ge=0)
+    """Steps between checkpoints; 0 turns these off."""
+    save_minutes: Number = Field(10, ge=0)
+    """Minutes between checkpoints; 0 turns these off."""
+    keep_checkpoints: Integer = Field(2, ge=1)
+    """How many of the newest checkpoints stay."""
+    kl_every: Integer = Field(10, ge=0)
+    """Without a KL penalty: steps between measurements of the KL; 0 turns them off."""
+    micro_batch_tokens: Integer | None = Field(None, ge=1)
+    """Tokens per forward pass. It changes memory and speed, never the gradient. Unset: by device."""
+
+
+class EvalConfig(Section):
+    size: Integer = Field(200, ge=0)
+    """Held-out problems per task for the final figure; 0 turns all evaluation off."""
+    every: Integer = Field(50, ge=0)
+    """Steps between validations, which choose the best checkpoint; 0 turns them off."""
+    validation_size: Integer = Field(100, ge=1)
+    """Problems per task for validation, apart from the final ones; never more than size."""
+    samples: Integer = Field(1, ge=1)
+    """Completions per problem; more than one adds pass@k."""
+    temperature: Number | None = Field(None, ge=0)
+    """0 is greedy. Unset: greedy for one sample, rollout.temperature for more."""
+    top_p: Number = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this much probability."""
+
+
+class Config(Section):
+    model: ModelConfig
+    lora: LoraConfig
+    task: TaskConfig
+    prompt: PromptConfig
+    rollout: RolloutConfig
+    train: TrainConfig
+    eval: EvalConfig = EvalConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    hub: HubConfig = HubConfig()
+
+    def resolved(self) -> dict[str, Any]:
+        """Every value as JSON, in a form that gives this same config again from any folder."""
+        content = self.model_dump(mode="json")
+        content["task"]["mix"] = [part.model_dump(mode="json", exclude_unset=True) for part in self.task.mix]
+        return content
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rollout.max_tokens >= self.model.max_seq_length:
+            raise ValueError("rollout.max_tokens leaves no room for a prompt: raise model.max_seq_length")
+        for task in self.task.parts:
+            most_without_an_answer = task.format_weight + task.accuracy_weight * task.partial_credit / 2
+            if 0 < task.accuracy_weight <= most_without_an_answer:
+                raise ValueError(
+                    "a well-formatted wrong answer could outrank a right one: "
+                    "lower task.format_weight or raise task.accuracy_weight"
+                )
+        return self

@@ -1,0 +1,1 @@
+"""Held-out evaluation: the harness, its statistics and its report."""

@@ -1,0 +1,115 @@
+"""Samples and judges held-out problems in batches, saving each problem's outcome as it goes."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastgrpo.config import Config
+from fastgrpo.problems.prompts import Renderer
+from fastgrpo.records import Attempt, Problem, Prompt
+from fastgrpo.rewards.scorer import Scorer
+from fastgrpo.seeds import derive_seed
+from fastgrpo.textfiles import append_records, keep_records
+
+if TYPE_CHECKING:
+    from fastgrpo.backends.base import Backend
+
+log = logging.getLogger(__name__)
+
+_BATCH = 1000  # problems in one call to the sampler: the most that an interruption can lose
+
+
+@dataclass(frozen=True)
+class Exam:
+    """One task's problems in an evaluation."""
+
+    name: str
+    problems: Sequence[Problem]
+    category: str | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    completion: str
+    correct: bool | None
+    lenient: bool | None
+    format: float
+    truncated: bool
+    rewards: dict[str, float | None]
+    reward: float | None
+    gym_score: float | None
+    error: str | None
+
+    @classmethod
+    def of(cls, attempt: Attempt, lenient: bool | None) -> "Sample":
+        score, truncated = attempt.score, attempt.completion.truncated
+        return cls(
+            attempt.text, score.correct, lenient, score.format, truncated,
+            dict(score.parts), score.reward, score.gym_score, score.error,
+        )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one policy did on one problem."""
+
+    question: str
+    answer: str | None
+    samples: list[Sample]
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Outcome":
+        return cls(record["question"], record["answer"], [Sample(**sample) for sample in record["samples"]])
+
+
+@dataclass(frozen=True)
+class Examiner:
+    config: Config
+    renderer: Renderer
+    backend: "Backend"
+    scorer: Scorer
+
+    def examine(self, prompts: Sequence[Prompt], *, trained: bool = True, batch: int = 0) -> list[Outcome]:
+        settings = self.config.eval
+        temperature = settings.temperature
+        if temperature is None:
+            temperature = 0.0 if settings.samples == 1 else self.config.rollout.temperature
+        # Base and trained get the same random numbers, which takes noise out of their difference.
+        seed = derive_seed("evaluation", prompts[0].problem.task, batch)
+        sampling = self.renderer.sampling(settings.samples, temperature, seed, settings.top_p)
+        completions = self.backend.sample([prompt.ids for prompt in prompts], sampling, trained=trained)
+        groups = self.scorer.groups(prompts, completions)
+        return [
+            Outcome(
+                group.prompt.problem.question,
+                group.prompt.problem.answer,
+                [*map(Sample.of, group.attempts, lenient)],
+            )
+            for group, lenient in zip(groups, self.scorer.lenient(groups), strict=True)
+        ]
+
+
+def run_exams(
+    examiner: Examiner, exams: Sequence[Exam], policy: str, saved: Path
+) -> dict[str, list[Outcome]]:
+    """The outcomes of the "base" or the "trained" policy, by task. Those already in `saved` are not redone."""
+    records = keep_records(saved, lambda record: True)
+    outcomes = {}
+    for exam in exams:
+        prompts = examiner.renderer.render_fitting(exam.problems)
+        done = [Outcome.from_record(r) for r in records if (r["task"], r["policy"]) == (exam.name, policy)]
+        if len(done) < len(prompts):
+            log.info(
+                "Evaluating the %s model on %d problems of %s.", policy, len(prompts) - len(done), exam.name
+            )
+        while len(done) < len(prompts):
+            batch = prompts[len(done) : len(done) + _BATCH]
+            fresh = examiner.examine(batch, trained=policy == "trained", batch=len(done))
+            append_records(
+                saved, ({"task": exam.name, "policy": policy, **asdict(outcome)} for outcome in fresh)
+            )
+            done += fresh
+        outcomes[exam.name] = done
+    return outcomes

@@ -1,0 +1,131 @@
+"""Advantages and policy objectives: small, pure and differentiable. The trainer calls these same functions."""
+
+import torch
+from torch import Tensor
+
+from fastgrpo.algorithms import Average, Clip, Ratio
+from fastgrpo.config.schema import RewardScaling
+
+__all__ = ["group_advantages", "objective"]
+
+_STD_FLOOR = 1e-4  # as in TRL
+
+
+def group_advantages(rewards: Tensor, scale: RewardScaling = "group") -> Tensor:
+    """Each reward's distance from its group's mean, on [groups, size].
+
+    `scale` divides by the sample standard deviation of the group, of all rewards, or by nothing.
+    A NaN stands for a missing reward: it is left out of its group and gets advantage 0.
+    """
+    if rewards.ndim != 2:
+        raise ValueError(f"rewards should be [groups, size], but has shape {list(rewards.shape)}")
+    if scale not in ("group", "batch", "none"):
+        raise ValueError(f"scale should be 'group', 'batch' or 'none', not {scale!r}")
+    centred = _centre(rewards)
+    if scale == "none":
+        return centred
+    pool = rewards if scale == "group" else rewards.reshape(1, -1)
+    degrees = ((~pool.isnan()).sum(1, keepdim=True) - 1).clamp(min=1).to(centred.dtype)
+    deviation = torch.linalg.vector_norm(_centre(pool), dim=1, keepdim=True) / degrees.sqrt()
+    return centred / (deviation + _STD_FLOOR)
+
+
+def _centre(rewards: Tensor) -> Tensor:
+    present = ~rewards.isnan()
+    # Measuring from the maximum first makes equal rewards give exactly 0, which rounding in a mean would not.
+    highest = rewards.detach().nan_to_num(float("-inf")).amax(1, keepdim=True)
+    shifted = torch.where(present, rewards - highest, 0.0)
+    mean = shifted.sum(1, keepdim=True) / present.sum(1, keepdim=True).clamp(min=1)
+    return torch.where(present, shifted - mean, 0.0)
+
+
+def objective(
+    current: Tensor,
+    old: Tensor,
+    mask: Tensor,
+    advantages: Tensor,
+    epsilon: float = 0.2,
+    *,
+    epsilon_high: float | None = None,
+    ratio: Ratio = "sequence",
+    clip: Clip = "objective",
+    average: Average = "sequence",
+    beta: float = 0.0,
+    reference: Tensor | None = None,
+    max_tokens: int | None = None,
+) -> Tensor:
+    """The clipped policy objective, to be maximised. By default, GSPO's.
+
+    `current`, `old` and `reference` are log-probs on [rows, tokens], `mask` marks the real tokens,
+    and `advantages` is [rows]. No gradient flows into `old` or `reference`.
+
+    ratio: one importance ratio per token, or each row's geometric mean.
+    clip: "objective" is PPO's, between 1 - epsilon and 1 + epsilon_high; "weight" is CISPO's, which caps
+        the ratio at epsilon_high and keeps every token's gradient.
+    average: over each row's tokens and then rows, over all tokens, or over rows x `max_tokens`.
+    beta: the weight of the KL penalty against `reference`.
+    """
+    if (
+        current.ndim != 2
+        or not current.shape == old.shape == mask.shape
+        or advantages.shape != mask.shape[:1]
+    ):
+        shapes = ", ".join(str(list(tensor.shape)) for tensor in (current, old, mask, advantages))
+        raise ValueError(f"expected three tensors of [rows, tokens] and advantages of [rows], not {shapes}")
+    if not 0 <= epsilon < float("inf"):
+        raise ValueError(f"epsilon should be a number from 0 up, not {epsilon}")
+    mask = mask.bool()
+    terms, _ = surrogate(current, old, mask, advantages, epsilon, epsilon_high, ratio, clip)
+    if beta:
+        if reference is None:
+            raise ValueError("beta needs the reference log-probs")
+        terms = terms - beta * kl_estimate(current, reference, mask)
+    return terms.sum(1) @ row_weights(mask.sum(1).to(terms.dtype), average, max_tokens or mask.shape[1])
+
+
+def surrogate(
+    current: Tensor,
+    old: Tensor,
+    mask: Tensor,
+    advantages: Tensor,
+    epsilon: float,
+    epsilon_high: float | None,
+    ratio: Ratio,
+    clip: Clip,
+) -> tuple[Tensor, Tensor]:
+    """Each token's term of the objective and whether it was clipped, both [rows, tokens]."""
+    log_ratio = torch.where(mask, current - old.detach(), 0.0)
+    if ratio == "sequence":
+        log_ratio = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
+    elif ratio != "token":
+        raise ValueError(f"ratio should be 'token' or 'sequence', not {ratio!r}")
+    weight, advantage = log_ratio.exp(), advantages[:, None]
+    if clip == "weight":
+        if epsilon_high is None:
+            raise ValueError("clip='weight' needs epsilon_high, the ratio's cap; 5 is usual")
+        clipped = weight > epsilon_high
+        terms = weight.clamp(max=epsilon_high).detach() * advantage * torch.where(mask, current, 0.0)
+    elif clip == "objective":
+        bounded = weight.clamp(1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high))
+        clipped = bounded * advantage < weight * advantage
+        terms = torch.where(clipped, bounded, weight) * advantage
+    else:
+        raise ValueError(f"clip should be 'objective' or 'weight', not {clip!r}")
+    return terms * mask, clipped & mask
+
+
+def kl_estimate(current: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
+    """GRPO's estimate of KL(current || reference) at each token: unbiased and never negative."""
+    gap = torch.where(mask, reference.detach() - current, 0.0)
+    return gap.expm1() - gap
+
+
+def row_weights(lengths: Tensor, average: Average, max_tokens: int) -> Tensor:
+    """What each row's summed terms count for. Set on a whole batch, they hold however it is split."""
+    if average == "sequence":
+        return 1 / (lengths.clamp(min=1) * len(lengths))
+    if average == "token":
+        return torch.ones_like(lengths) / lengths.sum().clamp(min=1)
+    if average == "constant":
+        return torch.ones_like(lengths) / (len(lengths) * max_tokens)
+    raise ValueError(f"average should be 'sequence', 'token' or 'constant', not {average!r}")

@@ -1,0 +1,108 @@
+"""A reasoning-gym task."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fastgrpo.config import TaskConfig
+from fastgrpo.errors import UserError
+from fastgrpo.gym import Gym, Item, Source, Verdict
+from fastgrpo.problems.curriculum import Curriculum
+from fastgrpo.problems.split import split_of
+from fastgrpo.problems.stream import ItemStream
+from fastgrpo.problems.task import HeldOut, Task
+from fastgrpo.records import Group, Problem
+from fastgrpo.seeds import derive_seed
+
+_PATIENCE = 1000  # items in a row with nothing of use, before a task counts as exhausted
+
+
+class GymTask(Task):
+    def __init__(self, config: TaskConfig, gym: Gym, run_seed: int) -> None:
+        super().__init__(config)
+        gym.check(config.name, config.params)
+        self._gym = gym
+        self._run_seed = run_seed
+        self._levels = gym.levels(config.name, config.params) if config.curriculum else [config.params]
+        if not self._levels:
+            raise UserError(f"{config.name} has no levels. Set task.curriculum=false.")
+        self._curriculum = Curriculum(len(self._levels))
+        self._streams: dict[int, ItemStream] = {}
+        self._taken = [0] * len(self._levels)
+        self._held_stream = ItemStream(
+            gym, Source(config.name, config.params, derive_seed(config.seed, "held out"))
+        )
+        self._held: dict[str, dict[str, Problem]] = {"eval": {}, "validation": {}}
+
+    def next_problem(self) -> Problem:
+        level = self._curriculum.level
+        if level not in self._streams or self._taken[level] == self.config.size:
+            self._open(level, position=0)
+            self._taken[level] = 0
+        for _ in range(_PATIENCE):
+            item = next(self._streams[level])
+            if split_of(item.question) == "train":
+                self._taken[level] += 1
+                return self._problem(item, level if self.config.curriculum else None)
+        raise UserError(f"{self.name} has so few questions that all are held out. Widen task.params.")
+
+    def held_out(self, split: HeldOut, size: int) -> list[Problem]:
+        found, misses = self._held[split], 0
+        while len(found) < size and misses < _PATIENCE:
+            item, before = next(self._held_stream), len(found)
+            if (home := split_of(item.question)) != "train":
+                self._held[home].setdefault(item.question, self._problem(item))
+            misses = 0 if len(found) > before else misses + 1
+        self._held_stream.pause()
+        if len(found) < size and split == "eval":
+            raise UserError(
+                f"{self.name} is too small to hold out {size} problems: only {len(found)} were found. "
+                f"Set eval.size={len(found)}, or widen task.params."
+            )
+        return list(found.values())[:size]
+
+    def first_items(self, size: int) -> list[Problem]:
+        """The problems that reasoning-gym itself lists for this seed, held out or not."""
+        items = self._gym.generate(
+            Source(self.config.name, self.config.params, self.config.seed), range(size)
+        )
+        return [self._problem(item) for item in items if item]
+
+    def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[Verdict]:
+        return self._gym.judge(
+            [(problem.evidence, answer) for problem, answer in zip(problems, answers, strict=True)]
+        )
+
+    def observe(self, groups: Sequence[Group]) -> dict[str, float]:
+        level = self._curriculum.level
+        for group in groups:
+            if group.prompt.problem.level == self._curriculum.level:
+                self._curriculum.observe([bool(attempt.score.correct) for attempt in group.attempts])
+        metrics = {"failed_problems": float(sum(stream.failures for stream in self._streams.values()))}
+        return {**metrics, "level": level} if self.config.curriculum else metrics
+
+    def state(self) -> dict[str, Any]:
+        streams = [[level, stream.position, stream.failures] for level, stream in self._streams.items()]
+        return {"curriculum": asdict(self._curriculum), "taken": list(self._taken), "streams": streams}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._curriculum = Curriculum(**state["curriculum"])
+        self._taken = list(state["taken"])
+        for stream in self._streams.values():
+            stream.pause()
+        self._streams = {}
+        for level, position, failures in state["streams"]:
+            self._open(level, position)
+            self._streams[level].failures = failures
+
+    def _open(self, level: int, position: int) -> None:
+        # reasoning-gym makes item i from seed + i, so neighbouring seeds would give the same problems.
+        seed = derive_seed(self.config.seed, self._run_seed, level)
+        if level in self._streams:
+            self._streams[level].pause()
+        self._streams[level] = ItemStream(
+            self._gym, Source(self.config.name, self._levels[level], seed), position
+        )
+
+    def _problem(self, item: Item, level: int | None = None) -> Problem:
+        return Problem(self.name, item.question, item.answer, level, evidence=item)

@@ -1,0 +1,108 @@
+"""The one place where a problem is rendered and tokenised."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from jinja2 import TemplateError
+
+from fastgrpo.config import Config
+from fastgrpo.errors import UserError
+from fastgrpo.records import Problem, Prompt, Sampling
+
+if TYPE_CHECKING:
+    from fastgrpo.backends.tokenizer import Tokenizer
+
+_ANSWER_INSTRUCTIONS = "Reply with only the final answer, inside <answer></answer> tags."
+
+
+def gym_instructions() -> dict[str, str]:
+    """reasoning-gym's system prompts, by name."""
+    return import_module("reasoning_gym.utils").SYSTEM_PROMPTS
+
+
+class Renderer:
+    def __init__(self, config: Config, tokenizer: "Tokenizer") -> None:
+        self._config = config
+        self._tokenizer = tokenizer
+        self._context = min(
+            config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length
+        )
+        self._is_chat = config.prompt.chat_template and bool(tokenizer.pretrained.chat_template)
+        self._instructions = config.prompt.system
+        if self._instructions is None and config.prompt.style != "none":
+            is_think = config.prompt.style == "think"
+            self._instructions = gym_instructions()["DeepSeekZero"] if is_think else _ANSWER_INSTRUCTIONS
+
+    def text(self, problem: Problem) -> str:
+        messages = self._messages(problem)
+        if self._is_chat:
+            text = self._apply_template(messages)
+        else:
+            text = "\n\n".join(message["content"] for message in messages)
+            text += "" if self._config.prompt.style == "none" else "\n\n"
+        if self._config.prompt.style != "answer":
+            return text
+        return text + ("\n</think>\n" if _opens_think(text) else "") + "<answer>"
+
+    def render(self, problem: Problem) -> Prompt:
+        tokenizer, text = self._tokenizer.pretrained, self.text(problem)
+        # A chat template writes its own BOS.
+        ids = tokenizer(text, add_special_tokens=not self._is_chat, verbose=False)["input_ids"]
+        openings = {"answer": "<answer>", "think": "<think>" if _opens_think(text) else "", "none": ""}
+        return Prompt(problem, tuple(ids), openings[self._config.prompt.style])
+
+    def fits(self, prompt: Prompt) -> bool:
+        return len(prompt.ids) + self._config.rollout.max_tokens <= self._context
+
+    def render_fitting(self, problems: Sequence[Problem]) -> list[Prompt]:
+        """The prompts that leave room for a completion. None is ever cut; if most are too long, refuse."""
+        prompts = [self.render(problem) for problem in problems]
+        fitting = [prompt for prompt in prompts if self.fits(prompt)]
+        if 2 * len(fitting) < len(prompts):
+            raise self.too_long(prompts)
+        return fitting
+
+    def too_long(self, prompts: Sequence[Prompt]) -> UserError:
+        longest = max(prompts, key=lambda prompt: len(prompt.ids))
+        max_tokens = self._config.rollout.max_tokens
+        needed = len(longest.ids) + max_tokens
+        return UserError(
+            f"Most prompts of {longest.problem.task} do not fit in {self._context} tokens: they take up to "
+            f"{len(longest.ids)}, and the completion {max_tokens}. "
+            + (
+                f"Set model.max_seq_length={needed}, or lower rollout.max_tokens."
+                if self._context == self._config.model.max_seq_length
+                else "That is this model's limit, so lower rollout.max_tokens or change task.params."
+            )
+        )
+
+    def sampling(self, samples: int, temperature: float, seed: int, top_p: float = 1.0) -> Sampling:
+        """How to sample the completions of these prompts."""
+        stop_text = None if self._config.prompt.style == "none" else "</answer>"
+        max_tokens = self._config.rollout.max_tokens
+        return Sampling(samples, max_tokens, temperature, seed, self._tokenizer.stop_ids, stop_text, top_p)
+
+    def _messages(self, problem: Problem) -> list[dict[str, str]]:
+        if not self._instructions:
+            return [{"role": "user", "content": problem.question}]
+        if self._config.prompt.role == "user":
+            return [{"role": "user", "content": f"{self._instructions.strip()}\n\n{problem.question}"}]
+        instructions = {"role": self._config.prompt.role, "content": self._instructions}
+        return [instructions, {"role": "user", "content": problem.question}]
+
+    def _apply_template(self, messages: list[dict[str, str]]) -> str:
+        remedy = "Try another prompt.role, such as user."
+        try:
+            text = self._tokenizer.pretrained.apply_chat_template(
+                messages, add_generation_prompt=True, tokenize=False
+            )
+        except TemplateError as error:
+            raise UserError(f"The model's chat template refuses the prompt: {error}. {remedy}") from error
+        if self._instructions and self._instructions.strip() not in text:
+            raise UserError(f"The model's chat template drops {messages[0]['role']} messages. {remedy}")
+        return text
+
+
+def _opens_think(text: str) -> bool:
+    return text.rstrip().endswith("<think>")

@@ -1,0 +1,47 @@
+"""A source's items in order, generated in the background before they are asked for."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from fastgrpo.errors import UserError
+from fastgrpo.gym import Gym, Item, Source
+
+_BLOCK = 32
+_BLOCKS_AHEAD = 3
+
+
+class ItemStream:
+    def __init__(self, gym: Gym, source: Source, position: int = 0) -> None:
+        self.position = position
+        """The index of the next item."""
+        self.failures = 0
+        """Items that were skipped because their generator hung or raised."""
+        self._gym = gym
+        self._source = source
+        self._requested = position
+        self._thread = ThreadPoolExecutor(1)
+        self._blocks: deque[Future[list[Item | None]]] = deque()
+        self._ready: deque[Item | None] = deque()
+
+    def __next__(self) -> Item:
+        for _ in range(_BLOCK):
+            if not self._ready:
+                self._refill()
+            self.position += 1
+            if item := self._ready.popleft():
+                return item
+            self.failures += 1
+        raise UserError(f"{self._source.task} failed to make {_BLOCK} problems in a row. Change task.params.")
+
+    def _refill(self) -> None:
+        while len(self._blocks) <= _BLOCKS_AHEAD:
+            indices = range(self._requested, self._requested + _BLOCK)
+            self._blocks.append(self._thread.submit(self._gym.generate, self._source, indices))
+            self._requested += _BLOCK
+        self._ready.extend(self._blocks.popleft().result())
+
+    def pause(self) -> None:
+        """Stop working ahead until more items are needed."""
+        while self._blocks and self._blocks[-1].cancel():
+            self._blocks.pop()
+            self._requested -= _BLOCK

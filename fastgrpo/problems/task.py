@@ -1,0 +1,41 @@
+"""What the trainer and the evaluation need from any source of problems."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from fastgrpo.config import TaskConfig
+from fastgrpo.gym import Verdict
+from fastgrpo.records import Group, Problem
+
+HeldOut = Literal["eval", "validation"]
+
+
+class Task(ABC):
+    def __init__(self, config: TaskConfig) -> None:
+        self.config = config
+        self.name = config.title
+
+    @abstractmethod
+    def next_problem(self) -> Problem:
+        """The next problem to train on. There is always one, and its question is never held out."""
+
+    @abstractmethod
+    def held_out(self, split: HeldOut, size: int) -> list[Problem]:
+        """Up to `size` distinct problems, the same on every call. The two splits share no question."""
+
+    @abstractmethod
+    def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[Verdict] | None:
+        """A verdict on each extracted answer, or None if the task has no notion of a right one."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Any]:
+        """The place in the training problems, as JSON."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Any]) -> None:
+        """Go on from what `state` returned."""
+
+    def observe(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Learn how a step's groups of this task went, and return any metrics of the task's own."""
+        return {}

@@ -1,0 +1,81 @@
+"""The one place where completions are read, judged and rewarded."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastgrpo.config.schema import PromptStyle
+from fastgrpo.gym import Verdict
+from fastgrpo.problems.task import Task
+from fastgrpo.records import Attempt, Completion, Group, Prompt, Score, Tokens
+from fastgrpo.rewards.extraction import extract_answer, lenient_answer
+from fastgrpo.rewards.format import format_score
+
+_CLOSING = "</answer>"
+
+
+@dataclass(frozen=True)
+class Scorer:
+    tasks: Mapping[str, Task]
+    style: PromptStyle
+    decode: Callable[[Tokens], str]
+
+    def groups(
+        self,
+        prompts: Sequence[Prompt],
+        completions: Sequence[Sequence[Completion]],
+        trainer_state: Any = None,
+    ) -> list[Group]:
+        attempts: list[list[Attempt]] = [[] for _ in prompts]
+        for name, task in self.tasks.items():
+            rows = [
+                (number, completion)
+                for number, prompt in enumerate(prompts)
+                if prompt.problem.task == name
+                for completion in completions[number]
+            ]
+            texts = [self._text(prompts[number], completion) for number, completion in rows]
+            answers = [self._answer(text) for text in texts]
+            verdicts = task.judge([prompts[number].problem for number, _ in rows], answers)
+            for at, (number, completion) in enumerate(rows):
+                score = self._score(task, texts[at], answers[at], verdicts[at] if verdicts else None)
+                attempts[number].append(Attempt(completion, texts[at], score))
+        return [Group(prompt, tuple(group)) for prompt, group in zip(prompts, attempts, strict=True)]
+
+    def lenient(self, groups: Sequence[Group]) -> list[list[bool | None]]:
+        """For groups of one task: whether each attempt states the right answer, with tags or without."""
+        rows = [(group.prompt.problem, attempt) for group in groups for attempt in group.attempts]
+        answers = [None if a.score.correct else lenient_answer(a.text, problem.answer) for problem, a in rows]
+        verdicts = self.tasks[rows[0][0].task].judge([problem for problem, _ in rows], answers)
+        right = iter(
+            a.score.correct or (verdicts[at].correct if verdicts else None) for at, (_, a) in enumerate(rows)
+        )
+        return [[next(right) for _ in group.attempts] for group in groups]
+
+    def _text(self, prompt: Prompt, completion: Completion) -> str:
+        text = prompt.opening + self.decode(completion.ids)
+        if self.style == "none":
+            return text
+        # The token that closes the tag may carry more characters, which the model could not leave out.
+        before, closing, _ = text.partition(_CLOSING)
+        return before + closing
+
+    def _answer(self, text: str) -> str | None:
+        return text.strip() or None if self.style == "none" else extract_answer(text)
+
+    def _score(self, task: Task, text: str, answer: str | None, verdict: Verdict | None) -> Score:
+        parts: dict[str, float | None] = {}
+        if verdict:
+            parts["accuracy"] = (
+                verdict.partial_credit if task.config.partial_credit else float(verdict.correct)
+            )
+        if self.style == "none":
+            tags = float(answer is not None)
+        else:
+            tags = parts["format"] = format_score(text, think=self.style == "think")
+        weights = {"accuracy": task.config.accuracy_weight, "format": task.config.format_weight}
+        weighted = [weights[name] * value for name, value in parts.items() if value is not None]
+        reward = sum(weighted) if weighted else None
+        if verdict is None:
+            return Score(answer, None, tags, parts, reward)
+        return Score(answer, verdict.correct, tags, parts, reward, verdict.gym_score, verdict.error)

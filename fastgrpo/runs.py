@@ -1,0 +1,157 @@
+"""The run folder: what lies where, and how to find one."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory, TemporaryFile
+
+from fastgrpo import hardware
+from fastgrpo.config import Config, yaml_files
+from fastgrpo.config.layers import FORMAT_VERSION
+from fastgrpo.errors import UserError
+from fastgrpo.textfiles import write_text
+
+_LIBRARIES = (
+    "fastgrpo",
+    "torch",
+    "transformers",
+    "trl",
+    "peft",
+    "reasoning_gym",
+    "bitsandbytes",
+    "unsloth",
+    "vllm",
+)
+# What makes a folder loadable: as an adapter, or as a whole model.
+_MARKERS = ("adapter_config.json", "config.json")
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts.jsonl"
+
+    @property
+    def validation(self) -> Path:
+        return self.path / "validation.jsonl"
+
+    @property
+    def evaluation(self) -> Path:
+        return self.path / "eval.json"
+
+    @property
+    def eval_problems(self) -> Path:
+        return self.path / "eval_problems.jsonl"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def best(self) -> Path:
+        return self.checkpoints / "best"
+
+    @property
+    def is_run(self) -> bool:
+        return self.config.is_file() and "format_version:" in self.config.read_text("utf-8", "replace")
+
+    def check_available(self) -> None:
+        check_writable(self.path)
+        if has_weights(self.path) or self.metrics.exists() or (self.config.exists() and not self.is_run):
+            raise UserError(
+                f"{self.path} already holds a run. Choose another --output, or remove the folder."
+            )
+
+    def start(self, config: Config, model_revision: str | None) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        versions = {name: metadata.version(name) for name in _LIBRARIES if hardware.is_installed(name)}
+        provenance = {"model_revision": model_revision, "versions": versions}
+        content = {"format_version": FORMAT_VERSION, **config.resolved(), "provenance": provenance}
+        write_text(self.config, yaml_files.dump(content))
+
+    def save_weights(self, save: Callable[[Path], None]) -> None:
+        """The marker file arrives last, so a folder that has it is whole."""
+        with TemporaryDirectory(dir=self.path, prefix=".partial-") as scratch:
+            save(Path(scratch))
+            for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name in _MARKERS):
+                file.replace(self.path / file.name)
+
+    def training_questions(self) -> set[str] | None:
+        """Every question that the run sampled, or None if it left no record."""
+        if not self.rollouts.is_file():
+            return None
+        with self.rollouts.open(encoding="utf-8") as lines:
+            return {json.loads(line)["prompt"] for line in lines if line.endswith("\n")}
+
+
+def has_weights(path: Path) -> bool:
+    return any((path / marker).is_file() for marker in _MARKERS)
+
+
+def is_adapter(path: Path) -> bool:
+    return (path / _MARKERS[0]).is_file()
+
+
+def find_weights(path: Path) -> Path:
+    """`path` if it holds an adapter or a model, or else the newest folder below it that does."""
+    if not path.is_dir():
+        raise UserError(f"There is no adapter folder {path}.")
+    # Nearer folders win, so that a finished run is chosen over its own checkpoints.
+    for depth in range(4):
+        markers = [file for marker in _MARKERS for file in path.glob("*/" * depth + marker)]
+        if whole := [file for file in markers if not file.parent.name.startswith(".partial")]:
+            return max(whole, key=lambda file: file.stat().st_mtime_ns).parent
+    raise UserError(f"There is no adapter in {path} or below it. Has a run finished there?")
+
+
+def run_of(weights: Path) -> RunFolder | None:
+    """The run that these weights, or this checkpoint, came from."""
+    resolved = weights.resolve()
+    folder = RunFolder(resolved.parent.parent if resolved.parent.name == "checkpoints" else weights)
+    return folder if folder.is_run else None
+
+
+def check_writable(path: Path) -> None:
+    """Try it, since permissions do not tell the whole story. Nothing is left behind."""
+    try:
+        existing = next(folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder))
+        TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """A new folder to fill, which takes the place of `path` only once it is whole."""
+    partial, previous = (path.with_name(f".partial-{role}-{path.name}") for role in ("new", "old"))
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        if path.exists():
+            shutil.rmtree(previous, ignore_errors=True)
+            path.rename(previous)
+        partial.rename(path)
+        shutil.rmtree(previous, ignore_errors=True)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

@@ -1,0 +1,52 @@
+import os
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+from hypothesis import settings
+
+# Tests see a CPU on every machine, never the network, and share the cores between processes.
+os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
+if "gpu_stack" not in " ".join(sys.argv):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("llama", hidden_size=32) gives the folder of a small random model."""
+    from tests.tiny import make_model
+
+    @cache
+    def folder(architecture="qwen2", **shape):
+        return make_model(tmp_path_factory.mktemp(architecture), architecture, **shape)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_run(tiny, tmp_path_factory):
+    """A finished run, to read from and never to change."""
+    import fastgrpo
+    from tests.tiny import quick_settings
+
+    settings = quick_settings(tiny(), train__steps=6, train__save_every=3, train__kl_every=2, eval__every=3)
+    return fastgrpo.train(output=tmp_path_factory.mktemp("outputs") / "chain_sum", settings=settings)
+
+
+@pytest.fixture
+def cli(capfd, monkeypatch):
+    """Runs the command line in this process, which saves importing torch again."""
+    from fastgrpo.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        monkeypatch.setattr(sys, "argv", ["fastgrpo", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return subprocess.CompletedProcess(arguments, ended.value.code or 0, *capfd.readouterr())
+
+    return run
