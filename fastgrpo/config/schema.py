@@ -61,7 +61,7 @@ class ModelConfig(Section):
 class LoraConfig(Section):
     rank: Integer = Field(ge=1)
     """The adapter's rank."""
-    alpha: Integer = Field(ge=1)
+    alpha: Number = Field(gt=0)
     """The adapter's output is scaled by alpha / rank."""
     targets: list[str] | None = Field(None, min_length=1)
     """The names of the modules to adapt. Unset: the seven projections."""

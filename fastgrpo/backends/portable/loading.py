@@ -31,6 +31,10 @@ def load_model(config: Config, device: torch.device, dtype: torch.dtype) -> Any:
         )
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the model {config.model.name}: {str(error).splitlines()[0]}") from error
+    for module in model.modules():
+        # On some CPUs bitsandbytes would repack a 4-bit layer for inference, after which it has no gradient.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     if config.model.liger:
         from transformers.integrations.liger import apply_liger_kernel
 

@@ -1,0 +1,174 @@
+"""The trainer's gradient equals the plain computation's, however the work is shared, split or skipped."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from fastgrpo import RunError, algorithms
+from fastgrpo.config import load_config
+from fastgrpo.training.update import Update
+from tests import gradients
+from tests.gradients import NO_SIGNAL, SIGNAL, compare_gradients, make_groups, relative_error
+from tests.tiny import quick_settings
+
+
+@pytest.fixture
+def open_trainer(tiny, tmp_path):
+    def opened(model=None, **settings):
+        settings = quick_settings(model or tiny(), rollout__temperature=0.8, **settings)
+        return gradients.open_trainer(load_config(settings=settings), tmp_path)
+
+    return opened
+
+
+@contextmanager
+def counting_tokens(module):
+    """How many positions enter the module, per call."""
+    counts = []
+
+    def count(_, inputs):
+        counts.append(inputs[0].shape[:-1].numel() if inputs[0].is_floating_point() else inputs[0].numel())
+
+    handle = module.register_forward_pre_hook(count)
+    yield counts
+    handle.remove()
+
+
+def update_of(trainer, groups):
+    return Update(groups, trainer.algorithm, trainer.config.rollout, trainer.backend)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3"])
+@pytest.mark.parametrize("beta", [0, 0.3])
+@pytest.mark.parametrize("budget", [1, 30, 512])
+def test_shared_path(open_trainer, tiny, architecture, beta, budget):
+    with open_trainer(tiny(architecture), train__beta=beta, train__micro_batch_tokens=budget) as trainer:
+        assert trainer.backend.shares_prefixes
+        found, expected, _ = compare_gradients(trainer, make_groups(SIGNAL))
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "settings"),
+    [
+        ("mistral", {"sliding_window": 4}, {}),
+        ("gemma2", {"sliding_window": 4, "final_logit_softcapping": 2.0}, {}),
+        ("qwen2", {}, {"model__attention": "eager"}),
+    ],
+)
+def test_plain_path(open_trainer, tiny, architecture, shape, settings):
+    model = tiny(architecture, **shape)
+    with open_trainer(model, train__beta=0.3, train__micro_batch_tokens=60, **settings) as trainer:
+        assert not trainer.backend.shares_prefixes
+        found, expected, _ = compare_gradients(trainer, make_groups(SIGNAL))
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model__gradient_checkpointing": True},
+        {"model__full_finetuning": True},
+        {"model__full_finetuning": True, "model__gradient_checkpointing": True},
+        {"model__load_in_4bit": True},
+        {"lora__freeze_layers": 1, "lora__targets": ["q_proj", "down_proj"]},
+        {"train__scale_rewards": "batch"},
+    ],
+    ids=str,
+)
+def test_other_ways_to_train(open_trainer, settings):
+    with open_trainer(train__beta=0.3, train__micro_batch_tokens=20, **settings) as trainer:
+        assert {parameter.dtype for parameter in trainer.backend.trainable_parameters} == {torch.float32}
+        found, expected, _ = compare_gradients(trainer, make_groups(SIGNAL))
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("algorithm", algorithms.PRESETS)
+@pytest.mark.parametrize("beta", [0, 0.3])
+def test_every_preset_off_policy(open_trainer, algorithm, beta):
+    with open_trainer(train__algorithm=algorithm, train__beta=beta, train__micro_batch_tokens=30) as trainer:
+        found, expected, metrics = compare_gradients(trainer, make_groups(SIGNAL), off_policy=True)
+    assert 0 < metrics["clip_fraction"] < 1
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("algorithm", algorithms.PRESETS)
+def test_our_objective_is_trls(open_trainer, algorithm):
+    """TRL's own loss, under the arguments that we give it, on the same log-probs."""
+    groups = make_groups(SIGNAL)
+    with open_trainer(train__algorithm=algorithm, train__beta=0.3) as trainer:
+        backend = trainer.backend
+        with torch.no_grad():
+            reference = gradients.plain_logprobs(backend, groups, 0.8)
+        old = reference + 0.6 * torch.sin(5 * reference)
+        gradients.nudge(backend.trainable_parameters, 0.05)
+        ours = gradients.gradient_of(backend, gradients.plain_loss(trainer, groups, old, reference))
+
+        current = gradients.plain_logprobs(backend, groups, 0.8)
+        truncated = torch.tensor([attempt.completion.truncated for g in groups for attempt in g.attempts])
+        mask = (current != 0) & ~(truncated[:, None] & trainer.args.mask_truncated_completions)
+        inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask.long())
+        inputs |= {"old_per_token_logps": old, "ref_per_token_logps": reference, "num_items_in_batch": mask.sum()}
+        inputs["advantages"] = update_of(trainer, groups).advantages.flatten()
+        trainer._get_per_token_logps_and_entropies = lambda *_, **__: (current, torch.zeros_like(old), None)
+        trainer.current_gradient_accumulation_steps = 1
+        trainer.model.train()
+        theirs = gradients.gradient_of(backend, trainer._compute_loss(trainer.model, inputs))
+    assert relative_error(ours, theirs) < 1e-5
+
+
+def test_without_signal_nothing_runs_and_the_gradient_is_zero(open_trainer):
+    with open_trainer() as trainer:
+        found, expected, _ = compare_gradients(trainer, make_groups(NO_SIGNAL))
+        with counting_tokens(trainer.model.get_input_embeddings()) as tokens:
+            trainer.compute_gradient(update_of(trainer, make_groups(NO_SIGNAL)), measure_kl=True)
+    assert tokens == []
+    assert not found.any()
+    assert not expected.any()
+
+
+def test_without_signal_the_kl_penalty_still_pulls(open_trainer):
+    with open_trainer(train__beta=0.3) as trainer:
+        found, expected, _ = compare_gradients(trainer, make_groups(NO_SIGNAL))
+    assert relative_error(found, expected) < 1e-4
+
+
+@pytest.mark.parametrize("budget", [20, 512])
+def test_shared_tokens_run_once_and_idle_rows_not_at_all(open_trainer, budget):
+    groups = make_groups(SIGNAL)
+    useful = [(groups[0], [0, 1, 2, 3]), (groups[2], [0, 1]), (groups[3], [0, 2, 3])]
+    rows = [(group.prompt.ids, group.attempts[at].completion.ids) for group, kept in useful for at in kept]
+    read = {(prompt + ids)[:end] for prompt, ids in rows for end in range(1, len(prompt + ids))}
+    predicting = {prompt + ids[:end] for prompt, ids in rows for end in range(len(ids))}
+    with open_trainer(train__micro_batch_tokens=budget) as trainer:
+        model = trainer.model
+        with (
+            counting_tokens(model.get_input_embeddings()) as tokens,
+            counting_tokens(model.get_output_embeddings()) as head,
+        ):
+            trainer.compute_gradient(update_of(trainer, groups))
+    assert max(tokens) <= budget
+    assert sum(tokens) == len(read)
+    assert sum(head) == len(predicting)
+
+
+def test_kl_is_zero_at_the_start(open_trainer):
+    with open_trainer(train__beta=0.3) as trainer:
+        assert trainer.compute_gradient(update_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10
+
+
+@pytest.mark.parametrize("limit", [30, 2])
+def test_out_of_memory_is_retried_in_smaller_pieces(open_trainer, limit):
+    def run_out(_, inputs):
+        if inputs[0].numel() > limit and torch.is_grad_enabled():
+            raise torch.OutOfMemoryError
+
+    with open_trainer() as trainer:
+        trainer.model.get_input_embeddings().register_forward_pre_hook(run_out)
+        if limit == 2:
+            with pytest.raises(RunError, match=r"rollout\.max_tokens"):
+                trainer.compute_gradient(update_of(trainer, make_groups(SIGNAL)))
+        else:
+            assert relative_error(*compare_gradients(trainer, make_groups(SIGNAL))[:2]) < 1e-4
+            assert trainer.backend.micro_batch_tokens < 64
