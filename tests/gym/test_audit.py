@@ -86,3 +86,20 @@ def test_the_docs_list_where_the_library_differs(trials):
     )
     rows = re.findall(r"^\| (.+) \| ([a-z0-9_, ]+) \|$", tables, re.MULTILINE)
     assert dict(rows) == {kind: ", ".join(sorted(tasks)) for kind, tasks in differing.items()}
+
+
+@pytest.mark.parametrize(
+    ("task", "params", "index", "answer", "correct"),
+    [
+        ("tsumego", {}, 3, "G1", True),  # captures, and the reference does not
+        ("tsumego", {}, 1, "A1", False),  # captures fewer than the reference
+        ("survo", {}, 11, "8 8 9 4 29\n3 9 8 3 23\n2 8 1 7 18\n2 9 5 3 19\n15 34 23 17 89", True),
+        ("time_intervals", {"task_types": ["time_ms"]}, 0, "09:18:27.414", True),  # the reference has .413
+        ("time_intervals", {"task_types": ["time_ms"]}, 0, "09:18:27.415", False),
+    ],
+)
+def test_answers_that_differ_from_a_flawed_or_not_unique_reference(gym, task, params, index, answer, correct):
+    [item] = gym.generate(Source(task, params, seed=0), [index])
+    [verdict] = gym.judge([(item, answer)])
+    assert verdict.correct == correct
+    assert verdict.gym_score < 1

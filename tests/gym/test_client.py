@@ -45,6 +45,10 @@ def test_items_depend_on_neither_process_nor_order_and_a_hang_costs_one(gym):
             assert [(a.question, a.answer) for a in items] == [(a.question, a.answer) for a in expected[task]]
 
 
+def test_a_codeio_snippet_that_fails_gives_no_item(gym):
+    assert gym.generate(Source("codeio", {}, 1), [908]) == [None]
+
+
 def test_verdicts_come_in_order_with_the_librarys_score(gym):
     [item] = gym.generate(Source("chain_sum", {}, 42), [0])
     verdicts = gym.judge([(item, "7"), (item, None), (item, "-7"), (item, "7")])

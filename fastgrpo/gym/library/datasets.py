@@ -32,6 +32,8 @@ def generate(task: str, params_json: str, seed: int, index: int) -> Item:
         dataset.size = size  # word_ladder shrinks when an item fails
     reset_global_state(seed + index)
     entry = dataset[index]
+    if task == "codeio" and entry["metadata"]["input_data"] == entry["metadata"]["output_data"] == {}:
+        raise ValueError("the snippet failed, and the library made a problem of its empty result")
     answer = None if entry["answer"] is None else str(entry["answer"])
     return Item(entry["question"], answer, task, params_json, pickle.dumps(entry))
 

@@ -47,6 +47,30 @@ def survo(answer: str, problem: Problem) -> bool:
     )
 
 
+def tsumego(answer: str, problem: Problem) -> bool:
+    """The reference, or a move that captures the most: the stones scattered around may offer another."""
+    rows = problem.metadata["board"]
+    board = {complex(x, len(rows) - y): stone for y, row in enumerate(rows) for x, stone in enumerate(row)}
+    column, row = whole("([A-Z]) ?([0-9]{1,2})", unquoted(answer).upper()).groups()
+    captured = _captured(board, complex(ord(column) - ord("A"), int(row)))
+    return column + row == problem.reference or 0 < captured == max(_captured(board, move) for move in board)
+
+
+def _captured(board: dict[complex, str], move: complex) -> int:
+    def around(points: set[complex], stone: str) -> set[complex]:
+        neighbors = {point + step for point in points for step in (1, -1, 1j, -1j)}
+        return {point for point in neighbors if board.get(point) == stone}
+
+    taken: set[complex] = set()
+    for white in around({move}, "O"):
+        group = {white}
+        while more := around(group, "O") - group:
+            group |= more
+        if around(group, ".") == {move}:
+            taken |= group
+    return len(taken)
+
+
 def word_ladder(answer: str, problem: Problem) -> bool:
     words = [whole("[A-Z]+", word)[0] for word in items(answer.upper(), ",|->|→")]
     return problem.library_score(",".join(words)) == 1

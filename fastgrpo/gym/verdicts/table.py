@@ -11,7 +11,7 @@ _SHARED: dict[Rule, str] = {
     """,
     same(texts.label): """
         acre color_cube_rotation course_schedule family_relationships game_of_life_halting isomorphic_strings
-        mahjong_puzzle needle_haystack ransom_note syllogism tsumego zebra_puzzles
+        mahjong_puzzle needle_haystack ransom_note syllogism zebra_puzzles
     """,
     same(texts.numbers): """
         arc_1d list_functions number_filtering number_sorting path_star spiral_matrix string_splitting
@@ -70,5 +70,6 @@ RULES: dict[str, Rule] = {task: rule for rule, tasks in _SHARED.items() for task
     "survo": puzzles.survo,
     "time_intervals": quantities.time_intervals,
     "tower_of_hanoi": plans.tower_of_hanoi,
+    "tsumego": puzzles.tsumego,
     "word_ladder": puzzles.word_ladder,
 }
