@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 Tokens = tuple[int, ...]
+Message = dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,10 @@ class Problem:
     """Its place in the task's curriculum."""
     evidence: Any = field(default=None, repr=False, compare=False)
     """Whatever the task needs to judge an answer."""
+    messages: tuple[Message, ...] = field(default=(), repr=False, compare=False)
+    """The conversation, where the prompt is one. `question` then only stands for it in records."""
+    columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What reward functions receive by name."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,8 @@ class Score:
     reward: float | None
     gym_score: float | None = None
     error: str | None = None
+    extra: Mapping[str, Any] = field(default_factory=dict)
+    """What reward functions noted with `log_extra`."""
 
 
 @dataclass(frozen=True)

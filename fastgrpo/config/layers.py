@@ -11,8 +11,9 @@ from pydantic_core import ErrorDetails
 from fastgrpo import hardware
 from fastgrpo.config import presets, yaml_files
 from fastgrpo.config.fields import Location
+from fastgrpo.config.references import TABLE_SUFFIXES, anchored
 from fastgrpo.config.schema import Config
-from fastgrpo.config.task import TaskConfig
+from fastgrpo.config.task import GYM_KEYS, TABLE_KEYS, TaskConfig
 from fastgrpo.errors import UserError, suggest
 
 FORMAT_VERSION = 1
@@ -28,15 +29,21 @@ def load_config(
     settings: Mapping[str, Any] | None = None,
 ) -> Config:
     """`config` and `task` are a preset's name, a file or its content; `settings` maps dotted keys to values."""
-    layers = [*_hardware_defaults()]
+    layers = []
     if config is not None:
-        layers.append(dict(config) if isinstance(config, Mapping) else _read(presets.find("configs", config)))
+        layers += _config_layers(config)
     if task is not None:
         layers.append(_task_layer(task))
-    merged = reduce(_overlay, layers)
+    merged = reduce(_overlay, [*_hardware_defaults(), *layers])
     for key, value in (settings or {}).items():
-        merged = _assign(merged, key, value)
-    return validate(Config, merged)
+        layers.append(_setting_layer(merged, key, value))
+        merged = _overlay(merged, layers[-1])
+    resolved = validate(Config, anchored(merged, Path()))
+    # Where the user's rewards are the only judge, tags that they know nothing of would be in their way.
+    is_free_form = all(part.data and part.rewards and not part.answer_column for part in resolved.task.parts)
+    if is_free_form and not any("style" in (layer.get("prompt") or ()) for layer in layers):
+        return resolved.model_copy(update={"prompt": resolved.prompt.model_copy(update={"style": "none"})})
+    return resolved
 
 
 def with_flags(flags: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -78,21 +85,48 @@ def _hardware_defaults() -> list[Layer]:
     return [gpu, {"model": {"load_in_4bit": False}, "train": {"optimizer": "adamw"}}]
 
 
-def _read(path: Path) -> Layer:
+def _read(path: Path, *, is_task: bool = False) -> Layer:
     layer = yaml_files.read_mapping(path)
     version = layer.pop("format_version", FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, which this fastgrpo cannot read. Upgrade it.")
     layer.pop("provenance", None)
-    return layer
+    return anchored(_with_task_section(layer) if is_task else layer, path.parent)
 
 
-def _task_layer(task: Reference) -> Layer:
+def _with_task_section(layer: Mapping[str, Any]) -> Layer:
+    """A task may be given as the bare content of its section, with other sections beside it."""
+    if "task" in layer or not layer.keys() & TaskConfig.model_fields.keys():
+        return dict(layer)
+    sections = {key: value for key, value in layer.items() if key in Config.model_fields}
+    return {**sections, "task": {key: value for key, value in layer.items() if key not in sections}}
+
+
+def _config_layers(config: Reference) -> list[Layer]:
+    layer = dict(config) if isinstance(config, Mapping) else _read(presets.find("configs", config))
+    # `task: NAME` stands for that preset, under whatever the config itself says.
+    return [_task_layer(layer.pop("task")), layer] if isinstance(layer.get("task"), str) else [layer]
+
+
+def _task_layer(task: Any) -> Layer:
+    if isinstance(task, Mapping):
+        return _with_task_section(task)
+    if not isinstance(task, str | Path) or str(task).lower().endswith(TABLE_SUFFIXES):
+        return {"task": {"data": task}}
     if isinstance(task, str) and task not in presets.shipped("tasks") and not presets.looks_like_path(task):
         return {"task": {"name": task}}
-    layer = dict(task) if isinstance(task, Mapping) else _read(presets.find("tasks", task))
-    is_bare_section = "task" not in layer and layer.keys() & TaskConfig.model_fields.keys()
-    return {"task": layer} if is_bare_section else layer
+    return _read(presets.find("tasks", task), is_task=True)
+
+
+def _setting_layer(config: Layer, key: str, value: Any) -> Layer:
+    layer = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
+    if key.startswith("task.params.") and isinstance(config["task"], Mapping):
+        params = config["task"].get("params")
+        layer["task"]["params"] = {
+            **(params if isinstance(params, Mapping) else {}),
+            **layer["task"]["params"],
+        }
+    return layer
 
 
 def _overlay(below: Layer, above: Layer) -> Layer:
@@ -103,29 +137,27 @@ def _overlay(below: Layer, above: Layer) -> Layer:
             section = {"name": section}
         kept = merged.get(name)
         if isinstance(section, Mapping) and isinstance(kept, Mapping):
-            merged[name] = _overlay_task(kept, section) if name == "task" else {**kept, **section}
+            stale = _stale_task_keys(kept, section) if name == "task" else set()
+            if name == "train" and "steps" in section:
+                stale = {"epochs"}
+            merged[name] = {**{key: value for key, value in kept.items() if key not in stale}, **section}
         elif section is not None or name not in merged:
             merged[name] = section
     return merged
 
 
-def _overlay_task(below: Mapping[str, Any], above: Mapping[str, Any]) -> Layer:
-    """One task's params mean nothing to another, so naming a new task drops them."""
-    name = above.get("name", "mix" if above.get("mix") else below.get("name"))
-    if name != below.get("name"):
-        below = {key: value for key, value in below.items() if key not in ("label", "params", "mix")}
-    return {**below, **above, "name": name}
-
-
-def _assign(config: Layer, key: str, value: Any) -> Layer:
-    layer = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
-    if key.startswith("task.params.") and isinstance(config["task"], Mapping):
-        params = config["task"].get("params")
-        layer["task"]["params"] = {
-            **(params if isinstance(params, Mapping) else {}),
-            **layer["task"]["params"],
-        }
-    return _overlay(config, layer)
+def _stale_task_keys(below: Mapping[str, Any], above: Mapping[str, Any]) -> set[str]:
+    """One task's params or columns mean nothing to another. New data alone keeps the columns and rewards."""
+    was_table, is_table = below.get("data") is not None, above.get("data") is not None
+    is_renamed = "name" in above and above["name"] != below.get("name")
+    is_new_mix = bool(above.get("mix")) and not below.get("mix")
+    if was_table and (is_renamed or is_new_mix):
+        return {"name", "label", "size", "rewards", "conversational", *TABLE_KEYS}
+    if was_table:
+        return {"data_config", "split"} if is_table else set()
+    if is_renamed or is_new_mix or is_table:
+        return {"name", "label", "params", "mix", *(GYM_KEYS if is_table else ())}
+    return set()
 
 
 def _fields(schema: type[BaseModel], path: Iterable[str | int]) -> dict[str, Any]:

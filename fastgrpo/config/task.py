@@ -1,23 +1,77 @@
 """The `task` section: what to train on, and what to reward."""
 
-from typing import Any, Self
+import re
+from pathlib import PurePath
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from fastgrpo.config.fields import Integer, Number, Section, Seed
+from fastgrpo.config.fields import Integer, Location, Number, Section, Seed
+from fastgrpo.config.objects import plain_name
+
+Match = Literal["auto", "exact", "caseless", "numeric"]
+
+GYM_KEYS = frozenset({"params", "curriculum", "partial_credit"})
+TABLE_KEYS = frozenset(
+    {"data", "data_config", "split", "prompt_column", "answer_column", "answer_pattern", "match", "held_out"}
+)
+
+
+class RewardConfig(Section):
+    function: str
+    """`file.py:name` or `module:name`."""
+    weight: Number = 1.0
+    """Multiplies the function's values. With 0 they are only logged."""
+    name: str | None = Field(None, min_length=1)
+    """The name in metrics and results. Unset: the function's."""
+    args: dict[str, Any] | None = None
+    """For a class or a factory: the arguments that make the function."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"function": value} if isinstance(value, str) else value
+
+    @field_validator("function")
+    @classmethod
+    def _check_reference(cls, reference: str) -> str:
+        place, _, name = reference.rpartition(":")
+        if not (place and name):
+            raise ValueError(f"should be file.py:name or module:name, not '{reference}'")
+        return reference
 
 
 class TaskConfig(Section):
-    name: str = Field(min_length=1)
-    """A reasoning-gym task. For a mix, a name of your choice."""
+    name: str = ""
+    """A reasoning-gym task. For data or a mix, a name of your choice."""
     label: str | None = None
     """The name in metrics and results, for when one task appears twice."""
     params: dict[str, Any] = {}
     """The task's own settings; `fastgrpo tasks NAME` shows them."""
+    data: Location | None = None
+    """Your own problems: a CSV, TSV, JSON, JSONL, Parquet or text file, a dataset's folder or a Hub dataset."""
+    data_config: str | None = None
+    """The dataset's configuration, such as main."""
+    split: str | None = None
+    """The dataset's split, such as train[:5000]. Unset: train."""
+    prompt_column: str | None = None
+    """Holds text or chat messages. Unset: prompt, question, problem, messages, or the only column."""
+    answer_column: str | None = None
+    """Holds the right answers. Unset: answer if the task has no rewards, and otherwise none."""
+    answer_pattern: str | None = None
+    """A regular expression whose group picks the answer out of its cell, such as '#### (.+)'."""
+    match: Match = "auto"
+    """How answers are compared. auto is numeric for numbers, and exact for the rest and for codes like 007."""
+    held_out: Integer | None = Field(None, ge=0)
+    """Prompts of the data kept for the final figure; validation takes half as many. Unset: a fifth, to 1000."""
     size: Integer | None = Field(None, ge=1)
-    """How many training problems to cycle through. Unset: fresh ones at every step."""
+    """How many training problems to cycle through. Unset: all of the data, or fresh ones at every step."""
     seed: Seed = 42
     """Chooses the problems, held-out ones included."""
+    rewards: list[RewardConfig] = []
+    """Your own reward functions, each as file.py:name or {function: file.py:name, weight: 0.5}."""
+    conversational: bool = False
+    """Give reward functions chat messages, even where the prompts are plain text."""
     accuracy_weight: Number = Field(1.0, ge=0)
     """The reward for a right answer."""
     format_weight: Number = Field(0.2, ge=0)
@@ -33,20 +87,60 @@ class TaskConfig(Section):
 
     @property
     def title(self) -> str:
-        return self.label or self.name
+        """Names the task in metrics, and the default run folder."""
+        stem = PurePath(plain_name(self.data or "mix")).stem
+        return self.label or self.name or re.sub(r"[^\w.-]+", "_", stem).strip("._") or "data"
 
     @property
     def parts(self) -> list["TaskConfig"]:
         """The tasks of a mix, or this task alone. A part inherits the settings that it does not give."""
-        own = {"name", "label", "weight", "mix"}
-        inherited = {key: getattr(self, key) for key in type(self).model_fields.keys() - own}
-        return [
-            part.model_copy(update={k: v for k, v in inherited.items() if k not in part.model_fields_set})
-            for part in self.mix
-        ] or [self]
+        return [part._inheriting(self) for part in self.mix] or [self]
+
+    def _inheriting(self, mix: "TaskConfig") -> "TaskConfig":
+        own = {"name", "label", "weight", "mix", *self.model_fields_set, *self._foreign_keys}
+        return self.model_copy(update={key: value for key, value in mix if key not in own})
+
+    @property
+    def _foreign_keys(self) -> frozenset[str]:
+        return GYM_KEYS if self.data else TABLE_KEYS
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) else value
+
+    @field_validator("params", mode="before")
+    @classmethod
+    def _allow_empty(cls, params: Any) -> Any:
+        return {} if params is None else params
+
+    @field_validator("name", "label")
+    @classmethod
+    def _check_folder_name(cls, name: str | None) -> str | None:
+        if name and (re.search(r"[/\\\x00-\x1f]", name) or not name.strip(". ")):
+            raise ValueError(f"{name!r} cannot name a folder. A file or a Hub dataset goes in task.data")
+        return name
+
+    @field_validator("answer_pattern")
+    @classmethod
+    def _check_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is not None and re.compile(pattern).groups != 1:
+                raise ValueError("needs one group in brackets, as in '#### (.+)'")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression: {error}") from error
+        return pattern
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not (self.name or self.data or self.mix):
+            raise ValueError("give a name, data or a mix")
+        if self.data and self.mix:
+            raise ValueError("a mix has no data of its own: give it to one of its parts")
+        for key in [] if self.mix else sorted(self._foreign_keys):
+            if getattr(self, key) != type(self).model_fields[key].default:
+                owners = "reasoning-gym's tasks, not for data" if self.data else "tasks with data"
+                raise ValueError(f"{key} is for {owners}")
         titles = [part.title for part in self.mix]
         if twice := [title for title in titles if titles.count(title) > 1]:
             raise ValueError(f"'{twice[0]}' is in the mix twice: give each its own label")

@@ -78,7 +78,8 @@ class GymTask(Task):
         for group in groups:
             if group.prompt.problem.level == self._curriculum.level:
                 self._curriculum.observe([bool(attempt.score.correct) for attempt in group.attempts])
-        metrics = {"failed_problems": float(sum(stream.failures for stream in self._streams.values()))}
+        failures = sum(stream.failures for stream in self._streams.values())
+        metrics = {**super().observe(groups), "failed_problems": float(failures)}
         return {**metrics, "level": level} if self.config.curriculum else metrics
 
     def state(self) -> dict[str, Any]:
@@ -105,4 +106,5 @@ class GymTask(Task):
         )
 
     def _problem(self, item: Item, level: int | None = None) -> Problem:
-        return Problem(self.name, item.question, item.answer, level, evidence=item)
+        columns = {"question": item.question, "answer": item.answer, "task": item.task}
+        return Problem(self.name, item.question, item.answer, level, evidence=item, columns=columns)

@@ -1,12 +1,16 @@
 """A run's tasks, drawn from in proportion to their weights. A single task is a mix of one."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from fastgrpo import algorithms
 from fastgrpo.config import Config
+from fastgrpo.errors import UserError
 from fastgrpo.gym import Gym
 from fastgrpo.problems.gym_task import GymTask
+from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.task import Task
 from fastgrpo.records import Problem
 
@@ -36,9 +40,30 @@ class Mix:
 
 @contextmanager
 def open_mix(config: Config) -> Iterator[Mix]:
+    """Reads the data, and loads and tries the rewards: mistakes in them show before any model loads."""
     with Gym() as gym:
-        yield Mix([GymTask(part, gym, config.train.seed) for part in config.task.parts])
+        seed = config.train.seed
+        mix = Mix([TableTask(p, seed) if p.data else GymTask(p, gym, seed) for p in config.task.parts])
+        steps = _steps_of_epochs(config, mix) or config.train.steps
+        for task in mix.tasks.values():
+            if task.config.rewards:
+                task.rewards.rehearse(task.example(), config, steps)
+        yield mix
 
 
 def with_epochs_as_steps(config: Config, mix: Mix) -> Config:
-    return config
+    if config.train.epochs is None:
+        return config
+    if (steps := _steps_of_epochs(config, mix)) is None:
+        endless = next(name for name, task in mix.tasks.items() if task.epoch_size is None)
+        raise UserError(f"train.epochs needs task.size, because {endless} never runs out of problems.")
+    return config.model_copy(update={"train": config.train.model_copy(update={"steps": steps})})
+
+
+def _steps_of_epochs(config: Config, mix: Mix) -> int | None:
+    sizes = [task.epoch_size for task in mix.tasks.values()]
+    if config.train.epochs is None or None in sizes:
+        return None
+    problems = round(config.train.epochs * sum(filter(None, sizes)))
+    batches = max(1, math.ceil(problems / config.rollout.prompts_per_step))
+    return batches * algorithms.resolve(config.train).updates_per_batch

@@ -8,7 +8,7 @@ from jinja2 import TemplateError
 
 from fastgrpo.config import Config
 from fastgrpo.errors import UserError
-from fastgrpo.records import Problem, Prompt, Sampling
+from fastgrpo.records import Message, Problem, Prompt, Sampling
 
 if TYPE_CHECKING:
     from fastgrpo.backends.tokenizer import Tokenizer
@@ -83,15 +83,22 @@ class Renderer:
         max_tokens = self._config.rollout.max_tokens
         return Sampling(samples, max_tokens, temperature, seed, self._tokenizer.stop_ids, stop_text, top_p)
 
-    def _messages(self, problem: Problem) -> list[dict[str, str]]:
+    def _messages(self, problem: Problem) -> list[Message]:
+        messages = [dict(message) for message in problem.messages]
+        messages = messages or [{"role": "user", "content": problem.question}]
         if not self._instructions:
-            return [{"role": "user", "content": problem.question}]
-        if self._config.prompt.role == "user":
-            return [{"role": "user", "content": f"{self._instructions.strip()}\n\n{problem.question}"}]
-        instructions = {"role": self._config.prompt.role, "content": self._instructions}
-        return [instructions, {"role": "user", "content": problem.question}]
+            return messages
+        role = self._config.prompt.role
+        if role == "user":
+            first = next(message for message in messages if message["role"] == "user")
+            first["content"] = f"{self._instructions.strip()}\n\n{first['content']}"
+        elif messages[0]["role"] in ("system", "developer"):  # many templates take only one
+            messages[0]["content"] += f"\n\n{self._instructions}"
+        else:
+            messages.insert(0, {"role": role, "content": self._instructions})
+        return messages
 
-    def _apply_template(self, messages: list[dict[str, str]]) -> str:
+    def _apply_template(self, messages: list[Message]) -> str:
         remedy = "Try another prompt.role, such as user."
         try:
             text = self._tokenizer.pretrained.apply_chat_template(

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from fastgrpo.config import TaskConfig
 from fastgrpo.gym import Verdict
 from fastgrpo.records import Group, Problem
+from fastgrpo.rewards.functions import RewardFunctions
 
 HeldOut = Literal["eval", "validation"]
 
@@ -15,6 +16,12 @@ class Task(ABC):
     def __init__(self, config: TaskConfig) -> None:
         self.config = config
         self.name = config.title
+        self.rewards = RewardFunctions(config)
+
+    @property
+    def epoch_size(self) -> int | None:
+        """How many problems make one pass. None if they never run out."""
+        return self.config.size
 
     @abstractmethod
     def next_problem(self) -> Problem:
@@ -36,6 +43,13 @@ class Task(ABC):
     def restore(self, state: dict[str, Any]) -> None:
         """Go on from what `state` returned."""
 
+    def example(self) -> Problem:
+        """A problem to look at, which leaves the place in the training problems as it is."""
+        place = self.state()
+        problem = self.next_problem()
+        self.restore(place)
+        return problem
+
     def observe(self, groups: Sequence[Group]) -> dict[str, float]:
         """Learn how a step's groups of this task went, and return any metrics of the task's own."""
-        return {}
+        return self.rewards.take_metrics()

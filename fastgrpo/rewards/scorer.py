@@ -10,6 +10,7 @@ from fastgrpo.problems.task import Task
 from fastgrpo.records import Attempt, Completion, Group, Prompt, Score, Tokens
 from fastgrpo.rewards.extraction import extract_answer, lenient_answer
 from fastgrpo.rewards.format import format_score
+from fastgrpo.rewards.functions import Rating
 
 _CLOSING = "</answer>"
 
@@ -34,11 +35,14 @@ class Scorer:
                 if prompt.problem.task == name
                 for completion in completions[number]
             ]
+            problems = [prompts[number].problem for number, _ in rows]
             texts = [self._text(prompts[number], completion) for number, completion in rows]
             answers = [self._answer(text) for text in texts]
-            verdicts = task.judge([prompts[number].problem for number, _ in rows], answers)
+            verdicts = task.judge(problems, answers)
+            ratings = task.rewards.rate(problems, texts, [row[1].ids for row in rows], trainer_state)
             for at, (number, completion) in enumerate(rows):
-                score = self._score(task, texts[at], answers[at], verdicts[at] if verdicts else None)
+                verdict = verdicts[at] if verdicts else None
+                score = self._score(task, texts[at], answers[at], verdict, ratings[at])
                 attempts[number].append(Attempt(completion, texts[at], score))
         return [Group(prompt, tuple(group)) for prompt, group in zip(prompts, attempts, strict=True)]
 
@@ -63,7 +67,9 @@ class Scorer:
     def _answer(self, text: str) -> str | None:
         return text.strip() or None if self.style == "none" else extract_answer(text)
 
-    def _score(self, task: Task, text: str, answer: str | None, verdict: Verdict | None) -> Score:
+    def _score(
+        self, task: Task, text: str, answer: str | None, verdict: Verdict | None, rating: Rating
+    ) -> Score:
         parts: dict[str, float | None] = {}
         if verdict:
             parts["accuracy"] = (
@@ -73,9 +79,18 @@ class Scorer:
             tags = float(answer is not None)
         else:
             tags = parts["format"] = format_score(text, think=self.style == "think")
+        parts |= rating.values
         weights = {"accuracy": task.config.accuracy_weight, "format": task.config.format_weight}
-        weighted = [weights[name] * value for name, value in parts.items() if value is not None]
-        reward = sum(weighted) if weighted else None
+        reward = _weighted_sum(parts, weights | task.rewards.weights)
         if verdict is None:
-            return Score(answer, None, tags, parts, reward)
-        return Score(answer, verdict.correct, tags, parts, reward, verdict.gym_score, verdict.error)
+            return Score(answer, None, tags, parts, reward, extra=rating.extra)
+        return Score(
+            answer, verdict.correct, tags, parts, reward, verdict.gym_score, verdict.error, rating.extra
+        )
+
+
+def _weighted_sum(parts: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
+    """None if no reward applies. One that is only logged must not turn that into 0."""
+    counted = {name: value for name, value in parts.items() if weights[name]}
+    terms = [weights[name] * value for name, value in counted.items() if value is not None]
+    return None if counted and not terms else float(sum(terms))

@@ -1,0 +1,102 @@
+"""Functions and datasets passed from Python. A config is plain text, so it holds a name for each.
+
+The name is the same in every process, which lets a script resume its run. The object stays in this process,
+which lets a notebook evaluate the run afterwards.
+"""
+
+import inspect
+import json
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from fastgrpo.errors import UserError
+
+_PREFIX = "<python>:"
+_objects: dict[str, Any] = {}
+
+
+class Names:
+    """Names the objects of one config, so that no two of them share a name."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, Any] = {}
+
+    def of_function(self, function: Any) -> str:
+        inner = function.func if isinstance(function, partial) else function
+        name = getattr(inner, "__name__", type(inner).__name__)
+        module = getattr(function, "__module__", "__main__")
+        if module != "__main__" and getattr(sys.modules.get(module), name, None) is function:
+            return f"{module}:{name}"
+        # A function may keep count of its calls, which must not make it another one.
+        known = next((known for known, other in _objects.items() if other is function), None)
+        return self._keep(known or f"{_PREFIX}{name.strip('<>')}#{_digest(_settings(function))}", function)
+
+    def of_data(self, data: Any) -> str:
+        splits = data.values() if isinstance(data, Mapping) else [data]
+        if not all(isinstance(split, list | tuple) or hasattr(split, "num_rows") for split in splits):
+            raise UserError(
+                "task.data should be a path, a Hub dataset, a datasets.Dataset or a list of rows, "
+                f"not {type(data).__name__}."
+            )
+        # A sample tells datasets apart without a pass over all of their rows.
+        samples = ([len(split), split[:: len(split) // 1000 + 1]] for split in splits)
+        return self._keep(f"{_PREFIX}dataset#{_digest(samples)}", data)
+
+    def _keep(self, name: str, target: Any) -> str:
+        while self._given.setdefault(name, target) is not target:
+            name += "+"
+        _objects[name] = target
+        return name
+
+
+def is_object(reference: str) -> bool:
+    return reference.startswith(_PREFIX)
+
+
+def plain_name(reference: str) -> str:
+    return reference.removeprefix(_PREFIX).partition("#")[0] if is_object(reference) else reference
+
+
+def recall(reference: str, key: str) -> Any:
+    if reference not in _objects:
+        raise UserError(
+            f"task.{key}: '{plain_name(reference)}' was passed from Python, so the run's folder has no copy. "
+            f"Pass it again, as in task={{'{key}': ...}}, or name a file with --set task.{key}=..."
+        )
+    return _objects[reference]
+
+
+def _settings(function: Any) -> list[Any]:
+    """What tells apart functions of one name. The body does not: a mended function may resume its run."""
+    if isinstance(function, partial):
+        return [*_settings(function.func), function.args, function.keywords]
+    if not inspect.isfunction(function):
+        return [getattr(getattr(function, "__self__", function), "__dict__", None)]
+    settings: list[Any] = [function.__defaults__, function.__kwdefaults__]
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # not assigned yet
+            settings.append(cell.cell_contents)
+    if function.__name__ == "<lambda>":
+        settings.append(function.__code__)
+    return settings
+
+
+def _digest(values: Iterable[Any]) -> str:
+    checksum = 0
+    for value in values:
+        with suppress(TypeError, ValueError, RecursionError):  # odd keys, or a value that holds itself
+            checksum = zlib.crc32(json.dumps(value, default=_outline).encode(), checksum)
+    return f"{checksum:08x}"
+
+
+def _outline(value: Any) -> Any:
+    if inspect.iscode(value):
+        return [value.co_code.hex(), value.co_names, value.co_consts]
+    if isinstance(value, set | frozenset):
+        return sorted(json.dumps(item, default=_outline) for item in value)
+    return value.pattern if isinstance(value, re.Pattern) else type(value).__name__

@@ -1,0 +1,55 @@
+"""Turns what a layer points at (files, functions, datasets) into text that means the same from any folder."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastgrpo.config.objects import Names
+
+TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".txt")
+
+
+def anchored(layer: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The layer, with its paths taken as relative to `folder`."""
+    layer = dict(layer)
+    if isinstance(model := layer.get("model"), Mapping):
+        paths = {key: _path(model[key], folder) for key in ("name", "adapter") if key in model}
+        layer["model"] = {**model, **paths}
+    if "task" in layer:
+        layer["task"] = _task(layer["task"], folder, Names())
+    return layer
+
+
+def _task(task: Any, folder: Path, names: Names) -> Any:
+    if not isinstance(task, Mapping):
+        return task
+    task = dict(task)
+    if (data := task.get("data")) is not None:
+        task["data"] = _path(data, folder) if isinstance(data, str | os.PathLike) else names.of_data(data)
+    if "rewards" in task:
+        rewards = task["rewards"] or []
+        listed = rewards if isinstance(rewards, list | tuple) else [rewards]
+        task["rewards"] = [_reward(reward, folder, names) for reward in listed]
+    if isinstance(task.get("mix"), list | tuple):
+        task["mix"] = [_task(part, folder, names) for part in task["mix"]]
+    return task
+
+
+def _reward(reward: Any, folder: Path, names: Names) -> Any:
+    if callable(reward):
+        return names.of_function(reward)
+    if isinstance(reward, Mapping) and "function" in reward:
+        return {**reward, "function": _reward(reward["function"], folder, names)}
+    if isinstance(reward, str) and (parts := reward.rpartition(":"))[0].endswith(".py"):
+        return f"{_path(parts[0], folder)}:{parts[2].strip()}"
+    return reward
+
+
+def _path(name: Any, folder: Path) -> Any:
+    """A name that is neither there nor a file's may be on the Hub, and stays as it is."""
+    if not name or not isinstance(name, str | os.PathLike):
+        return name
+    path = os.path.abspath(folder / os.path.expanduser(name))  # noqa: PTH100, PTH111
+    is_file_name = path.lower().endswith((".py", *TABLE_SUFFIXES))
+    return path if is_file_name or os.path.lexists(path) or isinstance(name, os.PathLike) else name

@@ -1,0 +1,67 @@
+"""Rows of named values, wherever they came from."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastgrpo.errors import UserError, suggest
+
+MAX_ROWS = 1_000_000
+PROMPT_COLUMNS = ("prompt", "question", "problem", "messages")
+
+
+@dataclass(frozen=True)
+class Table:
+    origin: str
+    columns: Mapping[str, Sequence[Any]]
+    lines: Sequence[int] | None = None
+    """Where each row starts in its file."""
+    separator: str | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values()), ()))
+
+    def place(self, row: int) -> str:
+        return f"{self.origin}, line {self.lines[row]}" if self.lines else f"{self.origin}, row {row + 1}"
+
+    def find(self, names: Iterable[str]) -> str | None:
+        """The first of these columns that the table has, however its header spells it."""
+        spellings = {plain(column): column for column in self.columns}
+        found = (name if name in self.columns else spellings.get(plain(name)) for name in names)
+        return next(filter(None, found), None)
+
+    def require(self, name: str, key: str) -> str:
+        if column := self.find([name]):
+            return column
+        raise UserError(f"task.{key}: {self.origin} has no column '{name}'. {suggest(name, self.columns)}")
+
+
+def plain(header: str) -> str:
+    """`Final Answer ` as a function's parameter would be written: `final_answer`."""
+    return re.sub(r"[\s_-]+", "_", header.strip(" \t\n\xa0\ufeff\u200b").lower())
+
+
+def check_rows(count: int, origin: str) -> None:
+    if count > MAX_ROWS:
+        raise UserError(
+            f"{origin} has more than {MAX_ROWS:,} rows, which is the limit. "
+            "Give a part of it: a shorter file, or a dataset's task.split='train[:100000]'."
+        )
+
+
+def from_records(origin: str, records: Sequence[Any], lines: Sequence[int] | None = None) -> Table:
+    """Each record is a row's values by name, or else a bare prompt. A value that a row lacks is None."""
+    check_rows(len(records), origin)
+    columns: dict[str, list[Any]] = {}
+    spellings: dict[str, str] = {}
+    for row, record in enumerate(records):
+        named = record if isinstance(record, Mapping) else {"prompt": record}
+        for key, value in named.items():
+            name = key if key in columns else spellings.setdefault(plain(str(key)), str(key).strip())
+            if name != key and name in named:  # two columns, such as x and X
+                name = str(key)
+            if name not in columns:
+                columns[name] = [None] * len(records)
+            columns[name][row] = value
+    return Table(origin, columns, lines)

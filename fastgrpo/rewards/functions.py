@@ -1,0 +1,199 @@
+"""Calls a task's own reward functions as TRL calls them, and checks what they return."""
+
+import asyncio
+import inspect
+import math
+import sys
+import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from functools import cache
+from statistics import fmean
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+from fastgrpo.config import Config, TaskConfig, objects
+from fastgrpo.errors import RunError, UserError, suggest
+from fastgrpo.records import Problem, Tokens
+from fastgrpo.rewards.loading import describe, load_function
+
+_BUILT_IN = ("accuracy", "format")
+
+
+@dataclass(frozen=True)
+class Rating:
+    """What the functions made of one completion."""
+
+    values: dict[str, float | None] = field(default_factory=dict)
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+class RewardFunctions:
+    def __init__(self, task: TaskConfig) -> None:
+        self.weights: dict[str, float] = {}
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._conversational = task.conversational
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._final_state = _trainer_state(1, 1)
+        modules: dict[str, ModuleType] = {}
+        for reward in task.rewards:
+            name = stem = reward.name or objects.plain_name(reward.function).rpartition(":")[2]
+            count = 1
+            while name in (*_BUILT_IN, *self._functions):
+                name = f"{stem}_{(count := count + 1)}"
+            self._functions[name], self.weights[name] = load_function(reward, modules), reward.weight
+
+    def rehearse(self, problem: Problem, config: Config, steps: int) -> None:
+        """Rate one made-up group, so that a broken function shows before the model loads."""
+        self._final_state = _trainer_state(steps, steps)
+        answer = problem.answer or "42"
+        layouts = {
+            "think": "<think>Let me see.</think>\n<answer>{}</answer>",
+            "answer": "<answer>{}</answer>",
+        }
+        text = layouts.get(config.prompt.style, "{}").format(answer)
+        count, ids = config.rollout.num_generations, tuple(text.encode())
+        try:
+            with redirect_stdout(sys.stderr):
+                self.rate([problem] * count, [text] * count, [ids] * count, _trainer_state(0, steps))
+        except RunError as error:
+            raise UserError(f"{error} It was tried on the completion {text!r:.80}.") from error.__cause__
+        self._metrics.clear()
+
+    def rate(
+        self, problems: Sequence[Problem], texts: Sequence[str], ids: Sequence[Tokens], trainer_state: Any
+    ) -> list[Rating]:
+        """Without a `trainer_state` this is an evaluation, which always rates as at the run's last step."""
+        ratings = [Rating() for _ in problems]
+        if not (problems and self._functions):
+            return ratings
+        metrics = defaultdict(list) if trainer_state is None else self._metrics
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values) != len(ratings):
+                raise ValueError(f"log_extra got {len(values)} values for {len(ratings)} completions")
+            for rating, value in zip(ratings, values, strict=True):
+                rating.extra[str(column)] = _loggable(value)
+
+        hooks = {
+            "trainer_state": self._final_state if trainer_state is None else trainer_state,
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: metrics[name].append(float(value)),
+        }
+        results = {}
+        for name, function in self._functions.items():
+            arguments = _accepted(name, function, self._arguments(problems, texts, ids) | hooks)
+            with _blaming(name):
+                result = function(**arguments)
+            # Async functions run side by side while the others are called.
+            results[name] = _start(result) if inspect.isawaitable(result) else lambda done=result: done
+        for name, wait in results.items():
+            with _blaming(name):
+                result = wait()
+                result = list(result) if isinstance(result, Iterator) else result
+            for rating, value in zip(ratings, _checked(name, result, len(ratings)), strict=True):
+                rating.values[name] = value
+        return ratings
+
+    def take_metrics(self) -> dict[str, float]:
+        """The mean of each value given to `log_metric` since the last call."""
+        means = {f"extra/{name}": fmean(values) for name, values in self._metrics.items()}
+        self._metrics.clear()
+        return means
+
+    def _arguments(
+        self, problems: Sequence[Problem], texts: Sequence[str], ids: Sequence[Tokens]
+    ) -> dict[str, Any]:
+        prompts: list[Any] = [problem.question for problem in problems]
+        completions: list[Any] = list(texts)
+        if self._conversational or problems[0].messages:
+            chats = [p.messages or [{"role": "user", "content": p.question}] for p in problems]
+            prompts = [[dict(message) for message in chat] for chat in chats]
+            completions = [[{"role": "assistant", "content": text}] for text in texts]
+        names = problems[0].columns.keys() - {"prompt", "completion"}
+        columns = {name: [problem.columns[name] for problem in problems] for name in names}
+        return {
+            **columns,
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": [*map(list, ids)],
+        }
+
+
+def _accepted(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """A function without **kwargs gets only the arguments that it names."""
+    # A torch module takes anything, and passes it on to its `forward`.
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    for each in parameters:
+        is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        if is_named and each.default is each.empty and each.name not in arguments:
+            raise RunError(
+                f"The reward '{name}' takes '{each.name}', which is not a column or an argument that "
+                f"rewards get. {suggest(each.name, arguments)}"
+            )
+    if any(each.kind is each.VAR_KEYWORD for each in parameters):
+        return dict(arguments)
+    return {each.name: arguments[each.name] for each in parameters if each.name in arguments}
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        wants_messages = isinstance(error, TypeError) and "string indices" in str(error)
+        hint = " If it reads chat messages, set task.conversational=true." * wants_messages
+        raise RunError(f"The reward '{name}' raised {describe(error)}{hint}") from error
+
+
+def _checked(name: str, result: Any, count: int) -> list[float | None]:
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise RunError(
+            f"The reward '{name}' returned {values!r:.60}, not a list with a value per completion."
+        )
+    if len(values) != count:
+        raise RunError(f"The reward '{name}' returned {len(values)} values for {count} completions.")
+    for value in values:
+        if value is not None and not _is_finite(value):
+            raise RunError(
+                f"The reward '{name}' returned {value!r:.60} for a completion. "
+                "Return a finite number, or None where the reward does not apply."
+            )
+    return [None if value is None else float(value) for value in values]
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+
+
+def _loggable(value: Any) -> Any:
+    if value is None or isinstance(value, str | int):
+        return value
+    return float(value) if _is_finite(value) else str(value)
+
+
+def _trainer_state(step: int, steps: int) -> SimpleNamespace:
+    """Stands in for transformers' TrainerState, which may not be imported before Unsloth."""
+    return SimpleNamespace(
+        global_step=step, max_steps=steps, epoch=step / steps, num_train_epochs=1, num_input_tokens_seen=0,
+        log_history=[], is_world_process_zero=True, is_local_process_zero=True,
+    )  # fmt: skip
+
+
+def _start(work: Awaitable[Any]) -> Callable[[], Any]:
+    """Returns a function that waits for the result."""
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, None), _event_loop()).result
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop, on a thread: a notebook's own is busy, and an async client stays tied to its first."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop
