@@ -46,7 +46,7 @@ def test_items_depend_on_neither_process_nor_order_and_a_hang_costs_one(gym):
 
 
 def test_a_codeio_snippet_that_fails_gives_no_item(gym):
-    assert gym.generate(Source("codeio", {}, 1), [908]) == [None]
+    assert gym.generate(Source("codeio", {}, 1), [1408]) == [None]
 
 
 def test_verdicts_come_in_order_with_the_librarys_score(gym):
