@@ -1,5 +1,6 @@
 """The run folder: what lies where, and how to find one."""
 
+import errno
 import json
 import os
 import shutil
@@ -29,6 +30,7 @@ _LIBRARIES = (
 )
 # What makes a folder loadable: as an adapter, or as a whole model.
 _MARKERS = ("adapter_config.json", "config.json")
+_HIDDEN = (".partial-", ".best-")
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,15 @@ class RunFolder:
     @property
     def validation(self) -> Path:
         return self.path / "validation.jsonl"
+
+    @property
+    def alerts(self) -> Path:
+        return self.path / "alerts.jsonl"
+
+    @property
+    def logs(self) -> list[Path]:
+        """The files that grow step by step."""
+        return [self.metrics, self.rollouts, self.validation, self.alerts]
 
     @property
     def evaluation(self) -> Path:
@@ -76,10 +87,15 @@ class RunFolder:
         return self.config.is_file() and "format_version:" in self.config.read_text("utf-8", "replace")
 
     def check_available(self) -> None:
+        """Refuse a folder where a run would write over files that are not a run's own."""
         check_writable(self.path)
-        if has_weights(self.path) or self.metrics.exists() or (self.config.exists() and not self.is_run):
+        if self.is_run:
+            return
+        names = [self.config, *self.logs, self.evaluation, self.eval_problems, self.report, self.best]
+        names += [*(self.path / marker for marker in _MARKERS), *self.checkpoints.glob("checkpoint-*")]
+        if taken := [path.relative_to(self.path) for path in names if path.exists()]:
             raise UserError(
-                f"{self.path} already holds a run. Choose another --output, or remove the folder."
+                f"{self.path} is not a fastgrpo run, and already holds {taken[0]}. Choose another --output."
             )
 
     def start(self, config: Config, model_revision: str | None) -> None:
@@ -88,13 +104,23 @@ class RunFolder:
         provenance = {"model_revision": model_revision, "versions": versions}
         content = {"format_version": FORMAT_VERSION, **config.resolved(), "provenance": provenance}
         write_text(self.config, yaml_files.dump(content))
+        flush_to_disk(self.config)
 
     def save_weights(self, save: Callable[[Path], None]) -> None:
         """The marker file arrives last, so a folder that has it is whole."""
         with TemporaryDirectory(dir=self.path, prefix=".partial-") as scratch:
             save(Path(scratch))
             for file in sorted(Path(scratch).iterdir(), key=lambda file: file.name in _MARKERS):
+                flush_to_disk(file)
+                if file.is_dir():  # a tokenizer's further chat templates
+                    shutil.rmtree(self.path / file.name, ignore_errors=True)
                 file.replace(self.path / file.name)
+
+    def withdraw_result(self) -> None:
+        """Before more training: nothing may pass for its result until it has ended."""
+        markers = [self.path / marker for marker in _MARKERS]
+        for path in (self.report, self.evaluation, self.eval_problems, *markers):
+            path.unlink(missing_ok=True)
 
     def training_questions(self) -> set[str] | None:
         """Every question that the run sampled, or None if it left no record."""
@@ -119,7 +145,7 @@ def find_weights(path: Path) -> Path:
     # Nearer folders win, so that a finished run is chosen over its own checkpoints.
     for depth in range(4):
         markers = [file for marker in _MARKERS for file in path.glob("*/" * depth + marker)]
-        if whole := [file for file in markers if not file.parent.name.startswith(".partial")]:
+        if whole := [file for file in markers if not file.parent.name.startswith(_HIDDEN)]:
             return max(whole, key=lambda file: file.stat().st_mtime_ns).parent
     raise UserError(f"There is no adapter in {path} or below it. Has a run finished there?")
 
@@ -138,6 +164,19 @@ def check_writable(path: Path) -> None:
         TemporaryFile(dir=existing).close()
     except OSError as error:
         raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file, or a folder's names, outlive the machine, where the file system can."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):
+            raise
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Our config as TRL's. Unsloth rewrites defaults and ignores unknown names, so every value is set and checked."""
+"""Our config as TRL's. Unsloth rewrites defaults and ignores unknown names, so all are set and checked."""
 
 from pathlib import Path
 from typing import Any
@@ -32,8 +32,7 @@ def wanted_arguments(config: Config, backend: Backend, checkpoints: Path) -> dic
         "bf16": backend.dtype == torch.bfloat16,
         "fp16": backend.dtype == torch.float16,
         "use_cpu": backend.device.type == "cpu",
-        "save_strategy": "steps" if train.save_every else "no",
-        "save_steps": train.save_every or train.steps,
+        "save_strategy": "no",  # transformers' checkpoints are not atomic; the saver writes ours
         "logging_steps": 1,
         "logging_nan_inf_filter": False,
         "disable_tqdm": True,

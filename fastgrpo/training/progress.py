@@ -12,7 +12,11 @@ _FIELDS = {
     "tokens_per_second": "{:.0f} tokens/s",
     "level": "level {:.0f}",
 }
-_COUNTS = {"scorer_errors": "scorer errors", "skipped_prompts": "prompts too long"}
+_COUNTS = {
+    "scorer_errors": "scorer errors",
+    "skipped_prompts": "prompts too long",
+    "skipped_steps": "steps skipped",
+}
 
 
 class Progress(TrainerCallback):
@@ -23,12 +27,16 @@ class Progress(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         layout = "step {n}/{total} {bar} ETA {remaining}{postfix}"
         self._bar = tqdm(
-            total=state.max_steps, initial=state.global_step, bar_format=layout, dynamic_ncols=True
+            total=state.max_steps,
+            initial=state.global_step,
+            bar_format=layout,
+            dynamic_ncols=True,
+            disable=not state.is_world_process_zero,
         )
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
+        self._counts = {key: count + logs.get(key, 0) for key, count in self._counts.items()}
         if "signal" in logs:
-            self._counts = {key: count + logs[key] for key, count in self._counts.items()}
             counts = {_COUNTS[key]: count for key, count in self._counts.items()}
             counts["problems skipped"] = sum(v for key, v in logs.items() if key.endswith("failed_problems"))
             fields = [form.format(logs[key]) for key, form in _FIELDS.items() if key in logs]
@@ -37,4 +45,8 @@ class Progress(TrainerCallback):
         self._bar.update(state.global_step - self._bar.n)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._bar.close()
+        self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -11,6 +11,7 @@ from fastgrpo.problems.prompts import Renderer
 from fastgrpo.records import Group, Prompt
 from fastgrpo.rewards.scorer import Scorer
 from fastgrpo.seeds import derive_seed
+from fastgrpo.training import ranks
 
 _MOST_SKIPPED_IN_A_ROW = 200
 
@@ -63,15 +64,20 @@ class Collector:
         prompts = [self._next_prompt(rollouts) for _ in range(count)]
         # A seed for each step leaves no sampler state to save, and none for an evaluation to disturb.
         seed = derive_seed(self.config.train.seed, step, refill)
+        if ranks.index():
+            seed = derive_seed(seed, ranks.index())
         sampling = self.renderer.sampling(
             self.config.rollout.num_generations, self.config.rollout.temperature, seed
         )
-        completions = self.backend.sample([prompt.ids for prompt in prompts], sampling)
+        # Every rank draws all the problems and sees all the scores, which keeps their curricula in step.
+        own = ranks.share(prompts)
+        completions = self.backend.sample([prompt.ids for prompt in own], sampling) if own else []
         sampled = time.perf_counter()
-        groups = self.scorer.groups(prompts, completions, trainer_state)
+        groups = self.scorer.groups(own, completions, trainer_state) if own else []
+        attempts = ranks.gather_shares([group.attempts for group in groups])
         rollouts.rollout_seconds += sampled - started
         rollouts.scoring_seconds += time.perf_counter() - sampled
-        return groups
+        return [Group(prompt, group) for prompt, group in zip(prompts, attempts, strict=True)]
 
     def _next_prompt(self, rollouts: Rollouts) -> Prompt:
         skipped: list[Prompt] = []

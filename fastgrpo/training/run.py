@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import locate_model
@@ -16,13 +16,15 @@ from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult, summarise
 from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
 from fastgrpo.problems.prompts import Renderer
-from fastgrpo.records import Problem, Prompt
+from fastgrpo.records import Problem
 from fastgrpo.rewards.scorer import Scorer
 from fastgrpo.runs import RunFolder, is_adapter
 from fastgrpo.textfiles import read_records
-
-if TYPE_CHECKING:
-    from fastgrpo.training.rollouts import Collector
+from fastgrpo.training import ranks, resume
+from fastgrpo.training.failures import explaining_failures, releasing_memory
+from fastgrpo.training.lock import locked
+from fastgrpo.training.resume import Start
+from fastgrpo.training.signals import StopRequest
 
 log = logging.getLogger(__name__)
 
@@ -40,44 +42,65 @@ class TrainResult:
 
 
 def run_training(config: Config, output: Path, callbacks: Sequence[Any] = ()) -> TrainResult:
-    folder = RunFolder(output)
-    folder.check_available()
+    """Do whatever the run in `output` still lacks: all of it, the rest of it, or nothing."""
+    folder, stop = RunFolder(output), StopRequest()
+    _check(config, folder)
+    ranks.join()
+    lock = locked(output) if ranks.is_writer() else nullcontext()
+    with stop.listening(), explaining_failures(folder), lock:
+        ranks.from_writer(lambda: resume.check_unchanged(folder, config))
+        with open_mix(config) as mix:
+            config = with_epochs_as_steps(config, mix)
+            start = ranks.from_writer(lambda: resume.find_start(folder, config))
+            if not start.is_finished:
+                with releasing_memory():
+                    _train_and_evaluate(config, mix, folder, start, stop, callbacks)
+            elif ranks.is_writer():
+                log.info("The run in %s is already finished. More --steps would extend it.", output)
+        return ranks.from_writer(lambda: _conclude(config, folder))
+
+
+def _check(config: Config, folder: RunFolder) -> None:
+    if ranks.is_writer():
+        folder.check_available()
     backends.check_requirements(config, training=True)
     tracking.check(config)
-    start = Path(config.model.adapter) if config.model.adapter else None
-    if start and not is_adapter(start):
-        raise UserError(f"model.adapter: there is no adapter_config.json in {start}.")
-    with open_mix(config) as mix:
-        config = with_epochs_as_steps(config, mix)
-        revision = locate_model(config.model.name)
-        exams, validation = _held_out(config, mix)
-        tokenizer = backends.load_tokenizer(config.model)
-        renderer = Renderer(config, tokenizer)
-        for problems in [*_preview(mix), *(exam.problems for exam in exams)]:
-            renderer.render_fitting(problems)
-        validation_prompts = {
-            name: renderer.render_fitting(problems) for name, problems in validation.items()
-        }
+    if config.model.adapter and not is_adapter(Path(config.model.adapter)):
+        raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
 
-        log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, output)
-        with closing(backends.load_backend(config, tokenizer, adapter=start, trainable=True)) as backend:
-            from fastgrpo.training.rollouts import Collector
 
-            scorer = Scorer(mix.tasks, config.prompt.style, tokenizer.decode)
-            examiner = Examiner(config, renderer, backend, scorer)
-            folder.start(config, revision)
-            _train(
-                Collector(config, mix, renderer, backend, scorer),
-                examiner,
-                validation_prompts,
-                folder,
-                callbacks,
-            )
-            folder.save_weights(backend.save)
-            evaluation = _evaluate(examiner, exams, folder) if exams else None
-    write_report([folder], folder.report)
-    tracking.publish(config, folder)
-    return TrainResult(output, read_records(folder.metrics), evaluation)
+def _train_and_evaluate(
+    config: Config, mix: Mix, folder: RunFolder, start: Start, stop: StopRequest, callbacks: Sequence[Any]
+) -> None:
+    revision = locate_model(config.model.name)
+    exams, held_out = _held_out(config, mix)
+    tokenizer = backends.load_tokenizer(config.model)
+    renderer = Renderer(config, tokenizer)
+    for problems in [*_preview(mix), *(exam.problems for exam in exams)]:
+        renderer.render_fitting(problems)
+    validation = {name: renderer.render_fitting(problems) for name, problems in held_out.items()}
+
+    if ranks.is_writer():
+        log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, folder.path)
+    adapter = Path(config.model.adapter) if config.model.adapter else None
+    with closing(backends.load_backend(config, tokenizer, adapter=adapter, trainable=True)) as backend:
+        # These import transformers and TRL, which has to wait for the backend.
+        from fastgrpo.training.loop import run_loop
+        from fastgrpo.training.rollouts import Collector
+        from fastgrpo.training.state import load_weights
+
+        scorer = Scorer(mix.tasks, config.prompt.style, tokenizer.decode)
+        examiner = Examiner(config, renderer, backend, scorer)
+        if start.weights:
+            load_weights(backend, start.weights)
+        if not start.is_trained:
+            ranks.from_writer(lambda: resume.begin(folder, config, revision, start.step))
+            if start.step < config.train.steps:
+                collector = Collector(config, mix, renderer, backend, scorer)
+                run_loop(collector, examiner, validation, folder, start.checkpoint, stop, callbacks)
+            ranks.from_writer(lambda: folder.save_weights(backend.save))
+        if exams and ranks.is_writer():
+            _evaluate(examiner, exams, folder)
 
 
 def _held_out(config: Config, mix: Mix) -> tuple[list[Exam], dict[str, list[Problem]]]:
@@ -100,32 +123,20 @@ def _preview(mix: Mix) -> list[list[Problem]]:
     return problems
 
 
-def _train(
-    collector: "Collector",
-    examiner: Examiner,
-    validation: dict[str, list[Prompt]],
-    folder: RunFolder,
-    callbacks: Sequence[Any],
-) -> None:
-    from fastgrpo.training.journal import Journal
-    from fastgrpo.training.progress import Progress
-    from fastgrpo.training.trainer import GRPOTrainer
-    from fastgrpo.training.validation import Validation
-
-    trainer = GRPOTrainer(collector, folder.checkpoints, [Progress(), *callbacks])
-    trainer.add_callback(Journal(trainer, folder))
-    if validation:
-        trainer.add_callback(Validation(examiner, validation, folder))
-    for callback in tracking.callbacks(trainer, folder):
-        trainer.add_callback(callback)
-    trainer.train()
-
-
-def _evaluate(examiner: Examiner, exams: list[Exam], folder: RunFolder) -> EvalResult:
-    folder.eval_problems.unlink(missing_ok=True)
+def _evaluate(examiner: Examiner, exams: list[Exam], folder: RunFolder) -> None:
+    for stale in (folder.report, folder.eval_problems):  # the eval settings may have changed since
+        stale.unlink(missing_ok=True)
     outcomes = {
         policy: run_exams(examiner, exams, policy, folder.eval_problems) for policy in ("base", "trained")
     }
-    result = summarise(exams, outcomes["base"], outcomes["trained"], folder.training_questions())
-    result.save(folder.evaluation)
-    return result
+    summarise(exams, outcomes["base"], outcomes["trained"], folder.training_questions()).save(
+        folder.evaluation
+    )
+
+
+def _conclude(config: Config, folder: RunFolder) -> TrainResult:
+    if not folder.report.exists():
+        write_report([folder], folder.report)
+    tracking.publish(config, folder)
+    evaluation = EvalResult.load(folder.evaluation) if folder.evaluation.exists() else None
+    return TrainResult(folder.path, read_records(folder.metrics), evaluation)

@@ -11,10 +11,14 @@ from fastgrpo.algorithms import Algorithm
 from fastgrpo.backends.base import Backend
 from fastgrpo.config.schema import RolloutConfig
 from fastgrpo.records import Group, Row
+from fastgrpo.training import ranks
 
 
 class Update:
-    """One batch of rollouts. It may be learnt from several times."""
+    """One batch of rollouts. It may be learnt from several times.
+
+    Under torchrun each rank takes some of the groups. Their gradients and metrics add up to the batch's.
+    """
 
     def __init__(
         self, groups: Sequence[Group], algorithm: Algorithm, rollout: RolloutConfig, backend: Backend
@@ -37,6 +41,8 @@ class Update:
         # Weights are set before rows are dropped, so that dropping them leaves the gradient as it was.
         weights = objectives.row_weights(lengths.double(), algorithm.average, rollout.max_tokens)
         kept = (lengths > 0) & ((self.advantages.flatten() != 0) | (algorithm.beta > 0))
+        self._tokens = int(lengths[kept].sum())
+        kept = _own_rows(kept.view_as(self.advantages)).flatten()
         samples = [sample for sample, keep in zip(samples, kept.tolist(), strict=True) if keep]
         self.rows = [Row(prompt.ids, completion.ids) for prompt, completion in samples]
 
@@ -63,7 +69,7 @@ class Update:
             seen[rows, : current.shape[1]] = current.detach().to(seen.dtype)
             totals.update(loss=loss.detach(), clipped=clipped.sum())  # type: ignore[call-overload]
 
-        tokens = int(self._mask.sum())
+        tokens = self._tokens
         metrics = {"loss": float(totals["loss"]), "clip_fraction": float(totals["clipped"]) / tokens}
         if self._reference is not None:
             metrics["kl"] = float(objectives.kl_estimate(seen, self._reference, self._mask).sum()) / tokens
@@ -97,3 +103,10 @@ class Update:
             for rows, logprobs in self._backend.logprobs(self.rows, self._temperature):
                 reference[rows, : logprobs.shape[1]] = logprobs.to(reference.dtype)
         return reference
+
+
+def _own_rows(kept: Tensor) -> Tensor:
+    """Of the groups with work in them, this rank's share. A group stays whole, to share its prompt."""
+    own = torch.zeros_like(kept)
+    own[ranks.share(kept.any(1).nonzero().flatten().tolist())] = True
+    return kept & own

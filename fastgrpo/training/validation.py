@@ -9,8 +9,11 @@ from transformers import TrainerCallback
 from fastgrpo.evaluation.harness import Examiner
 from fastgrpo.evaluation.results import mean_metrics
 from fastgrpo.records import Prompt
-from fastgrpo.runs import RunFolder, replacing_folder
+from fastgrpo.runs import RunFolder
 from fastgrpo.textfiles import append_records, read_records
+from fastgrpo.training import ranks
+from fastgrpo.training.checkpoints import Checkpoints
+from fastgrpo.training.state import generators_untouched
 
 
 class Validation(TrainerCallback):
@@ -24,14 +27,20 @@ class Validation(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "seconds" not in logs or state.global_step % self._examiner.config.eval.every:
             return
-        tasks = {
-            name: mean_metrics(self._examiner.examine(prompts)) for name, prompts in self._prompts.items()
-        }
+        with generators_untouched():
+            tasks = {name: self._metrics(prompts) for name, prompts in self._prompts.items()}
+        if ranks.is_writer():
+            self._record(state.global_step, tasks)
+
+    def _metrics(self, prompts: Sequence[Prompt]) -> dict[str, float]:
+        own = ranks.share(prompts)
+        return mean_metrics(ranks.gather_shares(self._examiner.examine(own) if own else []))
+
+    def _record(self, step: int, tasks: dict[str, dict[str, float]]) -> None:
         # Reward stands in for accuracy where a task has no right answers.
         score = fmean(metrics.get("accuracy", metrics.get("reward", 0.0)) for metrics in tasks.values())
         is_best = all(score > earlier["score"] for earlier in read_records(self._folder.validation))
         if is_best:
-            with replacing_folder(self._folder.best) as folder:
-                self._examiner.backend.save(folder)
-        record = {"step": state.global_step, "score": score, "best": is_best, "tasks": tasks}
+            Checkpoints(self._folder).add_best(step, self._examiner.backend.save)
+        record = {"step": step, "score": score, "best": is_best, "tasks": tasks}
         append_records(self._folder.validation, [record])

@@ -1,0 +1,132 @@
+"""The checkpoints folder. Each entry appears whole or not at all, and carries checksums that show damage."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastgrpo.runs import RunFolder, flush_to_disk, replacing_folder
+
+_CHECKSUMS = "checksums.json"
+_BEST_STEP = "step.txt"
+
+Save = Callable[[Path], None]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    path: Path
+
+    def damage(self) -> str | None:
+        """What is wrong with it, if anything."""
+        name = _CHECKSUMS
+        try:
+            for name, checksum in json.loads((self.path / _CHECKSUMS).read_bytes()).items():
+                if _checksum(self.path / name) != checksum:
+                    return f"{name} is not as it was written"
+        except FileNotFoundError:
+            return f"{name} is missing"
+        except (ValueError, AttributeError):
+            return f"{_CHECKSUMS} cannot be read"
+        return None
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """A former best stays, hidden, while the run could go back to a step at which it was the best."""
+
+    run: RunFolder
+
+    def newest_first(self) -> list[Checkpoint]:
+        return self._numbered("checkpoint")
+
+    def add(self, step: int, save: Save) -> None:
+        for log in self.run.logs:  # a checkpoint must never be ahead of its logs
+            if log.exists():
+                flush_to_disk(log)
+        _write(self.run.checkpoints / f"checkpoint-{step}", save)
+
+    def add_best(self, step: int, save: Save) -> None:
+        def save_with_step(folder: Path) -> None:
+            save(folder)
+            (folder / _BEST_STEP).write_text(f"{step}\n")
+
+        _write(self.run.checkpoints / f".best-{step}", save_with_step)
+        self._choose_best(step)
+
+    def rotate(self, keep: int) -> None:
+        for checkpoint in self.newest_first()[keep:]:
+            _remove(checkpoint.path)
+        self._drop_former_bests()
+
+    def rewind(self, step: int) -> None:
+        """Leave what was there after `step`."""
+        for checkpoint in self.newest_first():
+            if checkpoint.step > step:
+                _remove(checkpoint.path)
+        self._choose_best(step)
+
+    def _choose_best(self, step: int) -> None:
+        """Make `best` the latest of those found by `step`."""
+        current = self._best_step()
+        latest = next((best for best in self._numbered(".best") if best.step <= step), None)
+        if current is not None and current > step:
+            _remove(self.run.best)
+        elif current is not None and latest and latest.step > current:
+            self.run.best.rename(self.run.checkpoints / f".best-{current}")
+        if latest and not self.run.best.exists():
+            latest.path.rename(self.run.best)
+        self._drop_former_bests()
+
+    def _drop_former_bests(self) -> None:
+        former, current = self._numbered(".best"), self._best_step() or 0
+        needed = {
+            next((best for best in former if best.step <= checkpoint.step), None)
+            for checkpoint in self.newest_first()
+            if checkpoint.step < current
+        }
+        for best in set(former) - needed:
+            _remove(best.path)
+
+    def _best_step(self) -> int | None:
+        try:
+            return int((self.run.best / _BEST_STEP).read_text())
+        except (FileNotFoundError, ValueError):
+            if self.run.best.exists():  # only part of it reached the disk
+                _remove(self.run.best)
+            return None
+
+    def _numbered(self, prefix: str) -> list[Checkpoint]:
+        found = [
+            Checkpoint(int(match[1]), path)
+            for path in self.run.checkpoints.glob(f"{prefix}-*")
+            if (match := re.fullmatch(r"-([0-9]+)", path.name.removeprefix(prefix)))
+        ]
+        return sorted(found, key=lambda checkpoint: -checkpoint.step)
+
+
+def _write(path: Path, save: Save) -> None:
+    with replacing_folder(path) as folder:
+        save(folder)
+        files = sorted(file for file in folder.rglob("*") if file.is_file())
+        checksums = {file.relative_to(folder).as_posix(): _checksum(file) for file in files}
+        (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
+        for file in [*files, folder / _CHECKSUMS]:
+            flush_to_disk(file)
+    flush_to_disk(path.parent)
+
+
+def _remove(path: Path) -> None:
+    """The name goes first, so that no half of a folder is ever left under it."""
+    doomed = path.with_name(f".partial-old-{path.name}")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(path.rename(doomed), ignore_errors=True)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

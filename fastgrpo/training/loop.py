@@ -1,0 +1,48 @@
+"""Puts the trainer together with its callbacks, and runs it."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+from fastgrpo import tracking
+from fastgrpo.evaluation.harness import Examiner
+from fastgrpo.records import Prompt
+from fastgrpo.runs import RunFolder
+from fastgrpo.training import ranks
+from fastgrpo.training.checkpoints import Checkpoint, Checkpoints
+from fastgrpo.training.journal import Journal
+from fastgrpo.training.progress import Progress
+from fastgrpo.training.rollouts import Collector
+from fastgrpo.training.saver import Saver
+from fastgrpo.training.signals import StopRequest
+from fastgrpo.training.state import Restore
+from fastgrpo.training.trainer import GRPOTrainer
+from fastgrpo.training.validation import Validation
+
+
+def run_loop(
+    collector: Collector,
+    examiner: Examiner,
+    validation: Mapping[str, Sequence[Prompt]],
+    folder: RunFolder,
+    checkpoint: Checkpoint | None,
+    stop: StopRequest,
+    callbacks: Sequence[Any],
+) -> None:
+    with closing(Progress()) as progress:
+        first = [Restore(checkpoint, collector.mix)] if checkpoint else []
+        trainer = GRPOTrainer(collector, folder.checkpoints, [*first, progress, *callbacks])
+        saver = Saver(trainer, Checkpoints(folder), stop)
+        for callback in [
+            *([Journal(trainer, folder)] if ranks.is_writer() else []),
+            *([Validation(examiner, validation, folder)] if validation else []),
+            *(tracking.callbacks(trainer, folder) if ranks.is_writer() else []),
+            saver,
+        ]:
+            trainer.add_callback(callback)
+        with stop.deferred():
+            try:
+                trainer.train()
+            except Exception:
+                saver.rescue()
+                raise

@@ -1,0 +1,70 @@
+"""The processes that torchrun starts. Without torchrun there is one, and nothing here touches torch."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# The others wait while the writer evaluates. A rank that dies is noticed by torchrun, not by this limit.
+_PATIENCE = timedelta(hours=24)
+
+
+def count() -> int:
+    # Clusters set WORLD_SIZE for plain commands too; only a launcher sets LOCAL_RANK.
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+def index() -> int:
+    return int(os.environ["RANK"]) if count() > 1 else 0
+
+
+def is_writer() -> bool:
+    return index() == 0
+
+
+def join() -> None:
+    """Meet the other ranks, and make this rank's GPU the current device."""
+    if count() > 1:
+        import torch
+        from accelerate import PartialState
+
+        if not torch.distributed.is_initialized():
+            atexit.register(torch.distributed.destroy_process_group)
+        PartialState(cpu=not torch.cuda.is_available(), timeout=_PATIENCE)
+
+
+def share(items: Sequence[T]) -> list[T]:
+    """This rank's part, which may be empty."""
+    return list(items[index() :: count()])
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    if count() == 1:
+        return [value]
+    from accelerate.utils import gather_object
+
+    return gather_object([value])
+
+
+def gather_shares(own: Sequence[T]) -> list[T]:
+    """The inverse of `share`: every rank gets all the items, in their first order."""
+    shares = gather(own)
+    return [shares[at % len(shares)][at // len(shares)] for at in range(sum(map(len, shares)))]
+
+
+def from_writer(work: Callable[[], T]) -> T:
+    """The writer does the work; the others wait, and get its result."""
+    results: list[Any] = gather(work() if is_writer() else None)
+    return results[0]
+
+
+def sum_gradients(parameters: Iterable[Any]) -> None:
+    if count() > 1:
+        from accelerate.utils import reduce
+
+        for parameter in parameters:
+            parameter.grad = reduce(parameter.grad, "sum")

@@ -1,0 +1,161 @@
+"""Where a command starts in a run folder, and how the folder is taken back to that point."""
+
+import json
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastgrpo.config import Config, yaml_files
+from fastgrpo.errors import UserError
+from fastgrpo.runs import RunFolder, has_weights
+from fastgrpo.training.checkpoints import Checkpoint, Checkpoints
+
+log = logging.getLogger(__name__)
+
+# These say how a run is carried out and watched, not what it learns.
+_FREE_SECTIONS = {"eval", "tracking", "hub"}
+_FREE_KEYS = {
+    "model.gpu_memory_utilization",
+    "model.gradient_checkpointing",
+    "model.standby",
+    "model.vllm",
+    "model.vllm_server",
+    "train.keep_checkpoints",
+    "train.kl_every",
+    "train.micro_batch_tokens",
+    "train.save_every",
+    "train.save_minutes",
+}
+_LENGTH_KEYS = {"train.steps", "train.epochs"}
+
+
+@dataclass(frozen=True)
+class Start:
+    weights: Path | None = None
+    checkpoint: Checkpoint | None = None
+    is_trained: bool = False
+    """The final weights are there already."""
+    is_finished: bool = False
+    """So is their evaluation, if one is wanted."""
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+
+def check_unchanged(folder: RunFolder, config: Config) -> None:
+    """Refuse a config that would make the run in `folder` a different one."""
+    if not _has_begun(folder):
+        return
+    saved, wanted = _flat(_saved(folder)), _flat(yaml_files.parse(yaml_files.dump(config.resolved()), ""))
+    differences = [
+        f"\n  {key}: {json.dumps(saved[key], default=str)} there, {json.dumps(value, default=str)} now"
+        for key, value in wanted.items()
+        if key not in _FREE_KEYS | _LENGTH_KEYS and saved.get(key, value) != value
+    ]
+    if differences:
+        raise UserError(
+            f"{folder.path} holds a run with other settings:{''.join(differences)}\n"
+            "Use its settings to go on with it, or choose another --output."
+        )
+
+
+def find_start(folder: RunFolder, config: Config) -> Start:
+    if not _has_begun(folder):
+        return Start()
+    planned, wanted = _flat(_saved(folder)).get("train.steps", 0), config.train.steps
+    if wanted < planned:
+        raise UserError(
+            f"{folder.path} holds a longer run:\n  train.steps: {planned} there, {wanted} now\n"
+            f"Give --steps {planned} or more, or choose another --output."
+        )
+    if has_weights(folder.path) and wanted == planned:
+        is_finished = folder.evaluation.exists() or not config.eval.size
+        return Start(folder.path, is_trained=True, is_finished=is_finished)
+    checkpoint = _newest_whole(folder)
+    if checkpoint is None and has_weights(folder.path):
+        raise UserError(
+            f"The finished run in {folder.path} has no checkpoint left to extend. To train its weights "
+            "further, name it as model.adapter (model.name for a whole model) and choose another --output."
+        )
+    return Start(checkpoint.path, checkpoint) if checkpoint else Start()
+
+
+def begin(folder: RunFolder, config: Config, revision: str | None, step: int) -> None:
+    """Make the folder ready for the step after `step`."""
+    if step:
+        log.info("Resuming from step %d of %d.", step, config.train.steps)
+        if (before := _saved(folder).get("provenance", {}).get("model_revision")) != revision:
+            log.warning("The run began on revision %s of the model, and goes on with %s.", before, revision)
+    elif _has_begun(folder):
+        log.info("The run stopped before its first checkpoint, so it starts again.")
+    if folder.is_run:
+        _rewind(folder, step)
+    folder.start(config, revision)
+
+
+def _rewind(folder: RunFolder, step: int) -> None:
+    """Drop whatever came after `step`. It is safe to be killed in here, and to run it again."""
+    folder.withdraw_result()
+    for leftover in [*folder.path.glob(".partial-*"), *folder.checkpoints.glob(".partial-*")]:
+        shutil.rmtree(leftover, ignore_errors=True)
+    Checkpoints(folder).rewind(step)
+    last_steps = {path: _cut(path, step) for path in folder.logs if path.exists()}
+    if (logged := last_steps.get(folder.metrics, 0)) < step:
+        log.warning("The logs of steps %d to %d did not reach the disk; the weights did.", logged + 1, step)
+
+
+def _has_begun(folder: RunFolder) -> bool:
+    """A run that failed before its first step has nothing to lose, so any config may take its place."""
+    has_steps = folder.metrics.exists() and folder.metrics.stat().st_size > 0
+    return folder.is_run and (
+        has_steps or has_weights(folder.path) or bool(Checkpoints(folder).newest_first())
+    )
+
+
+def _saved(folder: RunFolder) -> dict[str, Any]:
+    return yaml_files.read_mapping(folder.config)
+
+
+def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        f"{name}.{key}": value
+        for name, section in config.items()
+        if isinstance(section, dict) and name not in _FREE_SECTIONS
+        for key, value in section.items()
+    }
+
+
+def _newest_whole(folder: RunFolder) -> Checkpoint | None:
+    damaged = []
+    for checkpoint in Checkpoints(folder).newest_first():
+        if (damage := checkpoint.damage()) is None:
+            for reason in damaged:
+                log.warning("%s Falling back to %s.", reason, checkpoint.path.name)
+            return checkpoint
+        damaged.append(f"{checkpoint.path} is damaged: {damage}.")
+    if damaged:
+        raise UserError(
+            f"{' '.join(damaged)} There is no whole checkpoint to fall back to. "
+            f"Remove {folder.path} to start again, or choose another --output."
+        )
+    return None
+
+
+def _cut(path: Path, step: int) -> int:
+    """End the log at `step` or at a torn line, and return its last step. This needs no free space."""
+    size = last = 0
+    with path.open("rb") as lines:
+        for line in lines:
+            try:
+                found = json.loads(line)["step"]
+            except ValueError:
+                break
+            if found > step or not line.endswith(b"\n"):
+                break
+            size, last = size + len(line), found
+    os.truncate(path, size)
+    return last
