@@ -17,20 +17,21 @@ def train(
     steps: Annotated[int | None, typer.Option(metavar="N", help="Optimiser steps.")] = None,
     assignments: SetOption = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check and print the config; load no weights.")
+        bool,
+        typer.Option("--dry-run", help="Show the config, a prompt and a memory estimate; load no weights."),
     ] = False,
 ) -> None:
     """Train, then compare base and trained on held-out problems."""
     from fastgrpo.api import plan_training
-    from fastgrpo.config import yaml_files
     from fastgrpo.config.layers import parse_settings
-    from fastgrpo.problems.mix import open_mix
     from fastgrpo.training.run import run_training
 
     resolved, folder = plan_training(config, task, model, output, steps, parse_settings(assignments or []))
     if dry_run:
-        with open_mix(resolved):
-            print(yaml_files.dump(resolved.resolved()), end="")
+        from fastgrpo.dry_run import describe_run
+
+        for section in describe_run(resolved, folder):
+            print(section, flush=True)
         return
     with console.stdout_to_stderr():
         result = run_training(resolved, folder)

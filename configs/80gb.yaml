@@ -1,0 +1,10 @@
+# An 80 GB card, such as an A100 or H100. There is room for 16-bit weights, which need no dequantising.
+model: {name: Qwen/Qwen2.5-14B-Instruct, load_in_4bit: false, max_seq_length: 2048}
+lora: {rank: 64, alpha: 64}
+task:
+  name: chain_sum
+  # Longer sums for a larger model: a group that is all right teaches nothing.
+  params: {min_terms: 6, max_terms: 12, min_digits: 6, max_digits: 10}
+prompt: {style: think}
+rollout: {prompts_per_step: 12, max_tokens: 1024}
+train: {steps: 250, learning_rate: 5e-6, optimizer: adamw, micro_batch_tokens: 8192}

@@ -1,0 +1,121 @@
+"""Whether the card, its driver, torch's build and the backend fit each other."""
+
+from collections.abc import Iterator
+
+from fastgrpo import hardware
+from fastgrpo.doctor.findings import Finding, pip
+from fastgrpo.doctor.libraries import bounded, installed_version, requirements
+from fastgrpo.doctor.probe import Torch
+from fastgrpo.hardware import DEFAULT_BUILD, GIB, TORCH_BUILDS, Gpu
+
+_DRIVER, _CAPABILITY, _ = TORCH_BUILDS[DEFAULT_BUILD]
+_NEW_DRIVER = f"sudo apt install nvidia-driver-{_DRIVER} && sudo reboot  # on Ubuntu"
+_USE_THE_CPU = 'export CUDA_VISIBLE_DEVICES=""'
+
+
+def check_gpu(gpu: Gpu | None, torch: Torch) -> Iterator[Finding]:
+    if gpu is None:
+        yield _without_gpu()
+        return
+    yield _check_card(gpu)
+    yield _check_driver(gpu, torch)
+    if gpu.memory and gpu.free_memory is not None and gpu.free_memory < 0.8 * gpu.memory:
+        detail = f"only {gpu.free_memory / GIB:.1f} GiB is free. End the processes that hold the rest."
+        listing = "nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv"
+        yield Finding("warning", "GPU memory", detail, (listing,))
+
+
+def check_torch(gpu: Gpu | None, torch: Torch) -> Finding:
+    build = gpu.torch_build if gpu else None
+    if torch.version is None:
+        return Finding("problem", "torch", f"cannot be imported: {torch.error}", _reinstall_torch(build))
+    name = f"{torch.version}, built for {f'CUDA {torch.cuda}' if torch.cuda else 'the CPU'}"
+    if companion := torch.broken_companion:
+        detail = f"{name}. {companion} does not load with it, which breaks transformers."
+        fixes = [pip("uninstall", companion)]
+        if installed_version("vllm"):  # which needs it, and names the right version
+            fixes.append(pip("install", bounded("vllm")))
+        return Finding("problem", "torch", detail, tuple(fixes))
+    if gpu is None or torch.uses_gpu:
+        return Finding("ok", "torch", name)
+    detail = f"{name}, cannot use the GPU" + (f": {torch.error}" if torch.error else ".")
+    return Finding("problem", "torch", detail, _reinstall_torch(build) if build else (_USE_THE_CPU,))
+
+
+def check_backend(gpu: Gpu | None, torch: Torch) -> Iterator[Finding]:
+    if gpu is None:
+        return
+    stack = list(requirements("gpu"))
+    missing = [name for name in stack if not installed_version(name)]
+    install = pip("install", *map(bounded, stack))
+    has_unsloth = hardware.is_installed("unsloth")
+    if _runs_vllm(gpu, torch):
+        if not has_unsloth:
+            yield Finding("warning", "backend", "portable, because Unsloth and vLLM are missing.", (install,))
+        elif missing:
+            yield Finding("problem", "backend", f"Unsloth lacks {', '.join(missing)}.", (install,))
+        elif torch.uses_gpu and not _is_default_build(torch):
+            detail = f"vLLM does not run on a torch built for CUDA {torch.cuda}."
+            yield Finding("problem", "backend", detail, _reinstall_torch(DEFAULT_BUILD))
+        else:
+            yield Finding("ok", "backend", "Unsloth with vLLM")
+    elif has_unsloth:
+        detail = "vLLM cannot run here. Without it and Unsloth, the portable backend takes over."
+        yield Finding("problem", "backend", detail, (pip("uninstall", "unsloth", "unsloth-zoo", "vllm"),))
+    elif "bitsandbytes" in missing:
+        detail = "portable, without 4-bit weights or the 8-bit optimiser."
+        yield Finding("warning", "backend", detail, (pip("install", bounded("bitsandbytes")),))
+    else:
+        yield Finding("ok", "backend", "portable")
+
+
+def _without_gpu() -> Finding:
+    answer = hardware.nvidia_smi("-L").strip()
+    if not answer or answer.startswith("No devices"):
+        return Finding("ok", "GPU", "none from NVIDIA, so training runs on the CPU")
+    if hardware.gpus_are_hidden():
+        return Finding("ok", "GPU", "hidden by CUDA_VISIBLE_DEVICES, so training runs on the CPU")
+    if not answer.startswith("GPU "):
+        detail = f"does not answer, so training runs on the CPU: {answer.splitlines()[0]}"
+        return Finding("warning", "driver", detail, (_NEW_DRIVER,))
+    if "not a valid field" in hardware.nvidia_smi("--query-gpu=compute_cap", "--format=csv"):
+        return Finding("problem", "driver", "is too old for any build of our torch.", (_NEW_DRIVER,))
+    detail = "CUDA_VISIBLE_DEVICES names none of the cards that nvidia-smi lists."
+    return Finding("problem", "GPU", detail, ("unset CUDA_VISIBLE_DEVICES",))
+
+
+def _check_card(gpu: Gpu) -> Finding:
+    detail = gpu.name + (f", {gpu.memory / GIB:.1f} GiB" if gpu.memory else "")
+    if gpu.capability is None:
+        return Finding("ok", "GPU", detail)
+    detail += ", compute capability {}.{}".format(*gpu.capability)
+    if gpu.capability < _CAPABILITY:
+        return Finding("warning", "GPU", f"{detail}. vLLM needs {_CAPABILITY[0]}.{_CAPABILITY[1]} or more.")
+    return Finding("ok", "GPU", f"{detail}, {'bfloat16' if gpu.capability >= (8, 0) else 'float16'}")
+
+
+def _check_driver(gpu: Gpu, torch: Torch) -> Finding:
+    if gpu.driver_branch >= _DRIVER or _runs_vllm(gpu, torch):
+        return Finding("ok", "driver", gpu.driver)
+    if gpu.torch_build is None:
+        detail = f"{gpu.driver} is too old for any build of our torch."
+        return Finding("problem", "driver", detail, (_NEW_DRIVER,))
+    if (gpu.capability or _CAPABILITY) < _CAPABILITY:  # a newer driver would not help this card
+        return Finding("ok", "driver", gpu.driver)
+    detail = f"{gpu.driver} is too old for vLLM, which needs {_DRIVER}. The portable backend does not."
+    return Finding("warning", "driver", detail, (_NEW_DRIVER,))
+
+
+def _runs_vllm(gpu: Gpu, torch: Torch) -> bool:
+    # NVIDIA's compatibility libraries let some old drivers run a newer CUDA, so a kernel that ran counts.
+    return gpu.torch_build == DEFAULT_BUILD or (torch.uses_gpu and _is_default_build(torch))
+
+
+def _is_default_build(torch: Torch) -> bool:
+    return f"cu{torch.cuda}"[:4] == DEFAULT_BUILD[:4]
+
+
+def _reinstall_torch(build: str | None) -> tuple[str, ...]:
+    index = ["--index-url", hardware.TORCH_INDEX + build] if build else []
+    companions = [name for name in ("torchvision", "torchaudio") if installed_version(name)]
+    return pip("uninstall", "torch", *companions), pip("install", bounded("torch"), *companions, *index)

@@ -1,0 +1,152 @@
+"""An estimate of a run's memory. Parameters are counted on the meta device; the rest is arithmetic."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from fastgrpo.backends import adapters
+from fastgrpo.backends.hub import source
+from fastgrpo.config import Config
+from fastgrpo.errors import UserError
+from fastgrpo.hardware import GIB
+
+# Four bits, a byte for every 64 weights, and a float for every 256 of those bytes.
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
+# Two moments per weight; in 8 bits, each with a float for every 256.
+_OPTIMISER_BYTES = {"adamw": 8, "adamw_8bit": 2 * (1 + 4 / 256)}
+# Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
+_ACTIVATIONS = 24
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a run would take place."""
+
+    on_gpu: bool
+    unsloth: bool
+    memory: int | None
+    """The bytes that it may use, if known."""
+
+
+@dataclass(frozen=True)
+class Size:
+    """A model's parameters, and its shape."""
+
+    weights: int
+    linear: int
+    """The weights that 4-bit loading quantises: those of every linear layer but the head."""
+    trainable: int
+    shape: Any
+    is_4bit_checkpoint: bool
+
+
+@dataclass(frozen=True)
+class Estimate:
+    parts: dict[str, int]
+    """Bytes, by what they hold."""
+    peak: int
+    """Less than the sum where sampling and the update take turns with the same memory."""
+    least: int
+    """With room to sample only one group at a time, which is slower."""
+
+
+def count_parameters(config: Config) -> Size:
+    """Reads the model's config.json and nothing else."""
+    try:
+        settings = AutoConfig.from_pretrained(**source(config.model.name))
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(settings)
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"Cannot load the model {config.model.name}: {str(error).splitlines()[0]}") from error
+    weights, head = model.num_parameters(), model.get_output_embeddings()
+    linear = sum(
+        module.weight.numel()
+        for module in model.modules()
+        if module is not head and type(module).__name__ in ("Linear", "Conv1D")
+    )
+    trainable = weights if config.model.full_finetuning else _adapter_parameters(model, config)
+    is_4bit = bool((getattr(settings, "quantization_config", None) or {}).get("load_in_4bit"))
+    return Size(weights, linear, trainable, settings.get_text_config(), is_4bit)
+
+
+def estimate(config: Config, size: Size, target: Target, prompt_tokens: int) -> Estimate:
+    """For a step in which every completion reaches `rollout.max_tokens`."""
+    model, uses_vllm = config.model, target.unsloth and config.model.vllm
+    width = 4 if model.dtype == "float32" or (model.dtype == "auto" and not target.on_gpu) else 2
+    lasting = {
+        "weights": _weight_bytes(config, size, width),
+        "adapter": 0 if model.full_finetuning else 4 * size.trainable,
+        "gradients": 4 * size.trainable,
+        "optimiser": _OPTIMISER_BYTES[config.train.optimizer] * size.trainable,
+        "copies for speed and KL": _copy_bytes(config, size, target, width),
+        "runtime": (2 if uses_vllm else 1) * GIB,
+    }
+    cache = _cache_numbers(config, size.shape, prompt_tokens) * width
+
+    def with_checkpointing(checkpointing: bool) -> Estimate:
+        update = _activation_bytes(config, size.shape, target, prompt_tokens, width, checkpointing)
+        combine = sum if uses_vllm and not model.standby else max
+        peak, least = (
+            round(sum(lasting.values()) + combine([sampling, update]))
+            for sampling in (cache, cache // config.rollout.prompts_per_step)
+        )
+        parts = lasting | {"sampling cache": cache, "activations": update}
+        return Estimate({name: round(part) for name, part in parts.items()}, peak, least)
+
+    if model.gradient_checkpointing is not None:
+        return with_checkpointing(model.gradient_checkpointing)
+    plain = with_checkpointing(False)
+    is_tight = target.memory is not None and plain.least > target.memory
+    return with_checkpointing(True) if target.unsloth or is_tight else plain
+
+
+def _adapter_parameters(model: Any, config: Config) -> int:
+    if config.model.adapter:
+        settings = PeftConfig.from_pretrained(config.model.adapter)
+        settings.inference_mode, settings.init_lora_weights = False, True
+    else:
+        settings = LoraConfig(**adapters.lora_settings(config.lora, model))
+    with torch.device("meta"):
+        adapted = get_peft_model(model, settings)
+    return sum(parameter.numel() for parameter in adapted.parameters() if parameter.requires_grad)
+
+
+def _weight_bytes(config: Config, size: Size, width: int) -> float:
+    if config.model.full_finetuning:
+        return 4 * size.weights
+    if config.model.load_in_4bit or size.is_4bit_checkpoint:
+        return _NF4_BYTES * size.linear + width * (size.weights - size.linear)
+    return width * size.weights
+
+
+def _copy_bytes(config: Config, size: Size, target: Target, width: int) -> int:
+    if target.on_gpu:  # vLLM's copy of the adapter
+        return width * size.trainable if target.unsloth and config.model.vllm else 0
+    model = config.model
+    is_packed = width == 4 and not (model.load_in_4bit or size.is_4bit_checkpoint or model.full_finetuning)
+    # The starting policy, and the 16-bit weights that a CPU decodes with.
+    return 4 * size.trainable + (2 * size.weights if is_packed else 0)
+
+
+def _cache_numbers(config: Config, shape: Any, prompt_tokens: int) -> int:
+    """A group's rows share their prompt."""
+    heads = getattr(shape, "num_key_value_heads", None) or getattr(shape, "num_attention_heads", 0)
+    head_size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads)
+    rollout = config.rollout
+    tokens = rollout.prompts_per_step * (prompt_tokens + rollout.num_generations * rollout.max_tokens)
+    return 2 * shape.num_hidden_layers * heads * head_size * tokens
+
+
+def _activation_bytes(
+    config: Config, shape: Any, target: Target, prompt_tokens: int, width: int, checkpointing: bool
+) -> int:
+    budget = config.train.micro_batch_tokens or (4096 if target.on_gpu else 512)
+    tokens = max(budget, prompt_tokens + config.rollout.max_tokens)
+    layers = shape.num_hidden_layers
+    kept = layers + _ACTIVATIONS if checkpointing else layers * _ACTIVATIONS
+    logits = min(tokens * shape.vocab_size, _CHUNK_LOGITS["cuda" if target.on_gpu else "cpu"])
+    return kept * shape.hidden_size * tokens * width + 3 * 4 * logits

@@ -1,0 +1,78 @@
+import re
+import shutil
+
+import pytest
+
+from fastgrpo.config import load_config
+
+
+@pytest.fixture
+def weightless(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+
+
+@pytest.fixture
+def dry_run(cli, weightless, tmp_path):
+    def run(*arguments, model=weightless):
+        done = cli("train", "--dry-run", "--model", model, "--output", tmp_path / "run", *arguments)
+        assert not (tmp_path / "run").exists()
+        return done
+
+    return run
+
+
+def test_it_shows_a_gpu_recipe_without_gpu_or_weights(dry_run, weightless, tmp_path):
+    system = "Be\u2028brief\x1b[2J.\nmodel: {name: other}"
+    done = dry_run("--config", "t4", "--set", f"prompt.system={system}")
+    assert done.returncode == 0, done.stderr
+    assert "# | <|im_start|>assistant" in done.stdout
+    assert "\x1b" not in done.stdout
+    lengths = re.search(r"# chain_sum +(\d+) +(\d+) +(\d+) +0\n", done.stdout)
+    assert len(system) < int(lengths[1]) < int(lengths[2]) < int(lengths[3])
+    assert "On this CPU, by the portable backend: an estimated" in done.stdout
+    assert "On a GPU, by Unsloth with vLLM: an estimated" in done.stdout
+
+    (tmp_path / "again.yaml").write_text(done.stdout)
+    expected = load_config("t4", settings={"model.name": str(weightless), "prompt.system": system})
+    assert load_config(tmp_path / "again.yaml") == expected
+
+
+@pytest.mark.parametrize(("free", "verdict"), [(15000, "It should fit."), (512, "It may not fit.")])
+def test_the_estimate_is_held_against_the_card(dry_run, machine, free, verdict):
+    machine.cards("t4", free=free)
+    done = dry_run("--config", "t4", "--set", "prompt.system=")
+    assert done.returncode == 0, done.stderr
+    assert re.search(rf"On Tesla T4, .* of the {free / 1024:.1f} that are free. {verdict}", done.stdout)
+
+
+def test_a_config_alone_gives_the_estimate(dry_run, weightless):
+    for file in set(weightless.iterdir()) - {weightless / "config.json"}:
+        file.unlink()
+    done = dry_run("--set", "model.backend=unsloth")
+    assert done.returncode == 0, done.stderr
+    assert "Prompts are unchecked" in done.stderr
+    assert "This machine would refuse the run. Unsloth is not installed" in done.stderr
+    assert "On a GPU" in done.stdout
+    assert "this CPU" not in done.stdout
+
+
+def test_offline_it_prints_the_config_and_says_what_is_unchecked(dry_run):
+    done = dry_run("--config", "80gb", model="an-owner/a-model")
+    assert done.returncode == 0, done.stderr
+    assert "name: an-owner/a-model" in done.stdout
+    assert "are unchecked" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.max_seq_length=40", "Set model.max_seq_length="),
+        ("lora.targets=[q_prog]", "Did you mean 'q_proj'?"),
+        ("model.name=/no/such/model", "no model folder"),
+        ("model.adapter=/no/such/adapter", "no adapter_config.json"),
+    ],
+)
+def test_what_training_would_refuse_is_refused(dry_run, setting, message):
+    done = dry_run("--set", setting)
+    assert done.returncode == 2
+    assert message in done.stderr
