@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastgrpo import hardware
+from fastgrpo.backends.hub import is_gguf
 from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.errors import RunError, UserError
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def uses_unsloth(model: ModelConfig) -> bool:
     if model.backend == "auto":
-        return not model.full_finetuning and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
+        return _suits_unsloth(model) and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
     return model.backend == "unsloth"
 
 
@@ -28,7 +29,7 @@ def load_tokenizer(model: ModelConfig) -> "Tokenizer":
     """Call this before anything imports transformers or TRL: Unsloth has to patch them first."""
     if uses_unsloth(model):
         _import_unsloth(model)
-    elif model.backend == "auto" and hardware.has_nvidia_gpu() and not model.full_finetuning:
+    elif model.backend == "auto" and _suits_unsloth(model) and hardware.has_nvidia_gpu():
         log.warning("Unsloth is not installed, so the portable backend runs. The gpu extra installs it.")
     from fastgrpo.backends.tokenizer import Tokenizer
 
@@ -43,6 +44,10 @@ def load_backend(
         from fastgrpo.backends.unsloth import UnslothBackend
 
         return UnslothBackend(config, tokenizer, adapter, trainable)
+    if config.model.vllm_server:
+        from fastgrpo.backends.vllm_server import ServerBackend
+
+        return ServerBackend(config, tokenizer, adapter, trainable)
     from fastgrpo.backends.portable.backend import PortableBackend
 
     return PortableBackend(config, tokenizer, adapter, trainable)
@@ -50,8 +55,10 @@ def load_backend(
 
 def check_requirements(config: Config, *, training: bool) -> None:
     """Refuse what this installation cannot run, before any long work."""
-    if uses_unsloth(config.model) and not hardware.is_installed("unsloth"):
-        raise UserError("Unsloth is not installed. Install the gpu extra, or set model.backend=portable.")
+    obstacles = _unsloth_obstacles if uses_unsloth(config.model) else _portable_obstacles
+    for message, applies in obstacles(config.model).items():
+        if applies:
+            raise UserError(message)
     needs_bitsandbytes = {
         "model.load_in_4bit=false": config.model.load_in_4bit,
         "train.optimizer=adamw": training and config.train.optimizer == "adamw_8bit",
@@ -61,6 +68,48 @@ def check_requirements(config: Config, *, training: bool) -> None:
         raise UserError(
             f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}."
         )
+
+
+def _suits_unsloth(model: ModelConfig) -> bool:
+    return not (model.full_finetuning or model.vllm_server or is_gguf(model.name))
+
+
+def _unsloth_obstacles(model: ModelConfig) -> dict[str, bool]:
+    portable = "set model.backend=portable."
+    return {
+        f"Unsloth runs its own vLLM engine. Unset model.vllm_server, or {portable}": bool(model.vllm_server),
+        f"Unsloth chooses its own attention. Unset model.attention, or {portable}": model.attention != "sdpa",
+        f"Unsloth has its own kernels. Unset model.liger, or {portable}": model.liger,
+        f"Unsloth cannot train a GGUF file. Change model.name, or {portable}": is_gguf(model.name),
+        "Unsloth's vLLM engine cannot run in float32. Unset model.dtype, or set model.vllm=false.": (
+            model.vllm and model.dtype == "float32"
+        ),
+        f"Unsloth is not installed. Install the gpu extra, or {portable}": not hardware.is_installed("unsloth"),
+    }
+
+
+def _portable_obstacles(model: ModelConfig) -> dict[str, bool]:
+    server = model.vllm_server is not None
+    return {
+        "Liger's kernels need an NVIDIA GPU, and none is visible. Unset model.liger.": (
+            model.liger and not hardware.has_nvidia_gpu()
+        ),
+        "Liger is not installed. Install the liger extra, or unset model.liger.": (
+            model.liger and not hardware.is_installed("liger_kernel")
+        ),
+        "model.vllm_server should be a URL, such as http://localhost:8000.": (
+            server and not str(model.vllm_server).startswith(("http://", "https://"))
+        ),
+        "A vLLM server takes weights from one process. Unset model.vllm_server, or run without torchrun.": (
+            server and os.environ.get("WORLD_SIZE", "1") != "1"
+        ),
+        "Weights reach a vLLM server from an NVIDIA GPU, and none is visible. Unset model.vllm_server.": (
+            server and not hardware.has_nvidia_gpu()
+        ),
+        "vLLM is not installed. Install the gpu extra, or unset model.vllm_server.": (
+            server and not hardware.is_installed("vllm")
+        ),
+    }
 
 
 def _import_unsloth(model: ModelConfig) -> None:

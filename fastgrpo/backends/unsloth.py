@@ -1,56 +1,64 @@
 """The Unsloth backend: vLLM samples and Unsloth's kernels train, on one copy of the weights."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from peft import set_peft_model_state_dict
+from peft import PeftConfig, set_peft_model_state_dict
 from torch import Tensor
 from unsloth import FastLanguageModel
 
 from fastgrpo.backends import adapters
 from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.backends.vllm_engine import Engine
+from fastgrpo.backends.vllm_engine import Engine, can_stand_by
 from fastgrpo.config import Config
+from fastgrpo.config.schema import ModelConfig
 from fastgrpo.errors import RunError, UserError
 from fastgrpo.records import Completion, Row, Sampling, Tokens
 
 _WITHOUT_VLLM = "Set model.vllm=false to go on without vLLM; sampling is then much slower."
-# Adapter settings that change its arithmetic, and that we do not rebuild under Unsloth.
-_UNSUPPORTED = (
-    "use_dora",
-    "lora_bias",
-    "modules_to_save",
-    "rank_pattern",
-    "alpha_pattern",
-    "layers_to_transform",
-)
+_REBUILT = ("r", "lora_alpha", "target_modules", "use_rslora", "layers_to_transform", "layers_pattern")
+# Adapter settings that change its arithmetic, and that vLLM or Unsloth's kernels do not follow.
+_UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
+# Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
+_LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
 
 
 class UnslothBackend(Backend):
     def __init__(self, config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool) -> None:
         saved = _saved_lora_settings(adapter) if adapter else None
         dtype = choose_dtype(config.model.dtype, on_gpu=True)
-        model = _load_model(config, dtype, saved["r"] if saved else config.lora.rank)
         self._checkpointing = False if config.model.gradient_checkpointing is False else "unsloth"
-        if adapter or trainable:
-            lora = saved or adapters.lora_settings(config.lora, model)
-            model = FastLanguageModel.get_peft_model(
-                model, **lora, use_gradient_checkpointing=self._checkpointing, random_state=config.train.seed
-            )
-        if adapter:
-            _fill_adapter(model, adapter)
-        super().__init__(config, tokenizer, model, dtype)
-        self._engine = Engine(model.vllm_engine) if config.model.vllm else None
-        self._scratch = TemporaryDirectory(prefix="fastgrpo-")
-        if trainable:
-            self._check_head()
+        context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
+        with ExitStack() as cleanup:
+            cleanup.enter_context(_environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
+            self._scratch = cleanup.enter_context(TemporaryDirectory(prefix="fastgrpo-"))
+            model = _load_model(config.model, dtype, context, saved["r"] if saved else config.lora.rank)
+            self._engine = Engine(model.vllm_engine) if config.model.vllm else None
+            if self._engine:
+                cleanup.callback(self._engine.close)
+                self._engine.check_room(context)
+            cleanup.callback(_drop_tensors, model)
+            _check_precision(model, config.model, dtype)
+            if adapter or trainable:
+                model = FastLanguageModel.get_peft_model(
+                    model,
+                    **saved or adapters.lora_settings(config.lora, model),
+                    use_gradient_checkpointing=self._checkpointing,
+                    random_state=config.train.seed,
+                )
+                model.active_peft_config.base_model_name_or_path = config.model.name
+            if adapter:
+                _fill_adapter(model, adapter)
+            super().__init__(config, tokenizer, model, dtype)
+            if trainable:
+                self._check_head()
+            self._cleanup = cleanup.pop_all()
 
     def sample(
         self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
@@ -60,12 +68,14 @@ class UnslothBackend(Backend):
         # Without a request vLLM samples the base model. Each request has a new id, so nothing cached
         # under older weights is reused.
         wanted = self.has_adapter and trained
-        request = self.model.load_lora(self._scratch.name, load_tensors=True) if wanted else None
-        return self._engine.sample(self.model.fast_generate, prompts, sampling, request)
+        request = self.model.load_lora(self._scratch, load_tensors=True) if wanted else None
+        return self._engine.sample(prompts, sampling, request)
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         if self._engine and rows:
             self._engine.stand_by()
+        # `train()` alone would leave gradient checkpointing off after `for_inference()`.
+        self.model.for_training(use_gradient_checkpointing=torch.is_grad_enabled() and self._checkpointing)
         return super().logprobs(rows, temperature)
 
     def hidden_states(self, inputs: Tensor) -> Tensor:
@@ -75,9 +85,7 @@ class UnslothBackend(Backend):
 
     def close(self) -> None:
         super().close()
-        if self._engine:
-            self._engine.close()
-        self._scratch.cleanup()
+        self._cleanup.close()
 
     @contextmanager
     def _inference(self, trained: bool) -> Iterator[None]:
@@ -101,13 +109,14 @@ class UnslothBackend(Backend):
             self.head.check(hidden, logits)
 
 
-def _load_model(config: Config, dtype: torch.dtype, rank: int) -> Any:
-    settings = config.model
+def _load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int) -> Any:
     engine = {"max_lora_rank": rank, "gpu_memory_utilization": settings.gpu_memory_utilization}
+    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(settings.vllm and settings.standby and can_stand_by()))
     try:
         model, _ = FastLanguageModel.from_pretrained(
             settings.name,
-            max_seq_length=settings.max_seq_length,
+            use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
+            max_seq_length=context,
             dtype=dtype,
             load_in_4bit=settings.load_in_4bit,
             fast_inference=settings.vllm,
@@ -121,27 +130,42 @@ def _load_model(config: Config, dtype: torch.dtype, rank: int) -> Any:
         raise RunError(
             f"Unsloth could not load {settings.name}: {error}\nTry model.backend=portable."
         ) from error
-    # In both cases below, Unsloth only prints a line and carries on.
-    if settings.vllm and getattr(model, "vllm_engine", None) is None:
+    if settings.vllm and getattr(model, "vllm_engine", None) is None:  # Unsloth only prints a line
         raise RunError(
             f"Unsloth did not start vLLM, which is missing or does not support this GPU. {_WITHOUT_VLLM}"
         )
+    return model
+
+
+def _check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> None:
+    """Where Unsloth cannot give the precision that was asked for, it prints a line and takes another."""
     if settings.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise RunError(
             "Unsloth loaded the model in 16-bit because bitsandbytes does not work here. "
             "Repair bitsandbytes, or set model.load_in_4bit=false."
         )
-    return model
+    if dtype == torch.bfloat16 and model.get_input_embeddings().weight.dtype == torch.float16:
+        raise UserError("This GPU has no bfloat16. Unset model.dtype.")
+
+
+def _drop_tensors(model: Any) -> None:
+    """The weights are vLLM's, which cannot free them while a trainer or a traceback holds the model."""
+    for module in list(model.modules()):
+        module._parameters.clear()
+        module._buffers.clear()
+        vars(module).pop("quant_state", None)
 
 
 def _saved_lora_settings(adapter: Path) -> dict[str, Any]:
-    saved = json.loads((adapter / "adapter_config.json").read_text(encoding="utf-8"))
-    is_plain = saved.get("peft_type") == "LORA" and not any(saved.get(key) for key in _UNSUPPORTED)
-    if not is_plain or not isinstance(saved["target_modules"], list):
+    try:
+        saved = PeftConfig.from_pretrained(str(adapter)).to_dict()
+    except (ValueError, TypeError, KeyError) as error:
+        raise UserError(f"Cannot read {adapter / 'adapter_config.json'}: {error}") from error
+    if saved["peft_type"] != "LORA" or any(saved[key] for key in _UNSUPPORTED) or saved["bias"] != "none":
         raise UserError(
             f"The adapter in {adapter} is not a plain LoRA. Set model.backend=portable to use it."
         )
-    return {key: saved[key] for key in ("r", "lora_alpha", "target_modules", "use_rslora") if key in saved}
+    return {key: sorted(saved[key]) if isinstance(saved[key], set) else saved[key] for key in _REBUILT}
 
 
 def _fill_adapter(model: Any, adapter: Path) -> None:
@@ -153,10 +177,17 @@ def _fill_adapter(model: Any, adapter: Path) -> None:
 
 
 @contextmanager
-def _environment(**values: str) -> Iterator[None]:
-    before = {name: os.environ.get(name, "0") for name in values}
-    os.environ.update(values)
+def _environment(**values: str | None) -> Iterator[None]:
+    def assign(settings: dict[str, str | None]) -> None:
+        for name, value in settings.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
     try:
         yield
     finally:
-        os.environ.update(before)
+        assign(before)

@@ -1,62 +1,101 @@
 """Sampling from the vLLM engine that Unsloth started."""
 
-from collections.abc import Callable, Sequence
+import gc
+import logging
+import os
+import sys
+from collections.abc import Sequence
 from typing import Any
 
+import torch
+
+from fastgrpo.errors import RunError
 from fastgrpo.records import Completion, Sampling, Tokens
 from fastgrpo.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 
 class Engine:
     def __init__(self, llm: Any) -> None:
         self._llm = llm
-        self._can_sleep = llm.llm_engine.vllm_config.model_config.enable_sleep_mode
+        self._settings = llm.llm_engine.vllm_config.model_config
+        logging.getLogger("vllm").setLevel(logging.ERROR)  # it reports every sleep and waking
 
-    def sample(
-        self, generate: Callable[..., Any], prompts: Sequence[Tokens], sampling: Sampling, adapter: Any
-    ) -> list[list[Completion]]:
+    def check_room(self, tokens: int) -> None:
+        """Short of memory, Unsloth shortens vLLM's context, which would cut completions short."""
+        if self._settings.max_model_len < tokens:
+            raise RunError(
+                f"vLLM has memory for {self._settings.max_model_len} tokens in a sequence, not {tokens}. "
+                "Lower model.max_seq_length, raise model.gpu_memory_utilization, or set model.vllm=false."
+            )
+
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling, adapter: Any) -> list[list[Completion]]:
         """One call for all prompts and one request for each, so that its samples share its cache."""
-        if self._can_sleep and self._llm.llm_engine.is_sleeping():
-            self._llm.wake_up()
-        results = generate(
+        from vllm import SamplingParams
+
+        self._wake()
+        results = self._llm.generate(
             [{"prompt_token_ids": list(prompt)} for prompt in prompts],
-            sampling_params=[_parameters(sampling, number) for number in range(len(prompts))],
+            sampling_params=[SamplingParams(**parameters(sampling, at)) for at in range(len(prompts))],
             lora_request=adapter,
             use_tqdm=False,
         )
-        copies = sampling.samples if sampling.temperature == 0 else 1
-        return [[_completion(output) for output in result.outputs] * copies for result in results]
+        return [
+            [_completion(output) for output in result.outputs] * (sampling.samples // len(result.outputs))
+            for result in results
+        ]
 
     def stand_by(self) -> None:
         """Lend the cache's memory to the update. Under Unsloth, the shared weights stay where they are."""
-        if self._can_sleep and not self._llm.llm_engine.is_sleeping():
+        if self._settings.enable_sleep_mode and not self._llm.llm_engine.is_sleeping():
             self._llm.sleep(level=1)
 
     def close(self) -> None:
-        from unsloth_zoo.vllm_utils import delete_vllm
-
-        delete_vllm(self._llm)
+        try:
+            self._wake()  # memory that is asleep would be unmapped twice
+            # vLLM's own shutdown overlooks this reference to the weights.
+            self._llm.collective_rpc(lambda worker: vars(worker.model_runner).pop("lora_manager", None))
+            self._llm.llm_engine.engine_core.shutdown()
+        except Exception as error:  # the results, or the error that brought us here, matter more
+            log.warning("vLLM did not shut down, so its memory stays in use: %s", error)
         del self._llm
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _wake(self) -> None:
+        if self._llm.llm_engine.is_sleeping():
+            self._llm.wake_up()
 
 
-def _parameters(sampling: Sampling, prompt_number: int) -> Any:
-    from vllm import SamplingParams
+def can_stand_by() -> bool:
+    """Standby needs an allocator that no engine is using, and that was not set up for a run without it."""
+    module = sys.modules.get("vllm.device_allocator.cumem")
+    allocator = module and module.CuMemAllocator.instance
+    settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
+    if (allocator and allocator.get_current_usage()) or "expandable_segments:True" in settings:
+        log.warning("An earlier run in this process rules out model.standby, so it is off until a restart.")
+        return False
+    return True
 
-    return SamplingParams(
-        n=1 if sampling.temperature == 0 else sampling.samples,  # vLLM refuses several greedy samples
-        max_tokens=sampling.max_tokens,
-        temperature=sampling.temperature,
-        top_p=sampling.top_p,
-        top_k=0,
-        min_p=0.0,
-        repetition_penalty=1.0,
-        seed=derive_seed(sampling.seed, prompt_number),
-        ignore_eos=True,  # stop_ids is the whole list
-        stop_token_ids=sorted(sampling.stop_ids),
-        stop=sampling.stop_text,
-        skip_special_tokens=False,
-        logprobs=0,  # of the drawn token alone
-    )
+
+def parameters(sampling: Sampling, prompt_number: int) -> dict[str, Any]:
+    """Every value that vLLM might otherwise take from the model's generation_config."""
+    return {
+        "n": 1 if sampling.temperature == 0 else sampling.samples,  # vLLM refuses several greedy samples
+        "max_tokens": sampling.max_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_k": 0,
+        "min_p": 0.0,
+        "repetition_penalty": 1.0,
+        "seed": derive_seed(sampling.seed, prompt_number),
+        "ignore_eos": True,  # stop_ids is the whole list
+        "stop_token_ids": sorted(sampling.stop_ids),
+        "stop": sampling.stop_text,
+        "skip_special_tokens": False,
+        "logprobs": 0,  # of the drawn token alone
+    }
 
 
 def _completion(output: Any) -> Completion:
