@@ -55,15 +55,11 @@ def evaluate(
 def _print_counts(plan: "Plan", as_json: bool) -> None:
     from tabulate import tabulate
 
-    with plan.open_exams() as (_, exams):
-        counts = {exam.name: {"n": len(exam.problems), "category": exam.category} for exam in exams}
+    counts = plan.counts()
     if as_json:
-        print(json.dumps({"tasks": counts}))
+        print(json.dumps({"tasks": {name: {"n": n, "category": kind} for name, (kind, n) in counts.items()}}))
         return
-    rows = [[name, count["category"], count["n"]] for name, count in counts.items()]
+    rows = [(name, *count) for name, count in counts.items()]
     print(
-        tabulate(
-            [*rows, ["total", "", sum(len(exam.problems) for exam in exams)]],
-            ["task", "category", "problems"],
-        )
+        tabulate([*rows, ("total", "", sum(n for _, n in counts.values()))], ["task", "category", "problems"])
     )

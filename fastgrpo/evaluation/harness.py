@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_BATCH = 1000  # problems in one call to the sampler: the most that an interruption can lose
+_BATCH = 512  # completions in one call to the sampler: the most that an interruption can lose
 
 
 @dataclass(frozen=True)
@@ -94,22 +94,20 @@ class Examiner:
 def run_exams(
     examiner: Examiner, exams: Sequence[Exam], policy: str, saved: Path
 ) -> dict[str, list[Outcome]]:
-    """The outcomes of the "base" or the "trained" policy, by task. Those already in `saved` are not redone."""
+    """The outcomes of the "base" or the "trained" policy, by task. Those in `saved` are not redone."""
     records = keep_records(saved, lambda record: True)
+    stride = max(1, _BATCH // examiner.config.eval.samples)
     outcomes = {}
-    for exam in exams:
+    for number, exam in enumerate(exams, 1):
         prompts = examiner.renderer.render_fitting(exam.problems)
         done = [Outcome.from_record(r) for r in records if (r["task"], r["policy"]) == (exam.name, policy)]
-        if len(done) < len(prompts):
-            log.info(
-                "Evaluating the %s model on %d problems of %s.", policy, len(prompts) - len(done), exam.name
-            )
         while len(done) < len(prompts):
-            batch = prompts[len(done) : len(done) + _BATCH]
+            batch = prompts[len(done) : len(done) + stride]
+            place = f" (task {number} of {len(exams)})" * (len(exams) > 1)
+            span = f"problems {len(done) + 1} to {len(done) + len(batch)} of {len(prompts)}"
+            log.info("Evaluating the %s model on %s%s: %s.", policy, exam.name, place, span)
             fresh = examiner.examine(batch, trained=policy == "trained", batch=len(done))
-            append_records(
-                saved, ({"task": exam.name, "policy": policy, **asdict(outcome)} for outcome in fresh)
-            )
+            append_records(saved, ({"task": exam.name, "policy": policy, **asdict(one)} for one in fresh))
             done += fresh
         outcomes[exam.name] = done
     return outcomes

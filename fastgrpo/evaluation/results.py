@@ -7,14 +7,16 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from pydantic import TypeAdapter, ValidationError
+
+from fastgrpo.errors import UserError
 from fastgrpo.evaluation.harness import Exam, Outcome
+from fastgrpo.evaluation.pages import render
 from fastgrpo.evaluation.statistics import Interval, paired_interval, pass_at_k, wilson_interval
-from fastgrpo.evaluation.table import format_result
-from fastgrpo.textfiles import write_text
+from fastgrpo.evaluation.table import format_result, is_rate
+from fastgrpo.textfiles import read_text, write_text
 
 Metrics = dict[str, float]
-
-_RATES = ("accuracy", "lenient_accuracy", "format", "truncated", "pass@")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class TaskResult:
     """None for a bare model."""
     gain: dict[str, Gain]
     ci95: dict[str, dict[str, Interval]]
-    """Wilson intervals: by "base" or "trained", then by metric."""
+    """Wilson intervals of the rates: by "base" or "trained", then by metric."""
     commonest_answer_rate: float | None
     """The accuracy of always guessing the commonest answer."""
     training_overlap: int | None
@@ -44,12 +46,25 @@ class TaskResult:
     scorer_errors: int
     category: str | None
 
+    @property
+    def policies(self) -> dict[str, Metrics]:
+        return {"base": self.base} if self.trained is None else {"base": self.base, "trained": self.trained}
+
 
 @dataclass(frozen=True)
 class EvalResult:
     tasks: dict[str, TaskResult]
     categories: dict[str, dict[str, Metrics]] = field(default_factory=dict)
     """Means over a suite's tasks: by category, then by "base" or "trained"."""
+    skipped: list[str] = field(default_factory=list)
+    """A suite's tasks whose prompts are too long for the model."""
+
+    @classmethod
+    def load(cls, path: Path) -> "EvalResult":
+        try:
+            return TypeAdapter(cls).validate_json(read_text(path))
+        except ValidationError:
+            raise UserError(f"{path} is damaged, or is not one of fastgrpo's evaluations.") from None
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -60,6 +75,9 @@ class EvalResult:
     def __str__(self) -> str:
         return format_result(self)
 
+    def _repr_html_(self) -> str:
+        return render("result.html", result=self)
+
 
 def summarise(
     exams: Sequence[Exam],
@@ -67,65 +85,76 @@ def summarise(
     trained: Mapping[str, list[Outcome]] | None,
     training_questions: set[str] | None,
 ) -> EvalResult:
+    policies = {"base": base, "trained": trained} if trained else {"base": base}
     tasks = {
         exam.name: _task_result(
-            exam, base[exam.name], trained[exam.name] if trained else None, training_questions
+            exam, {policy: outcomes[exam.name] for policy, outcomes in policies.items()}, training_questions
         )
         for exam in exams
     }
-    categories: dict[str, dict[str, Metrics]] = {}
-    for category in dict.fromkeys(exam.category for exam in exams if exam.category):
-        members = [task for task in tasks.values() if task.category == category]
-        categories[category] = {"base": _means([task.base for task in members])}
-        if trained:
-            categories[category]["trained"] = _means([task.trained or {} for task in members])
+    categories = {
+        category: {
+            policy: _means([task.policies[policy] for task in tasks.values() if task.category == category])
+            for policy in policies
+        }
+        for category in dict.fromkeys(exam.category for exam in exams if exam.category)
+    }
     return EvalResult(tasks, categories)
 
 
 def mean_metrics(outcomes: Sequence[Outcome]) -> Metrics:
-    return _means([_problem_metrics(outcome) for outcome in outcomes])
+    return _means(problem_metrics(outcomes))
+
+
+def problem_metrics(outcomes: Sequence[Outcome]) -> list[Metrics]:
+    """Each problem's means over its samples. A metric that does not apply to a problem is absent."""
+    from_gym = any(sample.gym_score is not None for outcome in outcomes for sample in outcome.samples)
+    return [_sample_means(outcome, from_gym) | _pass_rates(outcome) for outcome in outcomes]
 
 
 def _task_result(
-    exam: Exam, base: list[Outcome], trained: list[Outcome] | None, training_questions: set[str] | None
+    exam: Exam, policies: Mapping[str, list[Outcome]], training_questions: set[str] | None
 ) -> TaskResult:
-    policies = {"base": base, "trained": trained} if trained else {"base": base}
-    rows = {
-        policy: [_problem_metrics(outcome) for outcome in outcomes] for policy, outcomes in policies.items()
-    }
-    means = {policy: _means(rows[policy]) for policy in rows}
-    rates = [name for name in means["base"] if name.startswith(_RATES)]
-    gain = {}
-    for name in rates if trained else ():
-        differences = [
-            after[name] - before[name] for before, after in zip(rows["base"], rows["trained"], strict=True)
-        ]
-        gain[name] = Gain(fmean(differences), paired_interval(differences))
+    rows = {policy: problem_metrics(outcomes) for policy, outcomes in policies.items()}
+    base = policies["base"]
     answers = Counter(outcome.answer for outcome in base if outcome.answer is not None)
+    overlap = sum(outcome.question in (training_questions or ()) for outcome in base)
+    samples = [sample for outcomes in policies.values() for outcome in outcomes for sample in outcome.samples]
     return TaskResult(
         n=len(base),
-        base=means["base"],
-        trained=means.get("trained"),
-        gain=gain,
-        ci95={
-            policy: {name: wilson_interval(means[policy][name], len(base)) for name in rates}
-            for policy in means
-        },
-        commonest_answer_rate=max(answers.values()) / len(base) if answers else None,
-        training_overlap=None
-        if training_questions is None
-        else sum(o.question in training_questions for o in base),
+        base=_means(rows["base"]),
+        trained=_means(rows["trained"]) if "trained" in rows else None,
+        gain=_gains(rows["base"], rows["trained"]) if "trained" in rows else {},
+        ci95={policy: _intervals(own) for policy, own in rows.items()},
+        commonest_answer_rate=max(answers.values()) / answers.total() if answers else None,
+        training_overlap=None if training_questions is None else overlap,
         too_long=len(exam.problems) - len(base),
-        scorer_errors=sum(
-            s.error is not None for outcomes in policies.values() for o in outcomes for s in o.samples
-        ),
+        scorer_errors=sum(sample.error is not None for sample in samples),
         category=exam.category,
     )
 
 
-def _problem_metrics(outcome: Outcome) -> Metrics:
-    samples = outcome.samples
-    metrics = _means(
+def _intervals(rows: Sequence[Metrics]) -> dict[str, Interval]:
+    rates = {name: values for name, values in _columns(rows).items() if is_rate(name)}
+    return {name: wilson_interval(fmean(values), len(values)) for name, values in rates.items()}
+
+
+def _gains(base: Sequence[Metrics], trained: Sequence[Metrics]) -> dict[str, Gain]:
+    differences = [
+        {name: after[name] - before[name] for name in before if name in after}
+        for before, after in zip(base, trained, strict=True)
+    ]
+    seen = _columns([*base, *trained])
+    # A reward has no scale but the one that it shows.
+    bounds = {name: 1.0 if is_rate(name) else max(values) - min(values) for name, values in seen.items()}
+    return {
+        name: Gain(fmean(values), paired_interval(values, bounds[name]))
+        for name, values in _columns(differences).items()
+    }
+
+
+def _sample_means(outcome: Outcome, from_gym: bool) -> Metrics:
+    return _means(
         [
             {
                 "accuracy": sample.correct,
@@ -133,25 +162,32 @@ def _problem_metrics(outcome: Outcome) -> Metrics:
                 "format": sample.format == 1,
                 "truncated": sample.truncated,
                 # The library gives 0 to a missing answer; text that was unsafe to hand it counts the same.
-                "gym_score": None if sample.correct is None else sample.gym_score or 0.0,
+                "gym_score": sample.gym_score or 0.0 if from_gym else None,
                 "reward": sample.reward,
                 **{f"reward/{name}": value for name, value in sample.rewards.items()},
             }
-            for sample in samples
+            for sample in outcome.samples
         ]
     )
-    if len(samples) > 1 and "accuracy" in metrics:
-        right = sum(bool(sample.correct) for sample in samples)
-        sizes = sorted({2**power for power in range(len(samples).bit_length())} | {len(samples)})
-        metrics |= {f"pass@{k}": pass_at_k(len(samples), right, k) for k in sizes}
-    return metrics
 
 
-def _means(rows: Sequence[Mapping[str, float | None]]) -> Metrics:
-    """Each key's mean over the rows that have a value for it."""
+def _pass_rates(outcome: Outcome) -> Metrics:
+    verdicts = [sample.correct for sample in outcome.samples if sample.correct is not None]
+    if len(verdicts) < 2:
+        return {}
+    sizes = sorted({2**power for power in range(len(verdicts).bit_length())} | {len(verdicts)})
+    return {f"pass@{k}": pass_at_k(len(verdicts), sum(verdicts), k) for k in sizes}
+
+
+def _columns(rows: Sequence[Mapping[str, float | None]]) -> dict[str, list[float]]:
+    """Each key's values, from the rows that have one."""
     columns: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
             if value is not None:
                 columns.setdefault(name, []).append(value)
-    return {name: fmean(values) for name, values in columns.items()}
+    return columns
+
+
+def _means(rows: Sequence[Mapping[str, float | None]]) -> Metrics:
+    return {name: fmean(values) for name, values in _columns(rows).items()}

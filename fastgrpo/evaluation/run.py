@@ -1,20 +1,22 @@
 """A stand-alone evaluation: of a bare model, an adapter, a checkpoint or a full fine-tune."""
 
-import hashlib
 import json
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastgrpo import backends, runs
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config, load_config
 from fastgrpo.config.layers import Reference
+from fastgrpo.config.schema import EvalConfig
 from fastgrpo.errors import UserError
-from fastgrpo.evaluation.harness import Exam, Examiner, run_exams
+from fastgrpo.evaluation import saved
+from fastgrpo.evaluation.harness import Exam, Examiner, Outcome, run_exams
+from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult, summarise
 from fastgrpo.evaluation.suites import Suite, load_suite
 from fastgrpo.gym import Gym
@@ -24,7 +26,12 @@ from fastgrpo.problems.task import Task
 from fastgrpo.rewards.scorer import Scorer
 from fastgrpo.textfiles import read_text
 
+if TYPE_CHECKING:
+    from fastgrpo.backends.tokenizer import Tokenizer
+
 log = logging.getLogger(__name__)
+
+_UNLIMITED = 2**31  # a suite's context until its prompts are known
 
 
 @dataclass(frozen=True)
@@ -34,44 +41,54 @@ class Plan:
     """The trained adapter or model. None for a bare model."""
     run: runs.RunFolder | None
     suite: Suite | None
-    size: int | None
 
     @contextmanager
     def open_exams(self) -> Iterator[tuple[Mapping[str, Task], list[Exam]]]:
         if self.suite:
             with Gym() as gym:
-                tasks, exams = self.suite.open(gym, self.size)
-                yield {task.name: task for task in tasks}, exams
+                yield self.suite.open(gym)
             return
-        # A run that turned evaluation off can still be evaluated afterwards.
-        size = self.config.eval.size or type(self.config.eval)().size
         with open_mix(self.config) as mix:
+            size = final_size(self.config)
             yield mix.tasks, [Exam(name, task.held_out("eval", size)) for name, task in mix.tasks.items()]
+
+    def counts(self) -> dict[str, tuple[str | None, int]]:
+        """Each task's category and number of problems, found without a model."""
+        if self.suite:
+            with Gym() as gym:
+                return dict(self.suite.counts(gym))
+        with self.open_exams() as (_, exams):
+            return {exam.name: (None, len(exam.problems)) for exam in exams}
+
+
+def final_size(config: Config) -> int:
+    """A run that turned evaluation off can still be evaluated afterwards."""
+    return config.eval.size or EvalConfig().size
 
 
 def plan_evaluation(
     adapter: Path | None, task: Reference | None, suite: str | Path | None, settings: Mapping[str, Any]
 ) -> Plan:
-    if task is not None and suite is not None:
-        raise UserError("Give --task or --suite, not both.")
+    if suite is not None and (task is not None or any(key.split(".")[0] == "task" for key in settings)):
+        raise UserError("A suite names its own tasks and params. Give --suite, or --task and task keys.")
     if settings.get("eval.size") == 0:
         raise UserError("--size should be at least 1.")
+    if settings.get("model.adapter"):
+        raise UserError("model.adapter is for training. Give the adapter to evaluate with --adapter.")
     weights = runs.find_weights(adapter) if adapter else None
     run = runs.run_of(weights) if weights else None
     if weights and weights != adapter:
         log.info("Using the newest run, %s.", weights)
+    defaults: dict[str, Any] = {"model.vllm_server": None}  # the run's server may be gone, or in use
     if weights and not run and "model.name" not in settings:
-        settings = {"model.name": _base_model(weights), **settings}
-    start = run.config if run else None
-    if suite is None:
-        return Plan(load_config(start, task, settings), weights, run, None, None)
-    loaded = load_suite(suite)
-    settings = {**loaded.settings(), **settings}
-    max_tokens = load_config(start, None, {**settings, "model.max_seq_length": 2**31}).rollout.max_tokens
-    config = load_config(
-        start, None, {"model.max_seq_length": loaded.max_prompt_tokens + max_tokens, **settings}
-    )
-    return Plan(config, weights, run, loaded, settings.get("eval.size"))
+        defaults["model.name"] = _base_model(weights)
+    loaded = None if suite is None else load_suite(suite)
+    if loaded:
+        defaults |= {"model.max_seq_length": _UNLIMITED, **loaded.settings()}
+    config = load_config(run.config if run else None, task, {**defaults, **settings})
+    if loaded and "eval.size" in settings:
+        loaded = loaded.resized(config.eval.size)
+    return Plan(config, weights, run, loaded)
 
 
 def run_evaluation(plan: Plan, output: Path | None = None) -> EvalResult:
@@ -79,25 +96,60 @@ def run_evaluation(plan: Plan, output: Path | None = None) -> EvalResult:
     parent = output or (plan.run.path if plan.run else Path("outputs")) / "evals"
     runs.check_writable(parent)
     backends.check_requirements(config, training=False)
-    with plan.open_exams() as (tasks, exams):
-        revision = locate_model(config.model.name)
+    revision = locate_model(config.model.name)
+    with plan.open_exams() as (tasks, asked):
         tokenizer = backends.load_tokenizer(config.model)
+        config, exams = _fit_context(config, tokenizer, asked)
         renderer, scorer = Renderer(config, tokenizer), Scorer(tasks, config.prompt.style, tokenizer.decode)
-        for exam in exams:
-            renderer.render_fitting(exam.problems)
-        folder = _open_results(parent / _fingerprint(plan, exams, revision))
-        outcomes = {}
+        settings = _settings(replace(plan, config=config), revision)
+        models = [Path(config.model.name), *filter(None, [weights])]
+        folder = runs.RunFolder(parent / saved.fingerprint(settings, models, exams))
+        outcomes: dict[str, dict[str, list[Outcome]]] = {}
         for loaded, adapter, policies in _models(config, weights):
             with closing(backends.load_backend(loaded, tokenizer, adapter=adapter)) as backend:
+                if not outcomes:  # only now, so that a model that cannot load costs no earlier results
+                    saved.open_results(folder, settings)
                 examiner = Examiner(config, renderer, backend, scorer)
-                outcomes |= {
-                    policy: run_exams(examiner, exams, policy, folder.eval_problems) for policy in policies
-                }
+                for policy in policies:
+                    outcomes[policy] = run_exams(examiner, exams, policy, folder.eval_problems)
     questions = plan.run.training_questions() if plan.run else None
     result = summarise(exams, outcomes["base"], outcomes.get("trained"), questions)
+    result = replace(result, skipped=[exam.name for exam in asked if exam.name not in result.tasks])
     result.save(folder.evaluation)
-    log.info("Each problem's results are in %s.", folder.eval_problems)
+    write_report([folder], folder.report)
+    log.info("Each problem's results, and a report, are in %s.", folder.path)
     return result
+
+
+def _fit_context(config: Config, tokenizer: "Tokenizer", exams: list[Exam]) -> tuple[Config, list[Exam]]:
+    """Refuse prompts that are too long. A suite instead gets the context that it needs, up to the model's."""
+    renderer = Renderer(config, tokenizer)
+    if config.model.max_seq_length != _UNLIMITED:
+        for exam in exams:
+            renderer.render_fitting(exam.problems)
+        return config, exams
+    kept, lengths, refusals = [], [], []
+    for exam in exams:
+        try:
+            lengths += [len(prompt.ids) for prompt in renderer.render_fitting(exam.problems)]
+            kept.append(exam)
+        except UserError as refusal:
+            refusals.append(refusal)
+    if not kept:
+        raise refusals[0]
+    for reason in refusals:
+        log.warning("%s The task is left out.", reason)
+    model = config.model.model_copy(update={"max_seq_length": max(lengths) + config.rollout.max_tokens})
+    return config.model_copy(update={"model": model}), kept
+
+
+def _settings(plan: Plan, revision: str | None) -> dict[str, Any]:
+    """Whatever decides the results."""
+    resolved = plan.config.resolved()
+    problems = {"suite": plan.suite.model_dump(mode="json")} if plan.suite else {"task": resolved["task"]}
+    sections = {name: resolved[name] for name in ("model", "prompt", "rollout", "eval")}
+    weights = plan.weights and str(plan.weights.resolve())
+    return {"weights": weights, "model_revision": revision, **sections, **problems}
 
 
 def _models(config: Config, weights: Path | None) -> list[tuple[Config, Path | None, list[str]]]:
@@ -112,7 +164,10 @@ def _models(config: Config, weights: Path | None) -> list[tuple[Config, Path | N
 
 def _base_model(weights: Path) -> str:
     if not runs.is_adapter(weights):
-        raise UserError(f"{weights} is a whole model with no record of its base. Evaluate it with --model.")
+        raise UserError(
+            f"{weights} is a whole model with no record of its base. "
+            "Evaluate it with --model, or name its base with --set model.name=NAME."
+        )
     path = weights / "adapter_config.json"
     try:
         name = json.loads(read_text(path))["base_model_name_or_path"]
@@ -121,33 +176,3 @@ def _base_model(weights: Path) -> str:
     if not name:
         raise UserError(f"{path} does not name a base model. Give it with --set model.name=NAME.")
     return name
-
-
-def _fingerprint(plan: Plan, exams: Sequence[Exam], revision: str | None) -> str:
-    """Differs whenever the results could, so that an evaluation resumes only from its own."""
-    folders = [
-        folder for folder in (plan.weights, Path(plan.config.model.name)) if folder and folder.is_dir()
-    ]
-    weights = [
-        file
-        for folder in folders
-        for file in sorted(folder.iterdir())
-        if file.suffix in (".safetensors", ".bin")
-    ]
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in weights]
-    questions = [(exam.name, [problem.question for problem in exam.problems]) for exam in exams]
-    return hashlib.sha256(
-        json.dumps([plan.config.resolved(), revision, stamps, questions]).encode()
-    ).hexdigest()[:12]
-
-
-def _open_results(path: Path) -> runs.RunFolder:
-    """An interrupted evaluation goes on; a finished one is measured again."""
-    folder = runs.RunFolder(path)
-    path.mkdir(parents=True, exist_ok=True)
-    if folder.evaluation.exists():
-        folder.evaluation.unlink()
-        folder.eval_problems.unlink(missing_ok=True)
-    elif folder.eval_problems.exists():
-        log.info("Going on from the interrupted evaluation in %s.", path)
-    return folder

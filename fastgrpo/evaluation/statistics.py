@@ -25,14 +25,14 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
     return 1 - comb(samples - correct, k) / comb(samples, k)
 
 
-def paired_interval(differences: Sequence[float]) -> Interval:
-    """A bootstrap interval for the mean of per-problem differences, which lie between -1 and 1.
+def paired_interval(differences: Sequence[float], bound: float = 1.0) -> Interval:
+    """A bootstrap interval for the mean of per-problem differences, which lie between -bound and bound.
 
     A plain bootstrap is too sure of itself when few problems change: with none, it gives [0, 0]. So the pool
-    also holds half a problem that got better and half a problem that got worse.
+    also holds a problem that got better and a problem that got worse.
     """
     values, counts = np.unique(differences, return_counts=True)
-    values, weights = np.append(values, [-1, 1]), np.append(counts, [0.5, 0.5])
+    values, weights = np.append(values, [-bound, bound]), np.append(counts, [1, 1])
     draws = np.random.default_rng(0).multinomial(len(differences), weights / weights.sum(), _RESAMPLES)
     low, high = np.quantile(draws @ values / len(differences), [0.025, 0.975])
     return float(low), float(high)

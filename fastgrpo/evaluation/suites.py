@@ -1,10 +1,12 @@
-"""Evaluation suites. The format is reasoning-gym's own, with two keys of ours."""
+"""Evaluation suites. The format is reasoning-gym's own, with one key of ours."""
 
+import logging
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, Field, model_validator
 
 from fastgrpo.config import TaskConfig, presets, validate, yaml_files
 from fastgrpo.config.fields import Integer, Number, Section, Seed
@@ -13,52 +15,64 @@ from fastgrpo.evaluation.harness import Exam
 from fastgrpo.gym import Gym
 from fastgrpo.problems.gym_task import GymTask
 from fastgrpo.problems.prompts import gym_instructions
+from fastgrpo.records import Problem
 
-# reasoning-gym's keys for API providers and for its own output.
+log = logging.getLogger(__name__)
+
+# reasoning-gym's keys for the model that it runs, for API providers and for its own output.
 _IGNORED = {
-    "model",
-    "provider",
-    "output_dir",
-    "max_concurrent",
-    "save_metadata",
-    "save_full_results",
-    "eval_dir",
+    *("model", "model_path", "dtype", "provider", "max_concurrent"),
+    *("output_dir", "eval_dir", "save_metadata", "save_full_results"),
+}
+# Their generators take from 10 ms to a second for a problem, so a dry run makes just one.
+SLOW_TASKS = {
+    *("advanced_geometry", "countdown", "futoshiki", "game_of_life", "game_of_life_halting", "jugs"),
+    *("intermediate_integration", "knight_swap", "number_sequence", "polynomial_equations", "puzzle24"),
+    *("polynomial_multiplication", "quantum_lock", "rearc", "rubiks_cube", "simple_integration"),
+    *("sokoban", "sudoku", "word_ladder", "zebra_puzzles"),
 }
 
 
 class _Dataset(Section):
-    dataset: str
+    dataset: str = Field(min_length=1)
     size: Integer | None = Field(None, ge=1)
     seed: Seed | None = None
-    params: dict[str, Any] | None = None
+    params: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_params(cls, entry: Any) -> Any:
+        """An entry may be a bare name. Params may stand beside it, and size and seed among the params."""
+        if not isinstance(entry, dict):
+            return {"dataset": entry} if isinstance(entry, str) else entry
+        if not isinstance(params := entry.get("params") or {}, dict):
+            return entry
+        flat = params | {key: value for key, value in entry.items() if key != "params"}
+        return {key: flat.pop(key) for key in ("dataset", "size", "seed") if key in flat} | {"params": flat}
 
 
 class _Category(Section):
-    category: str
+    category: str = Field(min_length=1)
     datasets: list[_Dataset] = Field(min_length=1)
 
 
-class Suite(Section):
-    model_config = ConfigDict(validate_by_name=True)
+def _either(name: str, other: str, default: Any = None, **limits: Any) -> Any:
+    return Field(default, validation_alias=AliasChoices(name, other), **limits)
 
+
+class Suite(Section):
     categories: list[_Category] = Field(min_length=1)
-    default_size: Integer = Field(500, ge=1)
-    default_seed: Seed | None = None
+    default_size: Integer = _either("default_size", "dataset_size", 500, ge=1)
+    default_seed: Seed | None = _either("default_seed", "dataset_seed")
     max_tokens: Integer | None = Field(None, ge=1)
-    temperature: Number | None = None
-    top_p: Number | None = None
-    developer_prompt: str | None = Field(
-        None, validation_alias=AliasChoices("developer_prompt", "system_prompt")
-    )
+    temperature: Number | None = Field(None, ge=0)
+    top_p: Number | None = Field(None, gt=0, le=1)
+    developer_prompt: str | None = _either("developer_prompt", "system_prompt")
     system_prompt_id: str | None = None
-    developer_role: str | None = Field(None, validation_alias=AliasChoices("developer_role", "system_role"))
-    eval_repeats: Integer | None = Field(
-        None, validation_alias=AliasChoices("eval_repeats", "completions_per_prompt")
-    )
+    developer_role: Literal["system", "developer", "user"] | None = _either("developer_role", "system_role")
+    eval_repeats: Integer | None = _either("eval_repeats", "completions_per_prompt", ge=1)
     held_out: bool = False
     """Take only questions that fastgrpo never trains on, instead of each seed's first items."""
-    max_prompt_tokens: Integer = Field(4096, ge=1)
-    """The room for prompts; the context is this plus max_tokens."""
 
     def settings(self) -> dict[str, Any]:
         """The config keys that the suite sets."""
@@ -80,32 +94,49 @@ class Suite(Section):
         }
         return {key: value for key, value in settings.items() if value is not None}
 
-    def open(self, gym: Gym, size: int | None) -> tuple[list[GymTask], list[Exam]]:
-        entries = [(category.category, entry) for category in self.categories for entry in category.datasets]
+    def resized(self, size: int) -> "Suite":
+        content = self.model_dump(exclude={"categories": {"__all__": {"datasets": {"__all__": {"size"}}}}})
+        return validate(Suite, content | {"default_size": size})
+
+    def open(self, gym: Gym) -> tuple[dict[str, GymTask], list[Exam]]:
+        entries = list(self._entries(gym))  # every name and param is checked before any problem is made
+        log.info("Making the problems of %d tasks.", len(entries))
+        exams = [Exam(task.name, self._draw(task, size), category) for category, task, size in entries]
+        return {task.name: task for _, task, _ in entries}, exams
+
+    def counts(self, gym: Gym) -> Iterator[tuple[str, tuple[str, int]]]:
+        """Each task's category and size. Only held-out problems can run short, so only they are made."""
+        for category, task, size in list(self._entries(gym)):
+            if self.held_out and task.config.name not in SLOW_TASKS:
+                self._draw(task, size)
+            elif not (task.first_items(1) or task.first_items(min(size, 8))):
+                raise _barren(task)
+            yield task.name, (category, size)
+
+    def _entries(self, gym: Gym) -> Iterator[tuple[str, GymTask, int]]:
         seen: Counter[str] = Counter()
-        tasks = []
-        for _, entry in entries:
-            seen[entry.dataset] += 1
-            label = f"{entry.dataset}#{seen[entry.dataset]}" if seen[entry.dataset] > 1 else None
-            params = dict(entry.params or {})
-            params.pop("size", None)
-            seeds = [params.pop("seed", None), entry.seed, self.default_seed, 42]
-            seed = next(seed for seed in seeds if seed is not None)
-            config = validate(
-                TaskConfig, {"name": entry.dataset, "label": label, "params": params, "seed": seed}
-            )
-            tasks.append(GymTask(config, gym, run_seed=0))
-        exams = []
-        for task, (category, entry) in zip(tasks, entries, strict=True):
-            count = size or entry.size or self.default_size
-            problems = task.held_out("eval", count) if self.held_out else task.first_items(count)
-            if not problems:
-                raise UserError(f"{task.name} made no problems. Change its params in the suite.")
-            exams.append(Exam(task.name, problems, category))
-        return tasks, exams
+        for category in self.categories:
+            for entry in category.datasets:
+                seen[entry.dataset] += 1
+                label = f"{entry.dataset}#{seen[entry.dataset]}" if seen[entry.dataset] > 1 else None
+                seed = next(seed for seed in (entry.seed, self.default_seed, 42) if seed is not None)
+                content = {"name": entry.dataset, "label": label, "params": entry.params, "seed": seed}
+                task = GymTask(validate(TaskConfig, content), gym, run_seed=0)
+                yield category.category, task, entry.size or self.default_size
+
+    def _draw(self, task: GymTask, size: int) -> list[Problem]:
+        if problems := task.held_out("eval", size) if self.held_out else task.first_items(size):
+            return problems
+        raise _barren(task)
+
+
+def _barren(task: GymTask) -> UserError:
+    return UserError(f"{task.name} made no problems. Change its params in the suite.")
 
 
 def load_suite(reference: str | Path) -> Suite:
     path = presets.find("eval", reference)
     content = {key: value for key, value in yaml_files.read_mapping(path).items() if key not in _IGNORED}
+    if "category" in content and "categories" not in content:  # reasoning-gym's older files hold just one
+        content["categories"] = [{key: content.pop(key, None) for key in ("category", "datasets")}]
     return validate(Suite, content, str(path))

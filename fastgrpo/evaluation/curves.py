@@ -1,0 +1,141 @@
+"""Training curves as inline SVG, quick enough to redraw at every step."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from fastgrpo.evaluation.pages import render
+
+Records = Sequence[Mapping[str, Any]]
+Point = tuple[float, float]
+
+_MAIN = {
+    "reward": ("Reward", "mean of the rollouts"),
+    "accuracy": ("Accuracy", "right answers"),
+    "signal": ("Signal", "groups whose rewards differ"),
+    "length": ("Length", "tokens per completion"),
+    "entropy": ("Entropy", "nats per token"),
+    "kl": ("KL", "from the starting policy, per token"),
+}
+_MOST_EXTRA_CHARTS = 18
+_MOST_POINTS = 300
+_FEW_POINTS = 20  # up to this many are drawn as they are; more get a moving mean
+
+
+@dataclass(frozen=True)
+class Line:
+    """One run's part of a chart. Points are percentages of the plot, from its top left corner."""
+
+    run: int
+    raw: list[Point]
+    smooth: list[Point]
+    held_out: list[tuple[Point, str]]
+    latest: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    note: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+
+
+def draw_curves(metrics: Records, validation: Records = ()) -> str:
+    """An HTML fragment with the curves of these lines of metrics.jsonl and validation.jsonl."""
+    return render("curves.html", charts=make_charts([(metrics, validation)]))
+
+
+def make_charts(runs: Sequence[tuple[Records, Records]]) -> list[Chart]:
+    """A chart for each metric, with a line for each run's metrics and dots for its validations."""
+    keys = dict.fromkeys(key for metrics, _ in runs for record in metrics for key in record)
+    extras = {key: titles for key in keys if (titles := _extra_titles(key))}
+    last_step = max((step for metrics, _ in runs for step, _ in _points(metrics, "step")), default=1)
+    return [
+        _chart(key, title, note, runs, last_step)
+        for key, (title, note) in [*_MAIN.items(), *list(extras.items())[:_MOST_EXTRA_CHARTS]]
+    ]
+
+
+def _extra_titles(key: str) -> tuple[str, str] | None:
+    task, own = _split(key)
+    if own in ("accuracy", "level") and key not in _MAIN:
+        return task or "Level", "accuracy" if own == "accuracy" else "place in the curriculum"
+    if key.startswith("reward/") and key not in ("reward/accuracy", "reward/format"):
+        return key.removeprefix("reward/"), "reward, before its weight"
+    return None
+
+
+def _split(key: str) -> tuple[str | None, str]:
+    """In a mix, a task's own metrics are named task/NAME/METRIC."""
+    kind, *rest = key.split("/", 2)
+    return (rest[0], rest[1]) if kind == "task" and len(rest) == 2 else (None, key)
+
+
+def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Records]], steps: float) -> Chart:
+    series = [(_thin(_points(metrics, key)), _held_out(validation, key)) for metrics, validation in runs]
+    values = [value for points, dots in series for _, value in points + dots]
+    if not values:
+        return Chart(title, note, [], [], [])
+    is_rate = _split(key)[1] in ("accuracy", "signal")
+    ticks = _ticks(0, 1) if is_rate else _ticks(min(0, *values), max(0, *values))
+
+    def place(point: Point) -> Point:
+        height = (point[1] - ticks[0]) / (ticks[-1] - ticks[0])
+        return round(100 * point[0] / max(steps, 1), 2), round(100 - 100 * height, 2)
+
+    def text(value: float) -> str:
+        return f"{value:.0%}" if is_rate else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+    lines = []
+    for run, (points, dots) in enumerate(series):
+        smooth = _moving_mean(points)
+        marks = [(place(dot), f"Validation at step {dot[0]:.0f}: {text(dot[1])}") for dot in dots]
+        latest = text(smooth[-1][1]) if smooth else ""
+        lines.append(Line(run, [*map(place, points)], [*map(place, smooth)], marks, latest))
+    x_ticks = [(place((s, 0))[0], f"{s:,.0f}") for s in _ticks(0, steps) if s <= steps and s == int(s)]
+    return Chart(title, note, lines, x_ticks, [(place((0, tick))[1], text(tick)) for tick in ticks])
+
+
+def _points(records: Records, key: str) -> list[Point]:
+    values = [(record.get("step") or number, record.get(key)) for number, record in enumerate(records, 1)]
+    return [
+        (step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)
+    ]
+
+
+def _held_out(validation: Records, key: str) -> list[Point]:
+    task, own = _split(key)
+    means = []
+    for record in validation:
+        tasks = [metrics for name, metrics in record.get("tasks", {}).items() if task in (None, name)]
+        if values := [value for _, value in _points(tasks, own)]:
+            means.append((record["step"], fmean(values)))
+    return means
+
+
+def _mean(points: Sequence[Point]) -> Point:
+    return fmean(step for step, _ in points), fmean(value for _, value in points)
+
+
+def _thin(points: list[Point]) -> list[Point]:
+    stride = math.ceil(len(points) / _MOST_POINTS) or 1
+    return [_mean(points[at : at + stride]) for at in range(0, len(points), stride)]
+
+
+def _moving_mean(points: list[Point]) -> list[Point]:
+    reach = 0 if len(points) <= _FEW_POINTS else len(points) // _FEW_POINTS
+    windows = [points[max(0, at - reach) : at + reach + 1] for at in range(len(points))]
+    return [(step, _mean(window)[1]) for (step, _), window in zip(points, windows, strict=True)]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Round numbers that span the range in about four equal steps."""
+    if high - low < 1e-12:
+        high = low + 1
+    unit = 10 ** math.floor(math.log10((high - low) / 4))
+    step = next(unit * factor for factor in (1, 2, 2.5, 5, 10) if 4.001 * unit * factor >= high - low)
+    return [step * count for count in range(math.floor(low / step), math.ceil(high / step) + 1)]

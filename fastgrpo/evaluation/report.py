@@ -1,0 +1,113 @@
+"""One page about a run, or about several side by side. It needs no other file, no network and no script."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastgrpo.config import yaml_files
+from fastgrpo.errors import UserError
+from fastgrpo.evaluation import saved
+from fastgrpo.evaluation.curves import make_charts
+from fastgrpo.evaluation.examples import Examples, choose_examples
+from fastgrpo.evaluation.pages import render
+from fastgrpo.evaluation.results import EvalResult
+from fastgrpo.runs import RunFolder, has_weights
+from fastgrpo.textfiles import read_records, write_text
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    settings: dict[str, str]
+    facts: list[str]
+    metrics: list[dict[str, Any]]
+    validation: list[dict[str, Any]]
+    alerts: list[str]
+    result: EvalResult | None
+    examples: Examples
+
+
+def write_report(runs: Sequence[RunFolder], path: Path) -> None:
+    read = [_read(folder, name) for folder, name in zip(runs, _names(runs), strict=True)]
+    keys = dict.fromkeys(key for run in read for key in run.settings)
+    settings = {key: [run.settings.get(key, "") for run in read] for key in keys}
+    page = render(
+        "report.html",
+        runs=read,
+        charts=make_charts([(run.metrics, run.validation) for run in read]),
+        settings=settings,
+        differences={key: values for key, values in settings.items() if len(set(values)) > 1},
+    )
+    write_text(path, page)
+
+
+def find_runs(path: Path) -> list[RunFolder]:
+    """The run or the evaluation at `path`, or else those directly below it."""
+    if not path.is_dir():
+        raise UserError(f"There is no folder {path}.")
+    for paths in ([path], sorted(path.glob("*/"))):
+        folders = map(RunFolder, paths)
+        if found := [
+            run for run in folders if run.is_run or run.metrics.is_file() or run.evaluation.is_file()
+        ]:
+            return found
+    raise UserError(f"There is no run in {path}. Give a folder that `fastgrpo train` wrote.")
+
+
+def _names(runs: Sequence[RunFolder]) -> list[str]:
+    """As much of each path as tells them apart."""
+    paths = [run.path.resolve() for run in runs]
+    if len({path.name for path in paths}) == len(set(paths)):
+        return [path.name for path in paths]
+    return [str(path.relative_to(os.path.commonpath([each.parent for each in paths]))) for path in paths]
+
+
+def _read(folder: RunFolder, name: str) -> _Run:
+    files = [file for file in (folder.config, folder.path / saved.SETTINGS) if file.is_file()]
+    settings = _flatten(yaml_files.read_mapping(files[0])) if files else {}
+    result = EvalResult.load(folder.evaluation) if folder.evaluation.is_file() else None
+    try:
+        metrics, validation = read_records(folder.metrics), read_records(folder.validation)
+        facts = [settings.get("model.name", ""), *_facts(folder, settings, metrics, validation)]
+        alerts = [
+            f"Step {a['step']}: {a['text']}" for a in read_records(folder.alerts) if a["level"] != "info"
+        ]
+        examples = choose_examples(folder)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise UserError(f"Cannot read the .jsonl files in {folder.path}: {error!r:.200}") from error
+    return _Run(name, settings, [*filter(None, facts)], metrics, validation, alerts, result, examples)
+
+
+def _facts(
+    folder: RunFolder,
+    settings: Mapping[str, str],
+    metrics: Sequence[Mapping[str, Any]],
+    validation: Sequence[Mapping[str, Any]],
+) -> list[str]:
+    if not (metrics or folder.is_run):
+        return [settings.get("weights", "")]
+    done, planned = metrics[-1]["step"] if metrics else 0, settings.get("train.steps")
+    is_finished = planned is None or has_weights(folder.path) or folder.evaluation.is_file()
+    seconds = sum(record.get("seconds") or 0 for record in metrics)
+    best = [record["step"] for record in validation if record.get("best")]
+    return [
+        settings.get("task.label") or settings.get("task.name") or Path(settings.get("task.data", "")).name,
+        settings.get("train.algorithm", ""),
+        f"{done} steps" if is_finished else f"unfinished: {done} of {planned} steps",
+        (f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min") + " of training",
+        f"best validation at step {best[-1]}" if best else "",
+    ]
+
+
+def _flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """Dotted keys, less those that are unset."""
+    flat = {}
+    for key, value in section.items():
+        if isinstance(value, Mapping):
+            flat |= _flatten(value, f"{prefix}{key}.")
+        elif value not in (None, []):
+            flat[f"{prefix}{key}"] = value if isinstance(value, str) else json.dumps(value, default=str)
+    return flat
