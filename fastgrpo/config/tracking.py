@@ -24,7 +24,7 @@ class TrackingConfig(Section):
     project: str = Field("fastgrpo", min_length=1, max_length=128)
     """The tracker's project."""
     run_name: str | None = Field(None, min_length=1)
-    """The run's name in the tracker. Unset: the run folder's name."""
+    """The run's name in the tracker. Unset: the run folder's name and a short id."""
     space: str | None = None
     """Trackio only: a Hugging Face Space, OWNER/NAME, that hosts the dashboard."""
 
@@ -41,7 +41,7 @@ class TrackingConfig(Section):
 
 class HubConfig(Section):
     repo: str | None = None
-    """A model repository on the Hugging Face Hub, NAME or OWNER/NAME, to push to. Unset: nothing is pushed."""
+    """The model repository on the Hugging Face Hub, NAME or OWNER/NAME. Unset: nothing is pushed."""
     private: bool = True
     """Create the repository as private, and refuse one that is public."""
     checkpoints: bool = False

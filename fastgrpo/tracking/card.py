@@ -1,0 +1,77 @@
+"""The model card: what was trained, how, and what it measured."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fastgrpo.config import Config, yaml_files
+
+
+def model_card(config: Config, repo: str, steps: int, tasks: Mapping[str, Any]) -> str:
+    """`tasks` are those of eval.json."""
+    is_local = Path(config.model.name).is_absolute()
+    base = Path(config.model.name).name if is_local else config.model.name
+    is_whole = config.model.full_finetuning
+    metadata = {
+        **({} if is_local else {"base_model": base}),  # the Hub refuses a path here
+        "library_name": "transformers" if is_whole else "peft",
+        "pipeline_tag": "text-generation",
+        "tags": sorted({"fastgrpo", "grpo", config.train.algorithm}),
+    }
+    library, loader = (
+        ("transformers", "AutoModelForCausalLM") if is_whole else ("peft", "AutoPeftModelForCausalLM")
+    )
+    rollout = config.rollout
+    blocks = [
+        f"---\n{yaml_files.dump(metadata)}---",
+        f"# {_escape(repo.rpartition('/')[2])}",
+        f"{'A full fine-tune of' if is_whole else 'A LoRA adapter for'} {_escape(base)}, trained on "
+        f"{_escape(config.task.title)} with fastgrpo: {steps} steps of {config.train.algorithm}, "
+        f"on batches of {rollout.prompts_per_step} prompts with {rollout.num_generations} samples each. "
+        "`config.yaml` holds every setting, the prompt's included, and `metrics.jsonl` every step.",
+        f'```python\nfrom {library} import {loader}\n\nmodel = {loader}.from_pretrained("{repo}")\n```',
+        "## Evaluation",
+        *(_task_block(name, task) for name, task in tasks.items()),
+        _method(config) if tasks else "This run was not evaluated.",
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _task_block(name: str, task: Mapping[str, Any]) -> str:
+    lines = [f"**{_escape(name)}**, {task['n']} held-out problems.", ""]
+    if task["training_overlap"]:
+        lines[0] += f" The run trained on {task['training_overlap']} of them."
+    lines += ["| | base | trained | gain |", "|---|--:|--:|--:|"]
+    for metric in task["base"]:
+        cells = [_cell(task, policy, metric) for policy in ("base", "trained")]
+        lines.append(f"| {_escape(metric)} | {' | '.join(cells)} | {_gain(task, metric)} |")
+    return "\n".join(lines)
+
+
+def _cell(task: Mapping[str, Any], policy: str, metric: str) -> str:
+    value, interval = task[policy].get(metric), task["ci95"][policy].get(metric)
+    if value is None:
+        return ""
+    return f"{value:.1%} [{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]" if interval else f"{value:.3f}"
+
+
+def _gain(task: Mapping[str, Any], metric: str) -> str:
+    if metric not in task["gain"]:
+        return ""
+    scale, form = (100, "+.1f") if metric in task["ci95"]["base"] else (1, "+.3f")
+    value, (low, high) = task["gain"][metric]["value"], task["gain"][metric]["ci95"]
+    return f"{scale * value:{form}} [{scale * low:{form}}, {scale * high:{form}}]"
+
+
+def _method(config: Config) -> str:
+    return (
+        f"Base and trained answered the same problems, in up to {config.rollout.max_tokens} tokens. "
+        "Brackets hold 95% intervals, and gains in a rate are in points. Where lenient accuracy is listed, "
+        "it also counts right answers without tags: a gain that it does not share is one of format."
+    )
+
+
+def _escape(text: str) -> str:
+    """Names are the user's text, and must not become Markdown or HTML. An underscore in a word is safe."""
+    return re.sub(r"[\\`*\[\]<>|&#!~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

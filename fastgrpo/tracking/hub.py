@@ -1,0 +1,168 @@
+"""Pushes checkpoints and the finished run to the Hugging Face Hub. The client finds the token itself."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Thread
+from typing import Any
+
+from fastgrpo.config import Config
+from fastgrpo.config.tracking import HubConfig
+from fastgrpo.errors import RunError, UserError
+from fastgrpo.runs import RunFolder
+from fastgrpo.textfiles import write_text
+from fastgrpo.tracking.card import model_card
+
+log = logging.getLogger(__name__)
+
+# Files are named one by one, because a run folder may also hold a user's own.
+_MODEL_FILES = (
+    *("adapter_config.json", "adapter_model.safetensors"),
+    *("config.json", "generation_config.json", "model.safetensors"),
+    *("model-*-of-*.safetensors", "model.safetensors.index.json"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+)
+_RUN_FILES = ("README.md", "config.yaml", "metrics.jsonl", "validation.jsonl", "eval.json")
+_DATA_FILES = ("rollouts.jsonl", "report.html")
+
+
+def check(hub: HubConfig) -> None:
+    if not hub.repo:
+        if hub.checkpoints or hub.rollouts:
+            log.warning("Nothing is pushed to the Hub, because hub.repo is not set.")
+        return
+    from huggingface_hub import HfApi, errors, get_token, is_offline_mode
+
+    if is_offline_mode():
+        raise UserError("hub.repo: HF_HUB_OFFLINE forbids a push. Unset one of the two.")
+    if not get_token():
+        raise UserError("hub.repo needs a Hugging Face login: run `hf auth login`, or set HF_TOKEN.")
+    with _explaining_refusals(hub.repo):
+        account = HfApi().whoami(cache=True)
+        if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+            raise UserError("hub.repo: your token may only read. Log in with one that may write.")
+        name = hub.repo if "/" in hub.repo else f"{account['name']}/{hub.repo}"
+        try:
+            _check_privacy(hub, name)
+            HfApi().auth_check(name, write=True)
+        except errors.RepositoryNotFoundError:
+            pass  # it is created before the first step
+
+
+def _check_privacy(hub: HubConfig, name: str) -> None:
+    from huggingface_hub import HfApi
+
+    if hub.private and not HfApi().model_info(name, timeout=60).private:
+        raise UserError(
+            f"hub.repo: {name} is public. Set hub.private=false to push to it, or choose another."
+        )
+
+
+@contextmanager
+def _explaining_refusals(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        if getattr(getattr(error, "response", None), "status_code", None) in (400, 401, 403, 404):
+            raise UserError(
+                f"hub.repo: the Hub does not let this login write to {name} ({_reason(error)}). "
+                "Check the name, and run `hf auth login` with a token that may write."
+            ) from error
+        raise RunError(
+            f"Cannot reach {name} on the Hub ({_reason(error)}). Try again later, or set hub.repo=null."
+        ) from error
+
+
+class Repository:
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config = config
+        self._folder = folder
+        self._name = config.hub.repo or ""
+        self._upload: Thread | None = None
+
+    def create(self) -> None:
+        from huggingface_hub import HfApi
+
+        with _explaining_refusals(self._name):
+            self._name = (
+                HfApi().create_repo(self._name, private=self._config.hub.private, exist_ok=True).repo_id
+            )
+            _check_privacy(self._config.hub, self._name)
+
+    def push_checkpoint(self, checkpoint: Path) -> None:
+        """In the background. Training neither waits for it nor ends with it."""
+        if self._upload and self._upload.is_alive():
+            log.warning("%s is not pushed: the one before it is still on its way.", checkpoint.name)
+            return
+        # Links keep the files for the upload, should the checkpoint give way to a newer one meanwhile.
+        snapshot = self._folder.path / f".partial-push-{checkpoint.name}"
+        try:
+            shutil.rmtree(snapshot, ignore_errors=True)
+            for name in _matching(checkpoint, _MODEL_FILES):
+                _link(checkpoint / name, snapshot / name)
+        except OSError as error:
+            log.warning("Pushing %s failed, and the run goes on: %s", checkpoint.name, _reason(error))
+            shutil.rmtree(snapshot, ignore_errors=True)
+            return
+        self._upload = Thread(target=self._push_snapshot, args=(snapshot, checkpoint.name), daemon=True)
+        self._upload.start()
+
+    def push_run(self, steps: int, evaluation: Mapping[str, Any]) -> None:
+        hub, path = self._config.hub, self._folder.path
+        if self._upload:
+            self._upload.join()
+        try:
+            self.create()
+            write_text(path / "README.md", model_card(self._config, self._name, steps, evaluation))
+            files = _matching(path, _MODEL_FILES + _RUN_FILES + _DATA_FILES * hub.rollouts)
+            self._commit(path, files, "", f"Train on {self._config.task.title} for {steps} steps")
+        except Exception as error:
+            raise RunError(
+                f"The push to {self._name} failed: {_reason(error)}. The finished run is safe in {path}. "
+                "The same command again retries the push, and trains nothing."
+            ) from error
+        log.info("Pushed to %s on the Hub.", self._name)
+
+    def _push_snapshot(self, snapshot: Path, name: str) -> None:
+        try:
+            self._commit(snapshot, _matching(snapshot, _MODEL_FILES), f"checkpoints/{name}/", f"Add {name}")
+        except Exception as error:
+            log.warning("Pushing %s failed, and the run goes on: %s", name, _reason(error))
+        finally:
+            shutil.rmtree(snapshot, ignore_errors=True)
+
+    def _commit(self, folder: Path, files: Sequence[str], prefix: str, message: str) -> None:
+        from huggingface_hub import CommitOperationAdd, HfApi
+
+        additions = [CommitOperationAdd(prefix + name, folder / name) for name in files]
+        HfApi().create_commit(self._name, additions, commit_message=message)
+
+
+def _matching(folder: Path, patterns: Sequence[str]) -> list[str]:
+    return sorted(
+        file.relative_to(folder).as_posix() for pattern in patterns for file in folder.glob(pattern)
+    )
+
+
+def _link(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # not every file system has links
+        shutil.copyfile(source, target)
+
+
+def _reason(error: BaseException) -> str:
+    if isinstance(error, UserError | RunError) and error.__cause__:
+        error = error.__cause__
+    if (response := getattr(error, "response", None)) is not None:
+        detail = getattr(error, "server_message", None) or response.reason_phrase
+        return f"status {response.status_code}, {detail.rstrip('.')}"
+    return " ".join(str(error).split()).rstrip(".")[:300] or type(error).__name__

@@ -1,0 +1,202 @@
+"""Trackio, Weights & Biases and TensorBoard behind one small interface."""
+
+import io
+import json
+import logging
+import re
+import secrets
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from fastgrpo import hardware
+from fastgrpo.config import Config
+from fastgrpo.config.tracking import TrackerName, TrackingConfig
+from fastgrpo.errors import UserError
+from fastgrpo.textfiles import write_text
+from fastgrpo.tracking.alerts import Alert
+
+log = logging.getLogger(__name__)
+
+_LEVELS = {"info": "INFO", "warning": "WARN", "error": "ERROR"}
+
+
+def check(tracking: TrackingConfig) -> None:
+    if tracking.tool and not hardware.is_installed(tracking.tool):
+        raise UserError(
+            f"tracking.tool: {tracking.tool} is not installed. "
+            f"Install the extra, fastgrpo[{tracking.tool}], or set tracking.tool=null."
+        )
+    if tracking.tool == "trackio" and tracking.space:
+        from huggingface_hub import get_token
+
+        if not get_token():
+            raise UserError(
+                "tracking.space needs a Hugging Face login: run `hf auth login`, or set HF_TOKEN."
+            )
+
+
+@dataclass(frozen=True)
+class _Run:
+    config: Config
+    folder: Path
+    id: str
+    is_resumed: bool
+    step: int
+    """The last step that is done."""
+
+    @property
+    def name(self) -> str:
+        return self.config.tracking.run_name or f"{self.folder.name}-{self.id[:6]}"
+
+
+class _Client(Protocol):
+    def log(self, step: int, metrics: Mapping[str, float]) -> None: ...
+    def alert(self, alert: Alert) -> None: ...
+    def close(self, failed: bool) -> None: ...
+
+
+class _Trackio:
+    def __init__(self, run: _Run) -> None:
+        import trackio
+
+        self._levels = trackio.AlertLevel
+        with redirect_stdout(sys.stderr):
+            self._run = trackio.init(
+                project=run.config.tracking.project,
+                name=run.name,
+                space_id=run.config.tracking.space,
+                private=True,
+                config=run.config.resolved(),
+                resume="allow" if run.is_resumed else "never",
+                embed=False,
+            )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log(dict(metrics), step=step)
+
+    def alert(self, alert: Alert) -> None:
+        with redirect_stdout(io.StringIO()):  # it would print the alert a second time
+            self._run.alert(alert.title, alert.text, self._levels[_LEVELS[alert.level]], step=alert.step)
+
+    def close(self, failed: bool) -> None:
+        with redirect_stdout(sys.stderr):
+            self._run.finish()
+
+
+class _Wandb:
+    def __init__(self, run: _Run) -> None:
+        import wandb
+
+        def start(mode: Literal["offline"] | None) -> wandb.Run:
+            return wandb.init(
+                project=run.config.tracking.project,
+                name=run.name,
+                id=run.id,
+                resume="allow" if run.is_resumed else None,
+                dir=run.folder,
+                config=run.config.resolved(),
+                mode=mode,
+                reinit="create_new",
+                # Without these limits, a login prompt or a lost connection would hold up the run for good.
+                settings=wandb.Settings(console="off", login_timeout=60, finish_timeout=120),
+            )
+
+        try:
+            self._run = start(None)
+        except wandb.Error as error:
+            log.warning("W&B logs offline, for a later `wandb sync %s/wandb`: %s", run.folder, error)
+            self._run = start("offline")
+        # W&B drops a step that it has passed, as after a resume, so ours is a metric of its own.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._run.log({**metrics, "step": step})
+
+    def alert(self, alert: Alert) -> None:
+        self._run.alert(alert.title, f"Step {alert.step}: {alert.text}", _LEVELS[alert.level])
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+class _TensorBoard:
+    def __init__(self, run: _Run) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        names = (re.sub(r"^\.|[^\w.-]", "_", name) for name in (run.config.tracking.project, run.name))
+        self._writer = SummaryWriter(
+            run.folder.joinpath("tensorboard", *names), purge_step=run.step + 1 if run.is_resumed else None
+        )
+        self._writer.add_text("config", f"```\n{json.dumps(run.config.resolved(), indent=2)}\n```", run.step)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        for name, value in metrics.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def alert(self, alert: Alert) -> None:
+        self._writer.add_text(f"alerts/{alert.kind}", f"{alert.title}. {alert.text}", alert.step)
+        self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+_CLIENTS: dict[TrackerName, Callable[[_Run], _Client]] = {
+    "trackio": _Trackio,
+    "wandb": _Wandb,
+    "tensorboard": _TensorBoard,
+}
+
+
+class Tracker:
+    """The configured tracker, if any. Its failures cost one warning, never the run."""
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        self._config = config
+        self._folder = folder.resolve()
+        self._tool = config.tracking.tool
+        self._client: _Client | None = None
+        self._has_warned = False
+
+    def open(self, step: int) -> None:
+        """Start the tracker's run, or go on with the one that this folder began."""
+        if not self._tool:
+            return
+        with self._forgiving():
+            id_file = self._folder / "tracker_id"
+            if not (is_resumed := id_file.is_file()):
+                write_text(id_file, secrets.token_hex(8) + "\n")
+            run = _Run(self._config, self._folder, id_file.read_text("utf-8").strip(), is_resumed, step)
+            self._client = _CLIENTS[self._tool](run)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._client and metrics:
+            with self._forgiving():
+                self._client.log(step, metrics)
+
+    def alert(self, alert: Alert) -> None:
+        if self._client:
+            with self._forgiving():
+                self._client.alert(alert)
+
+    def close(self, *, failed: bool) -> None:
+        client, self._client = self._client, None
+        if client:
+            with self._forgiving():
+                client.close(failed)
+
+    @contextmanager
+    def _forgiving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._has_warned:
+                log.warning(
+                    "%s failed, and the run goes on; its folder has every figure: %s", self._tool, error
+                )
+            self._has_warned = True

@@ -1,0 +1,134 @@
+"""Follows one run from its first step to its push, and sends what it sees to the right places."""
+
+import json
+import logging
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, Self
+
+from fastgrpo.config import Config
+from fastgrpo.runs import RunFolder
+from fastgrpo.textfiles import append_records, read_records
+from fastgrpo.tracking.alerts import Alert, Monitor
+from fastgrpo.tracking.hub import Repository
+from fastgrpo.tracking.trackers import Tracker
+
+log = logging.getLogger(__name__)
+
+
+class Watch:
+    """As a context manager, it also reports the error that ends a run, and closes the tracker."""
+
+    def __init__(self, config: Config, folder: RunFolder) -> None:
+        self._config = config
+        self._folder = folder
+        self._monitor = Monitor(config)
+        self._repository = Repository(config, folder) if config.hub.repo else None
+        self._step = 0
+        self._tracker = Tracker(config, folder.path)
+        self._has_begun = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not self._has_begun:
+            return
+        if error:
+            text = str(error).strip().partition("\n")[0][:500] or type(error).__name__
+            with suppress(OSError):  # a full disk must not hide the error itself
+                self._record(Alert(self._step, "stopped", "error", "Run stopped", text))
+        self._tracker.close(failed=error is not None)
+
+    def callbacks(self) -> list[Any]:
+        """They read what the other callbacks wrote, so they come last."""
+        from fastgrpo.tracking.callback import WatchCallback
+
+        return [WatchCallback(self)]
+
+    def begin(self, step: int) -> None:
+        """Training starts, or goes on after `step`."""
+        if self._repository:
+            self._repository.create()
+        self._open(step)
+        for metrics in read_records(self._folder.metrics):
+            if metrics["step"] <= step:
+                self._monitor.observe(metrics["step"], metrics)
+        if not any(alert["kind"] == "start" for alert in read_records(self._folder.alerts)):
+            config = self._config
+            text = f"{config.model.name} on {config.task.title}, for {config.train.steps} steps."
+            self._announce(Alert(0, "start", "info", "Training started", text))
+
+    def observe(self, step: int, logs: Mapping[str, float]) -> None:
+        self._step = step
+        metrics = {key: value for key, value in logs.items() if key not in ("step", "epoch")}
+        self._tracker.log(step, _finite(metrics | self._validation()))
+        for alert in self._monitor.observe(step, metrics):
+            self._announce(alert)
+
+    def saved(self, step: int) -> None:
+        if self._repository and self._config.hub.checkpoints:
+            self._repository.push_checkpoint(self._folder.checkpoints / f"checkpoint-{step}")
+
+    def publish(self) -> None:
+        """The run folder is complete: report the evaluation, unless that was done before, and push."""
+        steps = max((metrics["step"] for metrics in read_records(self._folder.metrics)), default=0)
+        file = self._folder.evaluation
+        tasks = json.loads(file.read_text("utf-8"))["tasks"] if file.is_file() else {}
+        text = " ".join([f"{steps} steps.", *(_outcome(name, task) for name, task in tasks.items())])
+        end = Alert(steps, "end", "info", "Training finished", text)
+        if asdict(end) not in read_records(self._folder.alerts):
+            self._open(steps)
+            self._tracker.log(steps, _finite(_evaluation_metrics(tasks)))
+            self._announce(end)
+        if self._repository:
+            self._repository.push_run(steps, tasks)
+
+    def _open(self, step: int) -> None:
+        if not self._has_begun:
+            self._tracker.open(step)
+        self._step, self._has_begun = step, True
+
+    def _validation(self) -> dict[str, float]:
+        every = self._config.eval.every
+        if not every or self._step % every:
+            return {}
+        return {
+            f"validation/{name}/{key}": value
+            for record in read_records(self._folder.validation)
+            if record["step"] == self._step
+            for name, metrics in record["tasks"].items()
+            for key, value in metrics.items()
+        }
+
+    def _announce(self, alert: Alert) -> None:
+        if alert.level == "info":
+            log.info("%s: %s", alert.title, alert.text)
+        else:
+            log.warning("Alert at step %d. %s: %s", alert.step, alert.title, alert.text)
+        self._record(alert)
+
+    def _record(self, alert: Alert) -> None:
+        self._tracker.alert(alert)
+        append_records(self._folder.alerts, [asdict(alert)])
+
+
+def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
+def _evaluation_metrics(tasks: Mapping[str, Any]) -> dict[str, float]:
+    metrics = {}
+    for name, task in tasks.items():
+        gains = {key: gain["value"] for key, gain in task["gain"].items()}
+        for column, values in {"base": task["base"], "trained": task["trained"], "gain": gains}.items():
+            metrics |= {f"eval/{name}/{column}/{key}": value for key, value in values.items()}
+    return metrics
+
+
+def _outcome(name: str, task: Mapping[str, Any]) -> str:
+    key, form = ("accuracy", ".1%") if "accuracy" in task["base"] else ("reward", ".3f")
+    base, trained = (task[policy].get(key, math.nan) for policy in ("base", "trained"))
+    return f"Held-out {key} on {name} went from {base:{form}} to {trained:{form}}."
