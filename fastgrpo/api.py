@@ -27,6 +27,9 @@ def train(
 ) -> TrainResult:
     """Train, save, and evaluate on held-out problems.
 
+    The same call resumes an unfinished run in `output`, and returns a finished one as it is.
+    An interrupt saves the step in progress before it raises `KeyboardInterrupt`.
+
     `config` and `task` are a preset's name, a YAML file or a dict. `settings` maps dotted keys, such as
     "train.learning_rate", to values. `callbacks` are transformers' `TrainerCallback`s.
     Raises `UserError` for a mistake in the input, and `RunError` for a run that failed.

@@ -7,9 +7,11 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from fastgrpo.runs import RunFolder, flush_to_disk, replacing_folder
 
+PLACE = "place.json"
 _CHECKSUMS = "checksums.json"
 _BEST_STEP = "step.txt"
 
@@ -21,17 +23,22 @@ class Checkpoint:
     step: int
     path: Path
 
+    def mix_state(self) -> dict[str, Any]:
+        return json.loads((self.path / PLACE).read_bytes())["mix"]
+
     def damage(self) -> str | None:
         """What is wrong with it, if anything."""
-        name = _CHECKSUMS
         try:
-            for name, checksum in json.loads((self.path / _CHECKSUMS).read_bytes()).items():
-                if _checksum(self.path / name) != checksum:
-                    return f"{name} is not as it was written"
-        except FileNotFoundError:
-            return f"{name} is missing"
-        except (ValueError, AttributeError):
-            return f"{_CHECKSUMS} cannot be read"
+            checksums = json.loads((self.path / _CHECKSUMS).read_bytes())
+        except (FileNotFoundError, ValueError):
+            checksums = None
+        if not (checksums and isinstance(checksums, dict)):
+            return f"{_CHECKSUMS} is missing or cannot be read"
+        for name, checksum in checksums.items():
+            if not (self.path / name).is_file():
+                return f"{name} is missing"
+            if _checksum(self.path / name) != checksum:
+                return f"{name} is not as it was written"
         return None
 
 

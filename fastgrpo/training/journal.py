@@ -55,4 +55,5 @@ def _group_records(step: int, number: int, group: Group, advantages: list[float]
             "rewards": dict(attempt.score.parts),
             "reward": attempt.score.reward,
             "advantage": advantage,
+            **({"extra": dict(attempt.score.extra)} if attempt.score.extra else {}),
         }

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from fastgrpo import tracking
 from fastgrpo.evaluation.harness import Examiner
 from fastgrpo.records import Prompt
 from fastgrpo.runs import RunFolder
+from fastgrpo.tracking import Watch
 from fastgrpo.training import ranks
 from fastgrpo.training.checkpoints import Checkpoint, Checkpoints
 from fastgrpo.training.journal import Journal
@@ -27,16 +27,17 @@ def run_loop(
     folder: RunFolder,
     checkpoint: Checkpoint | None,
     stop: StopRequest,
+    watch: Watch,
     callbacks: Sequence[Any],
 ) -> None:
     with closing(Progress()) as progress:
-        first = [Restore(checkpoint, collector.mix)] if checkpoint else []
+        first = [Restore(checkpoint)] if checkpoint else []
         trainer = GRPOTrainer(collector, folder.checkpoints, [*first, progress, *callbacks])
         saver = Saver(trainer, Checkpoints(folder), stop)
         for callback in [
             *([Journal(trainer, folder)] if ranks.is_writer() else []),
             *([Validation(examiner, validation, folder)] if validation else []),
-            *(tracking.callbacks(trainer, folder) if ranks.is_writer() else []),
+            *(watch.callbacks() if ranks.is_writer() else []),
             saver,
         ]:
             trainer.add_callback(callback)

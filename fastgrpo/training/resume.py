@@ -102,8 +102,12 @@ def _rewind(folder: RunFolder, step: int) -> None:
     folder.withdraw_result()
     for leftover in [*folder.path.glob(".partial-*"), *folder.checkpoints.glob(".partial-*")]:
         shutil.rmtree(leftover, ignore_errors=True)
+    for path in (folder.config, folder.evaluation, folder.eval_problems, folder.report):
+        for leftover in folder.path.glob(f".{path.name}.*.partial"):
+            leftover.unlink()
     Checkpoints(folder).rewind(step)
-    last_steps = {path: _cut(path, step) for path in folder.logs if path.exists()}
+    last = step or -1  # a new start does not keep the lines of step 0 either
+    last_steps = {path: _cut(path, last) for path in folder.logs if path.exists()}
     if (logged := last_steps.get(folder.metrics, 0)) < step:
         log.warning("The logs of steps %d to %d did not reach the disk; the weights did.", logged + 1, step)
 

@@ -52,12 +52,13 @@ def run_training(config: Config, output: Path, callbacks: Sequence[Any] = ()) ->
         with open_mix(config) as mix:
             config = with_epochs_as_steps(config, mix)
             start = ranks.from_writer(lambda: resume.find_start(folder, config))
-            if not start.is_finished:
-                with releasing_memory():
-                    _train_and_evaluate(config, mix, folder, start, stop, callbacks)
-            elif ranks.is_writer():
-                log.info("The run in %s is already finished. More --steps would extend it.", output)
-        return ranks.from_writer(lambda: _conclude(config, folder))
+            with tracking.Watch(config, folder) as watch:
+                if not start.is_finished:
+                    with releasing_memory():
+                        _train_and_evaluate(config, mix, folder, start, stop, watch, callbacks)
+                elif ranks.is_writer():
+                    log.info("The run in %s is already finished. More --steps would extend it.", output)
+                return ranks.from_writer(lambda: _conclude(folder, watch))
 
 
 def _check(config: Config, folder: RunFolder) -> None:
@@ -70,8 +71,16 @@ def _check(config: Config, folder: RunFolder) -> None:
 
 
 def _train_and_evaluate(
-    config: Config, mix: Mix, folder: RunFolder, start: Start, stop: StopRequest, callbacks: Sequence[Any]
+    config: Config,
+    mix: Mix,
+    folder: RunFolder,
+    start: Start,
+    stop: StopRequest,
+    watch: tracking.Watch,
+    callbacks: Sequence[Any],
 ) -> None:
+    if start.checkpoint:
+        mix.restore(start.checkpoint.mix_state())
     revision = locate_model(config.model.name)
     exams, held_out = _held_out(config, mix)
     tokenizer = backends.load_tokenizer(config.model)
@@ -97,7 +106,7 @@ def _train_and_evaluate(
             ranks.from_writer(lambda: resume.begin(folder, config, revision, start.step))
             if start.step < config.train.steps:
                 collector = Collector(config, mix, renderer, backend, scorer)
-                run_loop(collector, examiner, validation, folder, start.checkpoint, stop, callbacks)
+                run_loop(collector, examiner, validation, folder, start.checkpoint, stop, watch, callbacks)
             ranks.from_writer(lambda: folder.save_weights(backend.save))
         if exams and ranks.is_writer():
             _evaluate(examiner, exams, folder)
@@ -134,9 +143,9 @@ def _evaluate(examiner: Examiner, exams: list[Exam], folder: RunFolder) -> None:
     )
 
 
-def _conclude(config: Config, folder: RunFolder) -> TrainResult:
+def _conclude(folder: RunFolder, watch: tracking.Watch) -> TrainResult:
     if not folder.report.exists():
         write_report([folder], folder.report)
-    tracking.publish(config, folder)
+    watch.publish()
     evaluation = EvalResult.load(folder.evaluation) if folder.evaluation.exists() else None
     return TrainResult(folder.path, read_records(folder.metrics), evaluation)

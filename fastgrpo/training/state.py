@@ -15,11 +15,9 @@ from transformers import AutoModelForCausalLM, TrainerCallback
 
 from fastgrpo.backends import adapters
 from fastgrpo.backends.base import Backend
-from fastgrpo.problems.mix import Mix
 from fastgrpo.training import ranks
-from fastgrpo.training.checkpoints import Checkpoint
+from fastgrpo.training.checkpoints import PLACE, Checkpoint
 
-_PLACE = "place.json"
 _TENSORS = "training_state.pt"
 
 
@@ -34,7 +32,7 @@ class Place:
 
 
 def save_state(folder: Path, place: Place, optimizer: Any, scheduler: Any) -> None:
-    (folder / _PLACE).write_text(json.dumps({"step": place.step, "mix": place.mix}) + "\n")
+    (folder / PLACE).write_text(json.dumps({"step": place.step, "mix": place.mix}) + "\n")
     tensors = {
         "optimizer": optimizer.state_dict(),
         "scheduler": scheduler.state_dict(),
@@ -58,9 +56,8 @@ def load_weights(backend: Backend, folder: Path) -> None:
 class Restore(TrainerCallback):
     """Goes first among the callbacks, so that the others begin at the checkpoint's step."""
 
-    def __init__(self, checkpoint: Checkpoint, mix: Mix) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._mix = mix
         self._generators: list[dict[str, Any]] = []
 
     def on_train_begin(
@@ -68,7 +65,6 @@ class Restore(TrainerCallback):
     ) -> None:
         state.global_step = self._checkpoint.step
         state.epoch = state.global_step / state.max_steps
-        self._mix.restore(json.loads((self._checkpoint.path / _PLACE).read_text())["mix"])
         saved = torch.load(self._checkpoint.path / _TENSORS, map_location="cpu", weights_only=True)
         optimizer.load_state_dict(saved["optimizer"])
         if optimizer.scaler and saved["scaler"]:

@@ -147,7 +147,9 @@ class GRPOTrainer(trl.GRPOTrainer):
             )
             logs |= metrics
         super().log(logs, start_time)
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW + _SCALER_HALVINGS * self.args.fp16:
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW + (
+            _SCALER_HALVINGS if self.accelerator.scaler else 0
+        ):
             raise RunError(
                 f"The gradient was NaN or infinite {self._skips_in_a_row} times in a row; none was applied. "
                 "Start a new run with model.dtype=bfloat16 or float32, or with a lower train.learning_rate."
