@@ -1,0 +1,85 @@
+"""Measures whether a reloaded export still acts like the trained model."""
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgrpo.errors import RunError
+
+log = logging.getLogger(__name__)
+
+PROBE = "What's 1207 + 35 - 8?\n\nFirst add, then subtract: it's 1234.\n<answer>1234</answer>"
+
+# Several times what rounding costs; a tensor in the wrong place costs far more. Quantising has no bound.
+_TOLERANCE = {"f32": 0.001, "f16": 0.02, "bf16": 0.1}
+
+
+@dataclass(frozen=True)
+class Reference:
+    ids: Sequence[int]
+    trained: Tensor
+    base: Tensor | None
+
+    @property
+    def effect(self) -> float | None:
+        return None if self.base is None else self.distance(self.base)
+
+    def distance(self, logits: Tensor) -> float:
+        return float((logits - self.trained).norm() / self.trained.norm())
+
+    def check(self, reloaded: Any, precision: str) -> float:
+        """The reloaded model's distance from the trained one, unless it is more than `precision` explains."""
+        logits = probe_logits(reloaded, self.ids)
+        error, effect = self.distance(logits), self.effect
+        if not math.isfinite(error):
+            raise RunError(
+                "The export gives logits that are not numbers, so it was not kept. "
+                "Either the weights are broken, or they need the range of --precision bf16."
+            )
+        if error > _TOLERANCE.get(precision, math.inf):
+            raise RunError(
+                f"The export's logits are {error:.1%} off the trained model's, so it was not kept."
+            )
+        if not effect or error < effect / 2:
+            return error
+        remedy = "Take a finer --precision, or --format gguf-lora, which rounds nothing."
+        if precision in _TOLERANCE and self._share_kept(logits) < 0.5:
+            raise RunError(f"Rounding to {precision} erases the training, so nothing was kept. {remedy}")
+        log.warning(
+            "Rounding to %s moves the logits by %.2f%%, and training by %.2f%%. %s",
+            *(precision, 100 * error, 100 * effect, remedy),
+        )
+        return error
+
+    def _share_kept(self, logits: Tensor) -> float:
+        """How far the logits have come along the way from base to trained."""
+        assert self.base is not None
+        way = self.trained - self.base
+        return float(((logits - self.base) * way).sum() / way.square().sum())
+
+
+def probe_logits(model: Any, ids: Sequence[int]) -> Tensor:
+    """Centred logits on [tokens, vocabulary], computed in float32 with one layer widened at a time."""
+    stored: dict[torch.nn.Module, list[tuple[torch.nn.Parameter, Tensor]]] = {}
+
+    def widen(module: torch.nn.Module, _: Any) -> None:
+        stored[module] = [(parameter, parameter.data) for parameter in module.parameters(recurse=False)]
+        for parameter, data in stored[module]:
+            parameter.data = data.float()
+
+    def restore(module: torch.nn.Module, *_: Any) -> None:
+        for parameter, data in stored.pop(module):
+            parameter.data = data
+
+    with ExitStack() as hooks, torch.no_grad():
+        for module in model.eval().modules():
+            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_hook(restore))
+        logits = model(input_ids=torch.tensor([ids]), use_cache=False).logits[0, -len(ids) :]
+    return logits - logits.mean(-1, keepdim=True)

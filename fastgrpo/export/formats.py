@@ -1,0 +1,81 @@
+"""Each format's writer: it writes to a scratch path, reloads the result and returns its error."""
+
+import logging
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from safetensors import SafetensorError
+from transformers import AutoTokenizer
+
+from fastgrpo.backends.portable.loading import add_saved_adapter
+from fastgrpo.errors import RunError
+from fastgrpo.export import lora
+from fastgrpo.export.fidelity import PROBE
+from fastgrpo.export.pack import pack
+from fastgrpo.export.plan import K_QUANTS
+from fastgrpo.export.trained import Trained, load_weights
+from fastgrpo.export.unpack import unpack
+
+log = logging.getLogger(__name__)
+
+
+def write_merged(trained: Trained, path: Path) -> float:
+    model = trained.take_merged()
+    try:
+        model.save_pretrained(path)
+    except SafetensorError as error:  # a full disk
+        raise OSError(str(error)) from error
+    trained.tokenizer.pretrained.save_pretrained(path)
+    del model
+    return _check_folder(trained, path, trained.precision)
+
+
+def write_gguf_lora(trained: Trained, path: Path) -> float:
+    model, precision = trained.take(), trained.plan.precision or "f32"
+    lora.write_adapter(model, path, precision)
+    if trained.plan.in_4bit:
+        log.warning(
+            "This adapter was trained on bitsandbytes' 4-bit weights, and a GGUF base is rounded otherwise. "
+            "--format gguf keeps the very weights that it was trained on."
+        )
+    base = model.unload()
+    vars(base).pop("peft_config", None)
+    with TemporaryDirectory(dir=path.parent) as folder:
+        lora.unpack_adapter(path, base.config, Path(folder))
+        return trained.reference.check(add_saved_adapter(base, Path(folder), trainable=False), precision)
+
+
+def write_gguf(trained: Trained, path: Path) -> float:
+    precision = "f16" if trained.precision in K_QUANTS else trained.precision
+    pack(trained.take_merged(), trained.tokenizer, path, precision, trained.plan.output.stem)
+    error = _check_gguf(trained, path, precision)
+    if precision == trained.precision:
+        return error
+    log.info("Quantising to %s.", trained.precision)
+    _quantise(path, trained.precision)
+    return _check_gguf(trained, path, trained.precision)
+
+
+WRITERS = {"merged": write_merged, "gguf-lora": write_gguf_lora, "gguf": write_gguf}
+
+
+def _quantise(path: Path, precision: str) -> None:
+    original = path.rename(path.with_suffix(".f16"))
+    command = ["llama-quantize", str(original), str(path), precision.upper()]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        raise RunError(f"llama-quantize failed with status {done.returncode}:\n{done.stderr[-800:].strip()}")
+    original.unlink()
+
+
+def _check_gguf(trained: Trained, path: Path, precision: str) -> float:
+    with TemporaryDirectory(dir=path.parent) as folder:
+        unpack(path, Path(folder))
+        return _check_folder(trained, Path(folder), precision)
+
+
+def _check_folder(trained: Trained, folder: Path, precision: str) -> float:
+    if AutoTokenizer.from_pretrained(folder)(PROBE)["input_ids"] != trained.reference.ids:
+        log.warning("The exported tokenizer splits some text differently from the one that was trained with.")
+    return trained.reference.check(load_weights(folder), precision)

@@ -1,0 +1,116 @@
+"""A PEFT adapter, to GGUF and back."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+from peft import LoraConfig
+from peft.tuners.lora import LoraLayer
+from safetensors.torch import save_file
+from torch import Tensor
+
+from fastgrpo.errors import RunError, UserError
+from fastgrpo.export import layout
+from fastgrpo.export.files import GgufFile, add_tensor, writing
+
+_ADAPTER = "default"
+_PREFIX = "base_model.model."
+
+
+def write_adapter(model: Any, path: Path, precision: str = "f32") -> None:
+    shape, layers = model.config, _lora_layers(model)
+    # llama.cpp scales by alpha / rank with one alpha for all, so rsLoRA and mixed alphas need converting.
+    alphas = {name: layer.scaling[_ADAPTER] * layer.r[_ADAPTER] for name, layer in layers.items()}
+    alpha = max(alphas.values()) or 1.0
+    with writing(path, shape.model_type) as writer:
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+        for name, layer in layers.items():
+            down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight * (alphas[name] / alpha)
+            if not (down.isfinite().all() and up.isfinite().all()):
+                raise RunError(
+                    f"The adapter for {name} holds values that are not numbers, so it was not saved."
+                )
+            add_tensor(writer, f"{name}.lora_a", down, precision)
+            add_tensor(writer, f"{name}.lora_b", layout.to_gguf_rows(name, up, shape), precision)
+
+
+def unpack_adapter(path: Path, shape: Any, folder: Path) -> None:
+    """Write the GGUF adapter in `path` as a PEFT adapter for a model of this shape."""
+    file = GgufFile(path)
+    if file.get("general.type") != "adapter" or file.get("adapter.type") != "lora" or not file.tensors:
+        raise UserError(f"{path} is not a LoRA adapter.")
+    if file.architecture != shape.model_type:
+        raise UserError(f"{path} is an adapter for {file.architecture}, and the model is {shape.model_type}.")
+    pairs = _read_pairs(file, shape)
+    ranks = {module: len(down) for module, (down, _) in pairs.items()}
+    rank, alpha = max(ranks.values()), file.get(gguf.Keys.Adapter.LORA_ALPHA, 0)
+    others = {module: own for module, own in ranks.items() if own != rank}
+    LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        rank_pattern=others,
+        lora_alpha=alpha or rank,  # without an alpha, llama.cpp scales by 1
+        alpha_pattern={} if alpha else others,
+        **_targets(list(pairs), shape.num_hidden_layers),
+    ).save_pretrained(str(folder))
+    tensors = {
+        f"{_PREFIX}{module}.lora_{side}.weight": weights.contiguous()
+        for module, pair in pairs.items()
+        for side, weights in zip("AB", pair, strict=True)
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+
+
+def _lora_layers(model: Any) -> dict[str, Any]:
+    """By the name of the GGUF tensor that each adapts."""
+    settings, names = model.active_peft_config, layout.projection_names(model.config.num_hidden_layers)
+    layers = {
+        name.removeprefix(_PREFIX): module
+        for name, module in model.named_modules()
+        if isinstance(module, LoraLayer)
+    }
+    extras = (
+        "use_dora",
+        "lora_bias",
+        "modules_to_save",
+        "trainable_token_indices",
+        "alora_invocation_tokens",
+    )
+    beyond = [key for key in extras if getattr(settings, key, None)] + sorted(layers.keys() - names.keys())
+    if getattr(settings, "bias", "none") != "none":
+        beyond.append("bias")
+    if beyond or not layers:
+        raise UserError(
+            "A GGUF adapter holds plain LoRA on the layers' projections, and this one "
+            f"{f'has {beyond[0]}' if beyond else 'is not LoRA'}. Use --format gguf."
+        )
+    return {f"{names[name]}.weight": layer for name, layer in layers.items()}
+
+
+def _read_pairs(file: GgufFile, shape: Any) -> dict[str, tuple[Tensor, Tensor]]:
+    pairs, unread = {}, set(file.tensors)
+    for module, name in layout.projection_names(shape.num_hidden_layers).items():
+        sides = [f"{name}.weight.lora_{side}" for side in "ab"]
+        if unread.issuperset(sides):
+            unread.difference_update(sides)
+            down, up = map(file.weights, sides)
+            try:
+                pairs[module] = down, layout.from_gguf_rows(sides[1], up, shape)
+            except RuntimeError as error:
+                raise UserError(
+                    f"{file.path} does not fit this model: {sides[1]} has another size."
+                ) from error
+    if unread:
+        raise UserError(f"{file.path} does not fit this model, which has no place for {min(unread)}.")
+    return pairs
+
+
+def _targets(modules: list[str], layer_count: int) -> dict[str, Any]:
+    """Short names where they say the same, since Unsloth takes no others."""
+    layers = sorted({int(module.split(".")[2]) for module in modules})
+    names = sorted({module.rpartition(".")[2] for module in modules})
+    if len(layers) * len(names) != len(modules):
+        return {"target_modules": modules}
+    return {"target_modules": names, "layers_to_transform": layers if len(layers) < layer_count else None}

@@ -1,0 +1,70 @@
+"""The Modelfile with which Ollama prompts a model as training did."""
+
+import json
+import logging
+import re
+from typing import Any
+
+from jinja2 import TemplateError
+
+from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.config import Config
+from fastgrpo.export.vocabulary import adds_bos
+from fastgrpo.problems.prompts import Renderer
+from fastgrpo.records import Problem
+
+log = logging.getLogger(__name__)
+
+_SLOT = "SLOT7f3a"  # stands for a message, to find what the chat template writes around it
+
+
+def modelfile(file_name: str, tokenizer: Tokenizer, config: Config | None) -> str:
+    lines = [f"FROM ./{file_name}"]
+    try:
+        lines.append(f'TEMPLATE """{_template(tokenizer, config)}"""')
+    except (TemplateError, ValueError) as error:
+        log.warning("The Modelfile has no TEMPLATE, so Ollama will choose one: %s", error)
+    stops = tokenizer.pretrained.convert_ids_to_tokens(sorted(tokenizer.stop_ids))
+    if config and config.prompt.style == "answer":
+        stops.append("</answer>")  # the prompt opens the tag, and training never saw beyond its end
+    lines += [f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops if stop]
+    # Ollama's default penalty works against sums and code, which must repeat themselves.
+    lines.append("PARAMETER repeat_penalty 1")
+    return "\n".join(lines) + "\n"
+
+
+def _template(tokenizer: Tokenizer, config: Config | None) -> str:
+    """Ollama's templates are Go's, so the Jinja one is run and its output taken apart."""
+    pretrained = tokenizer.pretrained
+    is_chat = pretrained.chat_template and (config is None or config.prompt.chat_template)
+    if config:
+        question = Renderer(config, tokenizer).text(Problem("", _SLOT, None))
+    else:
+        question = _chat(pretrained, "user") if is_chat else _SLOT
+    opening, reply = _pieces(pretrained, question)
+    if not is_chat:
+        return opening + "{{ .Prompt }}" + reply
+    _, after_user, after_assistant, _ = _pieces(pretrained, _chat(pretrained, "user", "assistant", "user"))
+    try:
+        before_system, after_system, _ = _pieces(pretrained, _chat(pretrained, "system", "user"))
+    except (TemplateError, ValueError):  # this model takes no system message
+        before_system, after_system = opening, "\n\n"
+    return "".join([
+        "{{ if .System }}", before_system, "{{ .System }}", after_system, "{{ else }}", opening, "{{ end }}",
+        "{{ range $i, $_ := .Messages }}{{ $last := eq (len (slice $.Messages $i)) 1 }}",
+        '{{ if eq .Role "user" }}{{ .Content }}{{ if $last }}', reply, "{{ else }}", after_user, "{{ end }}",
+        '{{ else if eq .Role "assistant" }}{{ .Content }}{{ if not $last }}', after_assistant, "{{ end }}",
+        "{{ end }}{{ end }}",
+    ])  # fmt: skip
+
+
+def _chat(pretrained: Any, *roles: str) -> str:
+    messages = [{"role": role, "content": _SLOT} for role in roles]
+    return pretrained.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+
+
+def _pieces(pretrained: Any, text: str) -> list[str]:
+    """The text around the slots, with whatever Go or a Modelfile would act on written as a Go string."""
+    if adds_bos(pretrained):  # Ollama adds it too
+        text = text.removeprefix(pretrained.bos_token)
+    return re.sub(r'["{]', lambda found: f'{{{{ "\\x{ord(found[0]):x}" }}}}', text).split(_SLOT)

@@ -1,0 +1,87 @@
+"""An export from start to end: check, write aside, reload and compare, then move into place."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fastgrpo import console, runs
+from fastgrpo.backends.hub import locate_model
+from fastgrpo.errors import RunError
+from fastgrpo.export.plan import Plan, plan_export
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    output: Path
+    modelfile: Path | None
+    """For Ollama, beside a GGUF model."""
+    error: float
+    """How far the reloaded export's logits are from the trained model's, relative to their spread."""
+    effect: float | None
+    """How far training moved the logits, on the same scale. None without an adapter."""
+
+    def __str__(self) -> str:
+        written = " and ".join(str(path) for path in (self.output, self.modelfile) if path)
+        effect = "" if self.effect is None else f"; training moved them by {self.effect:.2%}"
+        return f"Wrote {written}\nReloaded, its logits are off by {self.error:.2%}{effect}."
+
+
+def export_model(
+    source: str | Path | None = None,
+    *,
+    format: str,
+    output: str | Path,
+    model: str | Path | None = None,
+    precision: str | None = None,
+    original_base: bool = False,
+    overwrite: bool = False,
+) -> ExportResult:
+    """Export the run, checkpoint or adapter in `source` as "merged", "gguf-lora" or "gguf".
+
+    The arguments are those of `fastgrpo export`. Raises `UserError` for a mistake in the input, and
+    `RunError` when the export would not act like the trained model; nothing is written in either case.
+    """
+    with console.logs_on_stderr():
+        plan = plan_export(
+            None if source is None else Path(source).expanduser(),
+            None if model is None else str(Path(model).expanduser()),
+            format,
+            Path(output).expanduser(),
+            precision,
+            original_base,
+            overwrite,
+        )
+        locate_model(plan.model)
+        try:
+            return _export(plan)
+        except OSError as error:
+            raise RunError(f"Could not write {plan.output}: {error}") from error
+
+
+def _export(plan: Plan) -> ExportResult:
+    from fastgrpo.export.formats import WRITERS
+    from fastgrpo.export.modelfile import modelfile
+    from fastgrpo.export.trained import Trained
+
+    trained = Trained(plan)
+    # Through a link, to the folder or file that the user means.
+    target = plan.output.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=target.parent, prefix=".partial-") as folder:
+        staged, recipe = Path(folder, "export"), None
+        error = WRITERS[plan.format](trained, staged)
+        if plan.format == "gguf":
+            recipe = Path(folder, "Modelfile")
+            recipe.write_text(modelfile(plan.output.name, trained.tokenizer, plan.config), encoding="utf-8")
+        if staged.is_dir():
+            with runs.replacing_folder(target) as new:
+                for file in list(staged.iterdir()):
+                    file.rename(new / file.name)
+        else:
+            staged.replace(target)
+        if recipe:
+            recipe.replace(plan.modelfile)
+    return ExportResult(plan.output, plan.modelfile if recipe else None, error, trained.reference.effect)

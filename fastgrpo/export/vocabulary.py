@@ -1,0 +1,131 @@
+"""A tokenizer, to GGUF and back: byte-level BPE, or the SentencePiece kind that Llama 2 has."""
+
+import json
+import re
+from typing import Any
+
+import gguf
+import tokenizers
+from gguf import TokenType
+from tokenizers import AddedToken, decoders, models, normalizers, processors
+from transformers import PreTrainedTokenizerFast
+from transformers.tokenization_utils_base import generate_merges
+
+from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.errors import UserError
+from fastgrpo.export import splitting
+from fastgrpo.export.files import GgufFile
+
+_KEY = "tokenizer.ggml"
+_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+# llama.cpp ends a text at these too, whatever the file says.
+_ENDINGS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+# llama.cpp refuses an empty list of merges. No byte is spelt with these characters.
+_IDLE_MERGE = ("␀", "␀")
+_SPACE = "▁"
+
+
+def check_supported(pretrained: Any) -> None:
+    core = getattr(pretrained, "backend_tokenizer", None)
+    is_bpe = core is not None and isinstance(core.model, models.BPE)
+    if not (core and is_bpe and (splitting.name_of(core.pre_tokenizer) or core.model.byte_fallback)):
+        raise UserError(
+            "This model's tokenizer cannot be written as GGUF: it is not of the Llama, SmolLM, Qwen or GPT-2 "
+            "kind. Export with --format merged, and convert that with llama.cpp's own script."
+        )
+
+
+def adds_bos(pretrained: Any) -> bool:
+    return pretrained("")["input_ids"][:1] == [pretrained.bos_token_id]
+
+
+def write(writer: gguf.GGUFWriter, tokenizer: Tokenizer, size: int) -> None:
+    """`size` is the number of embeddings, which many models pad beyond their last token."""
+    pretrained = tokenizer.pretrained
+    core = pretrained.backend_tokenizer
+    rule = splitting.name_of(core.pre_tokenizer)
+    merges = json.loads(core.to_str())["model"]["merges"]
+    tokens, kinds = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
+    added = core.get_added_tokens_decoder()
+    for token, number in core.get_vocab().items():
+        if number < size:
+            tokens[number], kinds[number] = token, _kind(token, added.get(number), has_bytes=rule is None)
+    if rule:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(rule)
+        writer.add_token_merges([" ".join(pair) for pair in merges or [_IDLE_MERGE]])
+    else:
+        # SentencePiece joins the pair whose result scores highest, where BPE takes the earliest merge.
+        ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+        writer.add_add_space_prefix(pretrained.tokenize("a")[0].startswith(_SPACE))
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    for role, key in _ROLES.items():
+        if (number := getattr(pretrained, f"{role}_token_id")) is not None and number < size:
+            writer.add_uint32(f"{_KEY}.{key}_token_id", number)
+    other_stops = sorted(tokenizer.stop_ids - {pretrained.eos_token_id}, reverse=True)
+    for key, number in zip(("eot", "eom"), other_stops, strict=False):
+        writer.add_uint32(f"{_KEY}.{key}_token_id", number)
+    writer.add_add_bos_token(adds_bos(pretrained))
+    if pretrained.chat_template:
+        writer.add_chat_template(pretrained.get_chat_template())
+
+
+def read(file: GgufFile) -> Any:
+    tokens, family = file[f"{_KEY}.tokens"], file[f"{_KEY}.model"]
+    if family not in ("gpt2", "llama"):
+        raise UserError(f"{file.path} has a tokenizer of the {family} kind, which cannot be read.")
+    kinds = dict(zip(tokens, file[f"{_KEY}.token_type"], strict=True))
+    vocabulary = {token: number for number, token in enumerate(tokens) if kinds[token] != TokenType.UNUSED}
+    added = [
+        AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
+        for token, kind in kinds.items()
+        if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+    ]
+    core = _byte_level(file, vocabulary) if family == "gpt2" else _sentencepiece(file, vocabulary)
+    core.add_tokens(added)
+    numbers = {role: file.get(f"{_KEY}.{key}_token_id") for role, key in _ROLES.items()}
+    named = {f"{role}_token": tokens[n] for role, n in numbers.items() if n is not None and n < len(tokens)}
+    usually_has_bos = family == "llama" or splitting.canonical(file.get(f"{_KEY}.pre", "")) == "llama-bpe"
+    if "bos_token" in named and file.get(f"{_KEY}.add_bos_token", usually_has_bos):
+        bos = named["bos_token"]
+        core.post_processor = processors.TemplateProcessing([bos, "$A"], None, [(bos, numbers["bos"])])
+    template = file.get("tokenizer.chat_template")
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **named)
+
+
+def stop_ids(file: GgufFile, pretrained: Any) -> list[int]:
+    declared = [file.get(f"{_KEY}.{key}_token_id") for key in ("eos", "eot", "eom")]
+    by_name = map(pretrained.backend_tokenizer.token_to_id, _ENDINGS)
+    return sorted({*declared, *by_name} - {None})
+
+
+def _kind(token: str, added: AddedToken | None, has_bytes: bool) -> TokenType:
+    if added:
+        return TokenType.CONTROL if added.special else TokenType.USER_DEFINED
+    return TokenType.BYTE if has_bytes and re.fullmatch(r"<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
+
+
+def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    rule, rules = splitting.canonical(file[f"{_KEY}.pre"]), splitting.rules()
+    if rule not in rules:
+        raise UserError(f"{file.path} splits text by the rule '{rule}'; only {', '.join(rules)} can be read.")
+    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in file[f"{_KEY}.merges"])]
+    merges = [pair for pair in pairs if all(part in vocabulary for part in (*pair, "".join(pair)))]
+    core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule == "llama-bpe"))
+    core.pre_tokenizer, core.decoder = rules[rule], decoders.ByteLevel()
+    return core
+
+
+def _sentencepiece(file: GgufFile, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
+    scores = file[f"{_KEY}.scores"]
+    merges = generate_merges(vocabulary, {token: scores[number] for token, number in vocabulary.items()})
+    core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    prefix = [normalizers.Prepend(_SPACE)] if file.get(f"{_KEY}.add_space_prefix", True) else []
+    core.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
+    core.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+    return core

@@ -1,0 +1,196 @@
+"""llama-finetune-qlora's flags, as our config."""
+
+import argparse
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any, NoReturn
+
+from fastgrpo import algorithms, runs
+from fastgrpo.config import Config, load_config
+from fastgrpo.config.layers import parse_settings, with_flags
+from fastgrpo.errors import UserError
+
+log = logging.getLogger(__name__)
+
+# Spellings, type, default, config key and help.
+_FLAGS: list[tuple[str, type, Any, str | None, str]] = [
+    ("--model -m", str, None, "model.name", "a GGUF file, a transformers folder or a model on the Hub"),
+    ("--lora-out", Path, Path("adapter.gguf"), None, "where the GGUF adapter goes"),
+    ("--lora", Path, None, None, "a GGUF adapter to start from; it brings its own rank, alpha and targets"),
+    ("--lora-rank", int, 16, "lora.rank", "the adapter's rank"),
+    ("--lora-alpha", float, 0, "lora.alpha", "the adapter's scale times its rank; 0 takes the rank"),
+    ("--lora-targets", str, None, "lora.targets", "tensors to adapt, such as attn_q,ffn_up; else all seven"),
+    ("--freeze-layers", int, 0, "lora.freeze_layers", "how many of the first layers get no adapter"),
+    ("-c --ctx-size", int, 4096, "model.max_seq_length", "limit of prompt plus completion; 0: the model's"),
+    (
+        "-ngl --n-gpu-layers --gpu-layers",
+        str,
+        None,
+        None,
+        "0 keeps to the CPU; else a GPU is used if present",
+    ),
+    ("-lr --learning-rate", float, 1e-4, "train.learning_rate", "AdamW's constant learning rate"),
+    ("--seed -s", int, 42, "train.seed", "seeds the adapter and the sampler"),
+    ("--n-gen", int, 8, "rollout.num_generations", "completions for each prompt"),
+    ("--n-steps", int, 200, "train.steps", "prompts, each with one update"),
+    ("--grpo-temp", float, 0.8, "rollout.temperature", "the sampling temperature"),
+    ("--grpo-max-tokens", int, 512, "rollout.max_tokens", "the longest completion"),
+    ("--save-every", int, 0, None, "steps between checkpoints; 0 turns them off"),
+]
+_SWITCHES = {
+    "--grpo-mode": "required: there is no other mode",
+    "--no-chat-template": "give prompts to the model as they are",
+}
+_TENSORS = {
+    "attn_q": "q_proj",
+    "attn_k": "k_proj",
+    "attn_v": "v_proj",
+    "attn_output": "o_proj",
+    "ffn_gate": "gate_proj",
+    "ffn_up": "up_proj",
+    "ffn_down": "down_proj",
+}
+_DEFAULTS = {
+    "model.load_in_4bit": False,  # rounding a GGUF base again would make it another model
+    "train.optimizer": "adamw",
+    "train.schedule": "constant",
+    "train.warmup": 0,
+    "train.weight_decay": 0,
+    "train.kl_every": 0,
+}
+_FIXED = {
+    "model.adapter": None,
+    "model.full_finetuning": False,
+    "prompt.style": "none",
+    "rollout.prompts_per_step": 1,
+    "rollout.dynamic_sampling": 0,
+    "train.epochs": None,
+    "train.save_every": 0,
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    config: Config
+    output: Path
+    start: Path | None
+    save_every: int
+
+    def checkpoint(self, step: int) -> Path:
+        return self.output.with_name(f"{self.output.name.removesuffix('.gguf')}.ckpt{step}.gguf")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message[0].upper()}{message[1:]}.")
+
+
+def parser() -> argparse.ArgumentParser:
+    flags = _Parser(
+        prog="fastgrpo-qlora",
+        description="Train a GGUF adapter with GRPO, steered by the QLORA line protocol.",
+        epilog="llama.cpp's other flags are accepted, and noted on stderr.",
+    )
+    for name, text in _SWITCHES.items():
+        flags.add_argument(name, action="store_true", help=text)
+    for names, kind, default, _, text in _FLAGS:
+        shown = text if default is None else f"{text} [{default}]"
+        flags.add_argument(
+            *names.split(), type=kind, default=default, help=shown, dest=_attribute(names), metavar="X"
+        )
+    flags.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="one of our config keys"
+    )
+    return flags
+
+
+def parse_options(arguments: Sequence[str]) -> Options:
+    given = parser().parse_args(_meaningful(arguments))
+    if not given.grpo_mode:
+        raise UserError("Add --grpo-mode: fastgrpo-qlora does no supervised fine-tuning.")
+    if not given.model:
+        raise UserError("Give the base model with --model.")
+    if given.save_every < 0:
+        raise UserError("--save-every should not be negative.")
+    if given.ngl == "0":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    options = Options(
+        _config(given), given.lora_out.expanduser(), given.lora and given.lora.expanduser(), given.save_every
+    )
+    _check_paths(options)
+    return options
+
+
+def in_flags(message: str) -> str:
+    """A message that names config keys, for someone who gave flags."""
+    flags = {key: names.split()[0] for names, _, _, key, _ in _FLAGS if key}
+    return reduce(lambda text, key: text.replace(key, flags[key]), flags, message)
+
+
+def _attribute(names: str) -> str:
+    return names.split()[0].lstrip("-").replace("-", "_")
+
+
+def _meaningful(arguments: Sequence[str]) -> list[str]:
+    """Ours alone, since argparse would read llama.cpp's `-ctk` as `-c tk`."""
+    with_value = {"--set", *(name for names, *_ in _FLAGS for name in names.split())}
+    kept, ignored, waiting = [], [], iter(arguments)
+    for argument in waiting:
+        if argument in with_value:
+            value = next(waiting, None)
+            kept.append(argument if value is None else f"{argument}={value}")
+        elif argument in _SWITCHES or argument.partition("=")[0] in with_value:
+            kept.append(argument)
+        else:
+            ignored.append(argument)
+    if ignored:
+        log.warning("These mean nothing here, and are ignored: %s", " ".join(ignored))
+    return kept
+
+
+def _config(given: argparse.Namespace) -> Config:
+    flags = {key: getattr(given, _attribute(names)) for names, _, _, key, _ in _FLAGS if key}
+    flags |= {
+        "lora.alpha": given.lora_alpha or given.lora_rank,
+        "lora.targets": given.lora_targets and _targets(given.lora_targets),
+        "model.max_seq_length": given.c or 2**31,  # lowered to the model's own once that is known
+        "train.seed": given.seed % 2**32,
+        "prompt.chat_template": not given.no_chat_template,
+    }
+    settings = parse_settings(given.set)
+    for key in settings:
+        if key in _FIXED or key.partition(".")[0] in ("task", "eval", "tracking", "hub"):
+            raise UserError(f"--set {key} cannot be changed under the line protocol.")
+    config = load_config(None, {"name": "driver"}, _DEFAULTS | with_flags(flags, settings) | _FIXED)
+    if algorithms.resolve(config.train).updates_per_batch != 1:
+        raise UserError("The line protocol makes one update for each prompt. Unset train.updates_per_batch.")
+    return config
+
+
+def _targets(listing: str) -> list[str]:
+    """As in llama.cpp, a part of a name picks every tensor that has it."""
+    targets: list[str] = []
+    for part in filter(None, map(str.strip, listing.split(","))):
+        found = [ours for theirs, ours in _TENSORS.items() if part in f"{theirs}.weight" or part == ours]
+        if not found:
+            raise UserError(f"--lora-targets: cannot adapt '{part}'. Choose from: {', '.join(_TENSORS)}.")
+        targets += found
+    return list(dict.fromkeys(targets))
+
+
+def _check_paths(options: Options) -> None:
+    output = options.output
+    if options.start and not options.start.is_file():
+        raise UserError(f"--lora: there is no file {options.start}.")
+    if output.is_dir():
+        raise UserError(f"--lora-out should name a file, but {output} is a folder.")
+    if output.resolve() == Path(options.config.model.name).resolve():
+        raise UserError("--lora-out would replace the base model.")
+    try:
+        runs.check_writable(output.parent)
+    except UserError as error:
+        raise UserError(str(error).replace("--output", "--lora-out")) from error
