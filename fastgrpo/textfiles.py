@@ -45,7 +45,8 @@ def _decode(data: bytes, path: Path) -> str:
             f"{path}, line {line}: the text is damaged or mixes encodings. Save it as UTF-8."
         ) from error
     if "\0" in text:
-        raise UserError(f"{path} is not a text file.")
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{path} is not a text file: line {line} holds a NUL character.")
     return text
 
 

@@ -28,12 +28,14 @@ def load_config(
     task: Reference | None = None,
     settings: Mapping[str, Any] | None = None,
 ) -> Config:
-    """`config` and `task` are a preset's name, a file or its content; `settings` maps dotted keys to values."""
+    """`config` and `task` are a preset's name, a file or its content. `settings` has dotted keys."""
     layers = []
     if config is not None:
-        layers += _config_layers(config)
+        layers += _with_preset(
+            dict(config) if isinstance(config, Mapping) else _read(presets.find("configs", config))
+        )
     if task is not None:
-        layers.append(_task_layer(task))
+        layers += _with_preset(_task_layer(task))
     merged = reduce(_overlay, [*_hardware_defaults(), *layers])
     for key, value in (settings or {}).items():
         layers.append(_setting_layer(merged, key, value))
@@ -102,10 +104,16 @@ def _with_task_section(layer: Mapping[str, Any]) -> Layer:
     return {**sections, "task": {key: value for key, value in layer.items() if key not in sections}}
 
 
-def _config_layers(config: Reference) -> list[Layer]:
-    layer = dict(config) if isinstance(config, Mapping) else _read(presets.find("configs", config))
-    # `task: NAME` stands for that preset, under whatever the config itself says.
-    return [_task_layer(layer.pop("task")), layer] if isinstance(layer.get("task"), str) else [layer]
+def _with_preset(layer: Layer) -> list[Layer]:
+    """`task: NAME` and `task: {preset: NAME, ...}` start from that preset, under all that the layer says."""
+    task = layer.get("task")
+    if isinstance(task, str):
+        return [_task_layer(task), {**layer, "task": None}]
+    if not isinstance(task, Mapping) or "preset" not in task:
+        return [layer]
+    own = {key: value for key, value in task.items() if key != "preset"}
+    preset = _read(presets.find("tasks", str(task["preset"])), is_task=True)
+    return [preset, {**layer, "task": own}]
 
 
 def _task_layer(task: Any) -> Layer:

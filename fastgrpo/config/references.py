@@ -23,8 +23,10 @@ def anchored(layer: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 def _task(task: Any, folder: Path, names: Names) -> Any:
     if not isinstance(task, Mapping):
-        return task
+        return _path(task, folder) if _is_file_name(task) else task
     task = dict(task)
+    if _is_file_name(task.get("preset")):
+        task["preset"] = _path(task["preset"], folder)
     if (data := task.get("data")) is not None:
         task["data"] = _path(data, folder) if isinstance(data, str | os.PathLike) else names.of_data(data)
     if "rewards" in task:
@@ -51,5 +53,8 @@ def _path(name: Any, folder: Path) -> Any:
     if not name or not isinstance(name, str | os.PathLike):
         return name
     path = os.path.abspath(folder / os.path.expanduser(name))  # noqa: PTH100, PTH111
-    is_file_name = path.lower().endswith((".py", *TABLE_SUFFIXES))
-    return path if is_file_name or os.path.lexists(path) or isinstance(name, os.PathLike) else name
+    return path if _is_file_name(name) or os.path.lexists(path) or isinstance(name, os.PathLike) else name
+
+
+def _is_file_name(name: Any) -> bool:
+    return isinstance(name, str) and name.lower().endswith((".py", ".yaml", ".yml", *TABLE_SUFFIXES))

@@ -46,10 +46,10 @@ class TaskConfig(Section):
     """A reasoning-gym task. For data or a mix, a name of your choice."""
     label: str | None = None
     """The name in metrics and results, for when one task appears twice."""
-    params: dict[str, Any] = {}
+    params: dict[str, Any] = Field(default_factory=dict)
     """The task's own settings; `fastgrpo tasks NAME` shows them."""
     data: Location | None = None
-    """Your own problems: a CSV, TSV, JSON, JSONL, Parquet or text file, a dataset's folder or a Hub dataset."""
+    """Your own problems: a CSV, TSV, JSON, JSONL, Parquet or text file, or a dataset's folder or name."""
     data_config: str | None = None
     """The dataset's configuration, such as main."""
     split: str | None = None
@@ -61,14 +61,14 @@ class TaskConfig(Section):
     answer_pattern: str | None = None
     """A regular expression whose group picks the answer out of its cell, such as '#### (.+)'."""
     match: Match = "auto"
-    """How answers are compared. auto is numeric for numbers, and exact for the rest and for codes like 007."""
+    """How answers are compared. auto is numeric for numbers, and exact for text and codes like 007."""
     held_out: Integer | None = Field(None, ge=0)
-    """Prompts of the data kept for the final figure; validation takes half as many. Unset: a fifth, to 1000."""
+    """Prompts kept for the final figure; validation takes half as many. Unset: a fifth, at most 1000."""
     size: Integer | None = Field(None, ge=1)
     """How many training problems to cycle through. Unset: all of the data, or fresh ones at every step."""
     seed: Seed = 42
     """Chooses the problems, held-out ones included."""
-    rewards: list[RewardConfig] = []
+    rewards: list[RewardConfig] = Field(default_factory=list)
     """Your own reward functions, each as file.py:name or {function: file.py:name, weight: 0.5}."""
     conversational: bool = False
     """Give reward functions chat messages, even where the prompts are plain text."""
@@ -82,7 +82,7 @@ class TaskConfig(Section):
     """Move through the task's levels, to where groups still have signal."""
     weight: Number = Field(1.0, gt=0)
     """In a mix: this task's share of the prompts, relative to the others."""
-    mix: list["TaskConfig"] = []
+    mix: list["TaskConfig"] = Field(default_factory=list)
     """Tasks to train on together, each with the keys of this section."""
 
     @property
@@ -138,7 +138,7 @@ class TaskConfig(Section):
         if self.data and self.mix:
             raise ValueError("a mix has no data of its own: give it to one of its parts")
         for key in [] if self.mix else sorted(self._foreign_keys):
-            if getattr(self, key) != type(self).model_fields[key].default:
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
                 owners = "reasoning-gym's tasks, not for data" if self.data else "tasks with data"
                 raise ValueError(f"{key} is for {owners}")
         titles = [part.title for part in self.mix]

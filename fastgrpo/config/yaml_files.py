@@ -61,8 +61,9 @@ def parse(text: str, origin: str) -> Any:
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    # Text pasted from a web page is often indented with no-break spaces.
-    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), read_text(path, MAX_BYTES))
+    # Text pasted from a web page often has no-break spaces in its indents and after its keys.
+    lead = re.compile(r"^[ \xa0]*(?:-[ \xa0]+)?(?:\w+:[ \xa0]+)?", re.MULTILINE)
+    text = lead.sub(lambda found: found[0].replace("\xa0", " "), read_text(path, MAX_BYTES))
     content = parse(text, str(path))
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold 'key: value' lines, such as 'train: {{steps: 100}}'.")

@@ -30,7 +30,7 @@ class GymTask(Task):
         self._streams: dict[int, ItemStream] = {}
         self._taken = [0] * len(self._levels)
         self._held_stream = ItemStream(
-            gym, Source(config.name, config.params, derive_seed(config.seed, "held out"))
+            gym, Source(config.name, config.params, derive_seed(config.seed, "held out")), read_ahead=False
         )
         self._held: dict[str, dict[str, Problem]] = {"eval": {}, "validation": {}}
 
@@ -53,7 +53,6 @@ class GymTask(Task):
             if (home := split_of(item.question)) != "train":
                 self._held[home].setdefault(item.question, self._problem(item))
             misses = 0 if len(found) > before else misses + 1
-        self._held_stream.pause()
         if len(found) < size and split == "eval":
             raise UserError(
                 f"{self.name} is too small to hold out {size} problems: only {len(found)} were found. "

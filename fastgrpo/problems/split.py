@@ -12,6 +12,6 @@ Split = Literal["train", "eval", "validation"]
 
 
 def split_of(question: str) -> Split:
-    """Two tenths of all questions are for the final figure, one is for validation, and seven are trained on."""
+    """Of ten questions, two are for the final figure, one is for validation, and seven are trained on."""
     tenth = derive_seed("".join(question.split())) % 10
     return "eval" if tenth < 2 else "validation" if tenth == 2 else "train"

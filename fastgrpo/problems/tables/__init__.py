@@ -1,5 +1,7 @@
 """Reads a task's data: a file, a dataset's folder, a Hub dataset, or rows from Python."""
 
+import re
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -41,7 +43,7 @@ def _from_file(path: Path, task: TaskConfig) -> Table:
         raise UserError(f"Cannot tell what {path} holds. Save it as one of: {', '.join(TABLE_SUFFIXES)}.")
     if suffix == ".parquet":
         return _from_parquet(path)
-    text = read_text(path).removesuffix("\x1a")  # DOS tools end a file with it
+    text = _tidy(read_text(path))
     prompt_columns = [task.prompt_column] if task.prompt_column else PROMPT_COLUMNS
     if suffix in (".json", ".jsonl", ".ndjson"):
         return read_json(text, origin, prompt_columns)
@@ -51,6 +53,14 @@ def _from_file(path: Path, task: TaskConfig) -> Table:
     prompts = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     check_rows(len(prompts), origin)
     return Table(origin, {prompt_columns[0]: list(prompts.values())}, list(prompts))
+
+
+def _tidy(text: str) -> str:
+    """Undo what the file picked up on its way: a DOS end mark, a Markdown fence, macOS's loose accents."""
+    text = text.removesuffix("\x1a")
+    if fenced := re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL):
+        text = fenced[1]
+    return unicodedata.normalize("NFC", text)
 
 
 def _from_parquet(path: Path) -> Table:
@@ -77,7 +87,8 @@ def _load_dataset(source: str, task: TaskConfig) -> Any:
     except Exception as error:  # each of the library's loaders raises its own kinds
         reason = " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise UserError(
-            f"Cannot load the dataset {source}: {reason:.400}. Check task.data, task.data_config and task.split."
+            f"Cannot load the dataset {source}: {reason:.400}. "
+            "Check task.data, task.data_config and task.split."
         ) from error
 
 

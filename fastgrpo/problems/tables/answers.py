@@ -39,7 +39,8 @@ class Answer:
 
 
 def read_answers(table: Table, column: str, task: TaskConfig) -> list[Answer]:
-    texts = [_text(cell, table, row, task.answer_pattern) for row, cell in enumerate(table.columns[column])]
+    cells = table.columns[column]
+    texts = [_text(cell, table, row, task.answer_pattern) for row, cell in enumerate(cells)]
     if task.match in ("exact", "caseless"):
         return [Answer(text, None, task.match == "caseless") for text in texts]
     swap = str.maketrans(",.", ".,") if _has_decimal_commas(texts, table) else {}
@@ -50,7 +51,7 @@ def read_answers(table: Table, column: str, task: TaskConfig) -> list[Answer]:
             raise UserError(
                 f"{table.place(row)}: the answer {text!r:.60} is not a number. Set task.match=auto."
             )
-        answers.append(Answer(text, value, caseless=False))
+        answers.append(Answer(text, value, caseless=isinstance(cells[row], bool)))
     return answers
 
 
@@ -62,7 +63,7 @@ def _text(cell: Any, table: Table, row: int, pattern: str | None) -> str:
             f"{table.place(row)}: the answer should be text or a number, not {cell!r:.60}. "
             "To judge such answers, unset task.answer_column and give task.rewards."
         )
-    text = str(cell).lower() if isinstance(cell, bool) else str(cell).strip()
+    text = str(cell).strip()
     if pattern is None:
         return text
     if not (found := re.search(pattern, text)) or not (found[1] or "").strip():

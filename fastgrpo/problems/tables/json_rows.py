@@ -58,6 +58,7 @@ def _records(document: Any, wanted: set[str]) -> list[Any] | None:
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     if not any(plain(key) in wanted for key in document):
         return next(iter(lists.values())) if len(lists) == 1 else lists.get("train")
-    if len(lists) == len(document) and len({len(values) for values in lists.values()}) == 1:
+    is_chat = any(isinstance(value, dict) for key in lists if plain(key) in wanted for value in lists[key])
+    if not is_chat and len(lists) == len(document) and len({len(values) for values in lists.values()}) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
     return None

@@ -1,0 +1,87 @@
+from types import SimpleNamespace
+
+import pytest
+from tokenizers.processors import TemplateProcessing
+
+from fastgrpo.config import load_config
+from fastgrpo.errors import UserError
+from fastgrpo.problems.prompts import Renderer
+from fastgrpo.records import Problem
+from tests.tiny import make_tokenizer
+
+TURNS = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+PROBLEM = Problem("sums", "1+1", "2")
+
+
+def renderer(template=TURNS, limit=None, settings=None, **prompt):
+    pretrained = make_tokenizer()
+    pretrained.chat_template = template
+    pretrained.backend_tokenizer.post_processor = TemplateProcessing(
+        "<|endoftext|> $A", special_tokens=[("<|endoftext|>", pretrained.pad_token_id)]
+    )
+    config = load_config({"prompt": {"style": "none", "system": "Be brief."} | prompt}, settings=settings)
+    return Renderer(config, SimpleNamespace(pretrained=pretrained, max_positions=limit))
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text"),
+    [
+        ({}, "[system]Be brief.[user]1+1[assistant]"),
+        ({"role": "developer"}, "[developer]Be brief.[user]1+1[assistant]"),
+        ({"role": "user"}, "[user]Be brief.\n\n1+1[assistant]"),
+        ({"system": ""}, "[user]1+1[assistant]"),
+        ({"system": None}, "[user]1+1[assistant]"),
+        ({"style": "answer"}, "[system]Be brief.[user]1+1[assistant]<answer>"),
+        ({"system": "", "chat_template": False}, "1+1"),
+        ({"style": "answer", "chat_template": False}, "Be brief.\n\n1+1\n\n<answer>"),
+    ],
+)
+def test_text(prompt, text):
+    assert renderer(**prompt).text(PROBLEM) == text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "start"),
+    [
+        ({"system": None}, "[system]S[user]A"),
+        ({}, "[system]S\n\nBe brief.[user]A"),
+        ({"role": "user"}, "[system]S[user]Be brief.\n\nA"),
+    ],
+)
+def test_a_conversation_keeps_its_turns(prompt, start):
+    turns = [("system", "S"), ("user", "A"), ("assistant", "B"), ("user", "C")]
+    problem = Problem("chat", "C", None, messages=tuple({"role": r, "content": c} for r, c in turns))
+    chat = renderer(**prompt)
+    assert [chat.text(problem), chat.text(problem)] == [f"{start}[assistant]B[user]C[assistant]"] * 2
+
+
+@pytest.mark.parametrize("template", ["<|endoftext|>" + TURNS, None])
+def test_there_is_one_bos_with_a_template_or_without(template):
+    ids, bos = renderer(template).render(PROBLEM).ids, make_tokenizer().pad_token_id
+    assert (ids[0], ids.count(bos)) == (bos, 1)
+
+
+def test_a_template_that_opens_the_thinking():
+    template = TURNS + "<think>{{ '\\n' }}"
+    assert renderer(template, style="think").render(PROBLEM).opening == "<think>"
+    assert renderer(style="think").render(PROBLEM).opening == ""
+    assert renderer(template, style="answer").text(PROBLEM).endswith("<think>\n\n</think>\n<answer>")
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ raise_exception('no system role') }}", "{{ messages[-1].content }}"]
+)
+def test_a_template_that_refuses_or_drops_the_instructions(template):
+    with pytest.raises(UserError, match=r"Try another prompt\.role"):
+        renderer(template).text(PROBLEM)
+
+
+def test_long_prompts_are_left_out_until_they_are_the_most():
+    long, settings = Problem("sums", "1" * 100, "1"), {"model.max_seq_length": 64, "rollout.max_tokens": 16}
+    short_context = renderer(settings=settings)
+    assert [prompt.problem for prompt in short_context.render_fitting([long, PROBLEM])] == [PROBLEM]
+    with pytest.raises(UserError, match=r"Set model\.max_seq_length=150,"):
+        short_context.render_fitting([long, long, PROBLEM])
+    assert renderer(settings=settings | {"model.max_seq_length": 150}).render_fitting([long])
+    with pytest.raises(UserError, match="this model's limit"):
+        renderer(limit=64).render_fitting([long])

@@ -1,0 +1,168 @@
+import csv
+import io
+import json
+import unicodedata
+
+import datasets
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastgrpo.errors import UserError
+from fastgrpo.problems.tables import table as tables
+from fastgrpo.problems.tables.delimited import read_delimited
+
+ROWS = [("Bond's number, please", "007"), ('Say "NA"', "NA"), ("Café; 2 + 2", "4")]
+RECORDS = [{"question": question, "answer": answer} for question, answer in ROWS]
+CSV = 'question,answer\n"Bond\'s number, please",007\n"Say ""NA""",NA\n"Café; 2 + 2",4\n'
+SEMICOLONS = 'question;answer\nBond\'s number, please;007\n"Say ""NA""";NA\n"Café; 2 + 2";4\n'
+TSV = "question\tanswer\n" + "".join(f"{question}\t{answer}\n" for question, answer in ROWS)
+JSONL = "".join(json.dumps(record) + "\n" for record in RECORDS)
+
+
+def rows_of(task):
+    problems = [task.next_problem() for _ in range(task.epoch_size)]
+    return sorted((problem.question, problem.answer) for problem in problems)
+
+
+SAVED = {
+    "clean.csv": CSV,
+    "CAPITALS.CSV": CSV,
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "crlf.csv": CSV.replace("\n", "\r\n"),
+    "utf16.csv": CSV.encode("utf-16"),
+    "windows.csv": CSV.encode("cp1252"),
+    "loose-accents.csv": unicodedata.normalize("NFD", CSV),
+    "semicolons.csv": SEMICOLONS,
+    "sep-line.csv": "sep=;\n" + SEMICOLONS,
+    "headers.csv": CSV.replace("question,answer", " Question , ANSWER "),
+    "blank-rows.csv": "\n" + CSV.replace("\n", "\n\n,\n"),
+    "title.csv": "Quiz, week 3, by the team\n\n" + CSV,
+    "title-like-a-header.csv": "Question,\n" + CSV,
+    "index.csv": "".join(f"{n or ''},{line},,\n" for n, line in enumerate(CSV.splitlines())),
+    "joined.csv": CSV.replace("007\n", "007\nquestion,answer\n"),
+    "fenced.csv": f"```csv\n{CSV}```\n",
+    "tabs.tsv": TSV,
+    "excel.txt": TSV.encode("utf-16"),
+    "list.json": json.dumps(RECORDS, indent=2),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "columns.json": json.dumps({key: [record[key] for record in RECORDS] for key in RECORDS[0]}),
+    "lines.json": JSONL,
+    "lines.jsonl": JSONL.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
+    "uneven-keys.jsonl": JSONL.replace("question", "Question", 1),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_files_as_people_save_them_give_the_same_rows(table, name):
+    assert rows_of(table(name, SAVED[name], held_out=0)) == sorted(ROWS)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "questions"),
+    [
+        ("a.txt", "one, two\r\n\r\n three \r\n", ["one, two", "three"]),
+        ("a.csv", 'query\none, two, three\n"four, five"\n', ["four, five", "one, two, three"]),
+        ("a.csv", "My list\nprompt\none; two\n", ["one; two"]),
+        ("a.tsv", 'prompt\tn\n"Hi" he said\t1\n', ['"Hi" he said']),
+        ("a.json", '["one", "two"]', ["one", "two"]),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": "one"}], "n": 1}', ["one"]),
+        ("a.jsonl", '{"prompt": [{"role": "user", "content": "one"}]}', ["one"]),
+    ],
+)
+def test_prompts_without_answers(table, name, content, questions):
+    task = table(name, content, held_out=0, rewards=[len])
+    assert rows_of(task) == [(question, None) for question in questions]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'question,answer\n"two\nlines",1\none, two,3\n', "line 4: the row has more values"),
+        ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: a double quote is not closed"),
+        ("a.csv", "Title\nquestion,answer\na,1\nb,\n", "line 4: the answer is missing"),
+        ("a.csv", "question,answer\n,1\n", "line 2, column 'question': the prompt is missing"),
+        ("a.csv", "question,answer,answer\na,1,2\n", "two columns are named 'answer'"),
+        ("a.csv", "q,a\nx,1\n", "Set task.prompt_column to a column of .*: q, a"),
+        ("a.csv", "question,solution\nx,1\n", "Give task.rewards, or set task.answer_column"),
+        ("a.csv", "question,answer\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
+        ("a.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: the text is damaged"),
+        ("a.csv", "question,answer\na\0,1\n", "line 2 holds a NUL"),
+        ("a.csv", "question;answer\na;1,234\n", "line 2: the comma .* decimals or thousands"),
+        ("a.jsonl", JSONL + '{"question": "a"\n' + JSONL, "line 4: this is not valid JSON"),
+        ("a.jsonl", JSONL + '{"answer": 1, "answer": 2}', "line 4: an object has 'answer' twice"),
+        ("a.jsonl", '{"question": "\\ud83d", "answer": 1}', "half of a character"),
+        ("a.json", '[{"question": "a", "answer": [1]}]', "row 1: the answer should be text or a number"),
+        ("a.json", '[{"question": {"text": "a"}}]', "a prompt is text, or a list of messages"),
+        ("a.json", '[{"messages": [{"role": "assistant", "content": "a"}]}]', "end with the user's turn"),
+        ("a.json", '["a", [{"role": "user", "content": "b"}]]', "row 2.*Use one kind"),
+        ("a.xlsx", "PK", "Save it as one of: .csv"),
+        ("a.parquet", "question", "as Parquet"),
+    ],
+)
+def test_a_faulty_file_is_refused_with_its_cause(table, name, content, message):
+    with pytest.raises(UserError, match=message):
+        table(name, content)
+
+
+def test_a_misspelt_column_gets_the_nearest_one(table):
+    with pytest.raises(UserError, match=r"task\.prompt_column: .* Did you mean 'question'"):
+        table("a.csv", CSV, prompt_column="questions")
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub(table):
+    with pytest.raises(UserError, match=r"there is no file or folder /.*absent\.csv"):
+        table(None, "data/absent.csv")
+
+
+@pytest.mark.parametrize("name", ["clean.csv", "list.json", "lines.jsonl"])
+def test_too_many_rows_are_refused(table, monkeypatch, name):
+    monkeypatch.setattr(tables, "MAX_ROWS", 2)
+    with pytest.raises(UserError, match="more than 2 rows"):
+        table(name, SAVED[name])
+
+
+def test_too_large_a_file_is_refused_unread(table, tmp_path):
+    with (tmp_path / "huge.csv").open("wb") as file:
+        file.truncate(2**30)
+    with pytest.raises(UserError, match="the limit is 512 MiB"):
+        table(None, tmp_path / "huge.csv")
+
+
+def test_datasets_in_memory_and_on_disk(table, tmp_path):
+    dataset = datasets.Dataset.from_list(RECORDS)
+    splits = datasets.DatasetDict(train=dataset, test=dataset.select([0]))
+    dataset.to_parquet(tmp_path / "a.parquet")
+    splits.save_to_disk(tmp_path / "saved")
+    for data in (RECORDS, dataset, splits, tmp_path / "a.parquet", tmp_path / "saved"):
+        assert rows_of(table(None, data, held_out=0)) == sorted(ROWS)
+    assert rows_of(table(None, splits, split="test", held_out=0)) == ROWS[:1]
+    with pytest.raises(UserError, match=r"no split 'tests'\. Did you mean 'test'"):
+        table(None, splits, split="tests")
+
+
+def test_a_folder_laid_out_as_on_the_hub_has_configs_and_splits(table, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    folder = tmp_path / "repository"
+    datasets.Dataset.from_list(RECORDS).to_parquet(folder / "hard.parquet")
+    datasets.Dataset.from_list(RECORDS[:1]).to_parquet(folder / "easy.parquet")
+    configs = [
+        {"config_name": name, "data_files": [{"split": "test", "path": f"{name}.parquet"}]}
+        for name in ("easy", "hard")
+    ]
+    (folder / "README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
+    assert rows_of(table(None, folder, data_config="hard", split="test[:2]", held_out=0)) == sorted(ROWS[:2])
+    with pytest.raises(UserError, match=r"Config name is missing.*task\.data_config"):
+        table(None, folder)
+
+
+cells = st.text("ab07 ,;\t|\"'\né", min_size=1, max_size=8).map(str.strip).filter(bool)
+
+
+@given(st.lists(st.tuples(cells, cells), min_size=1, max_size=5), st.sampled_from(",;\t|"))
+def test_whatever_a_csv_writer_writes_is_read_back(rows, separator):
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([("prompt", "answer"), *rows])
+    columns = read_delimited(text.getvalue(), "a.csv", ["prompt"]).columns
+    assert list(zip(columns["prompt"], columns["answer"], strict=True)) == rows

@@ -1,0 +1,111 @@
+import json
+
+import pytest
+
+from fastgrpo.config import load_config
+from fastgrpo.errors import UserError
+from fastgrpo.problems.mix import open_mix, with_epochs_as_steps
+
+
+def sums(count):
+    return [{"question": f"What is {n} + 1?", "answer": n + 1} for n in range(count)]
+
+
+def questions(problems):
+    return [problem.question for problem in problems]
+
+
+def draw(task, count):
+    return questions(task.next_problem() for _ in range(count))
+
+
+@pytest.mark.parametrize(
+    ("rows", "held_out", "sizes"),
+    [(2, None, (1, 0, 1)), (20, None, (4, 2, 14)), (6000, None, (1000, 500, 4500)), (20, 18, (18, 1, 1))],
+)
+def test_split_sizes(table, rows, held_out, sizes):
+    task = table(None, sums(rows), held_out=held_out)
+    assert (
+        len(task.held_out("eval", 9999)),
+        len(task.held_out("validation", 9999)),
+        task.epoch_size,
+    ) == sizes
+
+
+def test_no_copy_of_a_held_out_question_is_trained_on(table):
+    copies = [{**row, "question": f" {row['question'].upper()}".replace("+", "+ ")} for row in sums(50)]
+    task = table(None, sums(50) * 2 + copies)
+    final, validation = task.held_out("eval", 200), task.held_out("validation", 200)
+    held = [problem.answer for problem in final + validation]
+    assert len(held) == len(set(held)) == 15
+    assert not {task.next_problem().answer for _ in range(task.epoch_size)} & set(held)
+
+
+def test_only_the_seed_moves_the_split(table):
+    held = questions(table(None, sums(100)).held_out("eval", 200))
+    assert questions(table(None, sums(100)[::-1], run_seed=7, size=5).held_out("eval", 6)) == held[:6]
+    assert questions(table(None, sums(100), seed=1).held_out("eval", 200)) != held
+
+
+def test_too_few_prompts_name_the_way_out(table):
+    task = table(None, sums(1) * 3)
+    assert draw(task, 1) == ["What is 0 + 1?"]
+    with pytest.raises(UserError, match=r"eval\.size=0"):
+        task.held_out("eval", 200)
+    with pytest.raises(UserError, match=r"Lower task\.held_out"):
+        table(None, sums(5), held_out=9).next_problem()
+
+
+def test_each_epoch_is_a_new_seeded_order_of_the_same_rows(table):
+    task = table(None, sums(100), size=30)
+    first, second = draw(task, 30), draw(task, 30)
+    assert first != second
+    assert len(set(first)) == 30
+    assert set(first) == set(second)
+    assert draw(table(None, sums(100), size=30), 30) == first
+    assert draw(table(None, sums(100), size=30, run_seed=1), 30) != first
+    assert table(None, sums(100), size=10**6).epoch_size == 70
+
+
+def test_restore_goes_on_and_notices_changed_data(table):
+    task, again = table(None, sums(20)), table(None, sums(20))
+    draw(task, 19)
+    state = json.loads(json.dumps(task.state()))
+    again.restore(state)
+    assert draw(again, 30) == draw(task, 30)
+    with pytest.raises(UserError, match="changed since the checkpoint"):
+        table(None, sums(25)).restore(state)
+
+
+@pytest.mark.parametrize(
+    ("answer", "keys", "right", "wrong"),
+    [
+        ("007", {}, ["007", "**007**"], ["7", "7.0"]),
+        ("007", {"match": "numeric"}, ["7", "007"], ["70"]),
+        ("NA", {}, ["NA", "NA."], ["na", "nan", "", None]),
+        ("1234.50", {}, ["1234.5", "1,234.5", "$1234.50$"], ["1234", "1234.5 or 3", "2469/2"]),
+        ("1.10", {"match": "exact"}, ["1.10"], ["1.1"]),
+        ("1,234", {}, ["1234"], ["1.234"]),
+        ("3,5", {}, ["3.5", "3,5"], ["35"]),
+        ("New  York", {"match": "caseless"}, ["new york"], ["york"]),
+        ("48 + 24\n#### 72", {"answer_pattern": "#### (.+)"}, ["72"], ["48"]),
+        (0, {}, ["0", "0.0"], ["1"]),
+        (1e-7, {}, ["0.0000001"], ["0"]),
+        (True, {}, ["true", "True"], ["false", "1"]),
+    ],
+)
+def test_matching(table, answer, keys, right, wrong):
+    task = table(None, [{"question": "q", "answer": answer}], **keys)
+    verdicts = task.judge([task.next_problem()] * len(right + wrong), right + wrong)
+    assert [verdict.correct for verdict in verdicts] == [True] * len(right) + [False] * len(wrong)
+
+
+@pytest.mark.parametrize(
+    ("settings", "steps"),
+    [({}, 7), ({"train.epochs": 0.01}, 1), ({"train.updates_per_batch": 3}, 21), ({"train.steps": 5}, 5)],
+)
+def test_epochs_decide_the_steps_unless_steps_come_later(settings, steps):
+    recipe = {"train": {"epochs": 2}, "rollout": {"prompts_per_step": 4}}
+    config = load_config(recipe, {"data": sums(20)}, settings)
+    with open_mix(config) as mix:
+        assert with_epochs_as_steps(config, mix).train.steps == steps
