@@ -45,7 +45,7 @@ bench: $(INSTALLED) $(PEER)
 	$(BIN)/python -m benchmarks --peer-python .venv-peer/bin/python $(ARGS)
 
 $(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 12) else "fastgrpo needs Python 3.11 or 3.12: make PYTHON=python3.12 ...")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info[:2] <= (3, 13) else "fastgrpo needs Python 3.11 to 3.13: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "uv>=0.9,<1"
 
@@ -61,7 +61,7 @@ $(DEV): $(INSTALLED)
 
 $(STACK): pyproject.toml constraints.txt | $(BIN)/uv
 	$(PYTHON) -m venv .venv-gpu
-	$(BIN)/uv pip install --quiet --python .venv-gpu/bin/python -c constraints.txt -e ".[gpu,test]"
+	$(INSTALL) --python .venv-gpu/bin/python -c constraints.txt -e ".[gpu,test]"
 	@touch $@
 
 $(PEER): benchmarks/peer-requirements.txt | $(BIN)/uv

@@ -1,4 +1,4 @@
-"""Teach a language model to reason with GRPO. These names, and `fastgrpo.objectives`, are the public API."""
+"""Teach a language model to reason with GRPO. docs/python.md lists the public API."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -16,6 +16,10 @@ from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
 from fastgrpo.records import Completion, Row, Sampling, Tokens
 
+MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
+# Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
+ACTIVATIONS = 24
+
 MicroBatch = tuple[list[int], Tensor]
 """Which rows, and their completions' log-probs on [rows, tokens], padded with zeros."""
 
@@ -40,9 +44,7 @@ class Backend(ABC):
         self._starting_weights = [
             parameter.detach().to("cpu", copy=True) for parameter in self.trainable_parameters
         ]
-        self.micro_batch_tokens = config.train.micro_batch_tokens or (
-            512 if self.device.type == "cpu" else 4096
-        )
+        self.micro_batch_tokens = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device.type]
         generate.forget_sampling_defaults(model)
 
     def sample(

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fastgrpo.errors import UserError
 
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
 
 
 class Head:
@@ -46,7 +46,7 @@ class Head:
         positions, owners = torch.tensor([*chain(*sources)], device=hidden.device).unique(return_inverse=True)
         tokens = torch.tensor([*chain(*targets)], device=hidden.device)
         is_linear_and_frozen = not self.softcap and not any(p.requires_grad for p in self.linear.parameters())
-        size = max(1, _CHUNK_LOGITS[hidden.device.type] // len(self.linear.weight))
+        size = max(1, CHUNK_LOGITS[hidden.device.type] // len(self.linear.weight))
         flat = hidden.new_zeros(len(tokens), dtype=torch.promote_types(hidden.dtype, torch.float32))
         for number, chunk in enumerate(hidden[positions].split(size)):
             inside = (owners // size == number).nonzero()[:, 0]

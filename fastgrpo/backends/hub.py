@@ -1,5 +1,6 @@
 """Finds a model's files, and says why when they cannot be had."""
 
+import json
 from pathlib import Path
 
 from fastgrpo.errors import RunError, UserError
@@ -14,6 +15,15 @@ def source(name: str) -> dict[str, str]:
     if is_gguf(name):
         return {"pretrained_model_name_or_path": str(Path(name).parent), "gguf_file": Path(name).name}
     return {"pretrained_model_name_or_path": name}
+
+
+def loadable(name: str) -> str:
+    """The name that `from_pretrained` takes. transformers' own GGUF reader gets the tokenizer wrong."""
+    if not is_gguf(name):
+        return name
+    from fastgrpo.export.unpack import unpacked
+
+    return str(unpacked(Path(name)))
 
 
 def locate_model(name: str) -> str | None:
@@ -47,3 +57,28 @@ def locate_model(name: str) -> str | None:
             f"Cannot find the model {name}: it is not a folder, and {reason}. "
             "Check model.name; a private model needs `hf auth login`."
         ) from error
+
+
+def download(name: str, file: str) -> Path | None:
+    """The file, if the model is on the Hub and has it. transformers takes a failed download for a missing file."""
+    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+
+    if Path(name).exists() or is_offline_mode():
+        return None
+    try:
+        found = try_to_load_from_cache(name, file) or hf_hub_download(name, file)
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except Exception as error:
+        cause = str(error.__cause__ or error).partition("\n")[0]
+        raise RunError(
+            f"Could not download {file} of {name}: {cause} "
+            "Check the connection and the disk, and run the same command again."
+        ) from error
+    return Path(found) if isinstance(found, str) else None  # the cache also remembers what is missing
+
+
+def download_weights(name: str) -> None:
+    if not download(name, "model.safetensors") and (index := download(name, "model.safetensors.index.json")):
+        for shard in sorted(set(json.loads(index.read_text())["weight_map"].values())):
+            download(name, shard)

@@ -5,23 +5,25 @@ from contextlib import suppress
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from fastgrpo.backends.hub import is_gguf, source
+from fastgrpo.backends.hub import download, loadable
 from fastgrpo.errors import UserError
 from fastgrpo.records import Sampling
 
 
 class Tokenizer:
     def __init__(self, name: str) -> None:
+        for file in ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "generation_config.json"):
+            download(name, file)
+        source = loadable(name)
         try:
-            self.pretrained = AutoTokenizer.from_pretrained(**source(name))
-            self.shape = AutoConfig.from_pretrained(**source(name)).get_text_config()
+            self.pretrained = AutoTokenizer.from_pretrained(source)
+            self.shape = AutoConfig.from_pretrained(source).get_text_config()
         except (OSError, ValueError) as error:
             raise UserError(f"Cannot load the tokenizer of {name}: {str(error).splitlines()[0]}") from error
         self.max_positions: int | None = getattr(self.shape, "max_position_embeddings", None)
         declared = None
-        if not is_gguf(name):
-            with suppress(OSError):  # generation_config.json is optional
-                declared = GenerationConfig.from_pretrained(name).eos_token_id
+        with suppress(OSError):  # generation_config.json is optional
+            declared = GenerationConfig.from_pretrained(source).eos_token_id
         ids = [self.pretrained.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         self.stop_ids = frozenset(token for token in ids if token is not None)
 

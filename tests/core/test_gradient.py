@@ -108,8 +108,14 @@ def test_our_objective_is_trls(open_trainer, algorithm):
         current = gradients.plain_logprobs(backend, groups, 0.8)
         truncated = torch.tensor([attempt.completion.truncated for g in groups for attempt in g.attempts])
         mask = (current != 0) & ~(truncated[:, None] & trainer.args.mask_truncated_completions)
-        inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask.long())
-        inputs |= {"old_per_token_logps": old, "ref_per_token_logps": reference, "num_items_in_batch": mask.sum()}
+        inputs = dict.fromkeys(
+            ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask.long()
+        )
+        inputs |= {
+            "old_per_token_logps": old,
+            "ref_per_token_logps": reference,
+            "num_items_in_batch": mask.sum(),
+        }
         inputs["advantages"] = update_of(trainer, groups).advantages.flatten()
         trainer._get_per_token_logps_and_entropies = lambda *_, **__: (current, torch.zeros_like(old), None)
         trainer.current_gradient_accumulation_steps = 1

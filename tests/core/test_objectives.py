@@ -50,7 +50,10 @@ def test_a_missing_reward_is_left_out(group):
     [([1, 1.21], 2, 2.2), ([1, 4], 2, 2.4), ([1, 4], -2, -4), ([1, 0.25], 2, 1), ([1, 0.25], -2, -1.6)],
 )
 def test_the_default_is_gspo(ratios, advantage, expected):
-    current, old = double([[*map(math.log, ratios), math.nan]], requires_grad=True), double([[0, 0, -math.inf]])
+    current, old = (
+        double([[*map(math.log, ratios), math.nan]], requires_grad=True),
+        double([[0, 0, -math.inf]]),
+    )
     value = objective(current, old, torch.tensor([[1, 1, 0]]), double([advantage]))
     value.backward()
     assert value.item() == pytest.approx(expected)

@@ -85,7 +85,9 @@ def test_each_distinct_token_is_computed_once(tiny):
     with counting_tokens(backend.model.get_input_embeddings()) as tokens:
         groups = backend.sample(prompts, replace(SAMPLING, temperature=0.1))
     prompt_nodes = {prompt[:end] for prompt in prompts for end in range(1, len(prompt) + 1)}
-    decoded = {(n, c.ids[:end]) for n, group in enumerate(groups) for c in group for end in range(1, len(c.ids))}
+    decoded = {
+        (n, c.ids[:end]) for n, group in enumerate(groups) for c in group for end in range(1, len(c.ids))
+    }
     assert sum(tokens) == len(prompt_nodes) + len(decoded)
     assert len(decoded) < sum(len(completion.ids) - 1 for group in groups for completion in group)
 

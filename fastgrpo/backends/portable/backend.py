@@ -3,18 +3,17 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
+from fastgrpo.backends.base import ACTIVATIONS, Backend, MicroBatch, choose_dtype
 from fastgrpo.backends.head import agree
 from fastgrpo.backends.portable import loading
 from fastgrpo.backends.portable.decode import SharedDecode
-from fastgrpo.backends.portable.packed import PackedLinears
+from fastgrpo.backends.portable.projections import Projections
 from fastgrpo.backends.portable.tree import ATTENTION, Tree
 from fastgrpo.backends.portable.update import SharedUpdate
 from fastgrpo.backends.tokenizer import Tokenizer
@@ -25,8 +24,6 @@ log = logging.getLogger(__name__)
 
 # More rows than this make decoding no faster.
 _DECODE_ROWS = {"cpu": 64, "cuda": 512}
-# Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
-_ACTIVATIONS = 24
 
 
 class PortableBackend(Backend):
@@ -46,6 +43,7 @@ class PortableBackend(Backend):
         elif trainable:
             model = loading.add_new_adapter(model, config)
         super().__init__(config, tokenizer, model.eval(), dtype)
+        self._projections = Projections(self._causal_lm)
         with torch.no_grad(), self.autocast():
             probe = self.tensor(range(1, 9))[None]
             self.head.check(self.hidden_states(probe), self._causal_lm(input_ids=probe).logits)
@@ -61,14 +59,20 @@ class PortableBackend(Backend):
     ) -> list[list[Completion]]:
         if not (self.shares_prefixes and prompts):
             return super().sample(prompts, sampling, trained=trained)
-        packed = self._packed
-        with self._inference(trained), packed.installed(), torch.inference_mode(), self.autocast():
+        with (
+            self._inference(trained),
+            self._projections.for_decoding(),
+            torch.inference_mode(),
+            self.autocast(),
+        ):
             return SharedDecode(self, prompts, sampling).run()
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         if not self.shares_prefixes:
-            return super().logprobs(rows, temperature)
-        return SharedUpdate(self, rows, temperature).micro_batches()
+            yield from super().logprobs(rows, temperature)
+            return
+        with self._projections.for_training():
+            yield from SharedUpdate(self, rows, temperature).micro_batches()
 
     def hidden_states(self, inputs: Tensor) -> Tensor:
         return self.decoder(input_ids=inputs, use_cache=False).last_hidden_state
@@ -91,12 +95,7 @@ class PortableBackend(Backend):
 
     def close(self) -> None:
         super().close()
-        del self._causal_lm, self.decoder
-        vars(self).pop("_packed", None)
-
-    @cached_property
-    def _packed(self) -> PackedLinears:
-        return PackedLinears(self._causal_lm)
+        del self._causal_lm, self.decoder, self._projections
 
     @contextmanager
     def _inference(self, trained: bool) -> Iterator[None]:
@@ -138,7 +137,7 @@ class PortableBackend(Backend):
         # A CPU that runs out of memory kills the process, so this cannot wait for an error.
         shape = self._causal_lm.config.get_text_config()
         tokens = self.micro_batch_tokens + config.model.max_seq_length
-        needed = _ACTIVATIONS * shape.num_hidden_layers * shape.hidden_size * tokens * self.dtype.itemsize
+        needed = ACTIVATIONS * shape.num_hidden_layers * shape.hidden_size * tokens * self.dtype.itemsize
         return self.device.type == "cpu" and needed > self._free_bytes()
 
     def _enable_checkpointing(self) -> None:

@@ -8,7 +8,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from fastgrpo.backends import adapters
-from fastgrpo.backends.hub import source
+from fastgrpo.backends.hub import download_weights, loadable
 from fastgrpo.config import Config
 from fastgrpo.errors import UserError
 
@@ -25,9 +25,10 @@ def load_model(config: Config, device: torch.device, dtype: torch.dtype) -> Any:
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=dtype,
         )
+    download_weights(config.model.name)
     try:
         model = AutoModelForCausalLM.from_pretrained(
-            **source(config.model.name), dtype=dtype, device_map=device, **options
+            loadable(config.model.name), dtype=dtype, device_map=device, **options
         )
     except (OSError, ValueError, ImportError) as error:
         raise UserError(f"Cannot load the model {config.model.name}: {str(error).splitlines()[0]}") from error

@@ -1,0 +1,1 @@
+"""`make bench`: fastgrpo and its peers, in turn, on the same work."""

@@ -1,0 +1,188 @@
+"""Runs fastgrpo and its peers in turn, and prints what each took."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import typer
+from huggingface_hub import snapshot_download
+from tabulate import tabulate
+
+from benchmarks import workloads
+from benchmarks.floor import Floor
+from benchmarks.measure import Job, Step
+from benchmarks.ours import configure
+from fastgrpo import backends
+from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.problems.mix import open_mix
+from fastgrpo.problems.prompts import Renderer
+
+_HEADERS = [
+    "",
+    "seconds",
+    "rollout",
+    "scoring",
+    "update",
+    "generated",
+    "forwarded",
+    "signal",
+    "peak GB",
+    "slower by",
+]
+_PARTS = [*workloads.WORKLOADS, "evaluation", "scaling", "startup"]
+
+
+@dataclass(frozen=True)
+class Result:
+    steps: list[Step]
+    peak_bytes: int
+
+    def mean(self, field: str) -> float:
+        values = [getattr(step, field) for step in self.steps]
+        return fmean(sum(value) if isinstance(value, list) else value for value in values)
+
+    @property
+    def seconds(self) -> float:
+        return self.mean("rollout") + self.mean("scoring") + self.mean("update")
+
+    def row(self, name: str, baseline: "Result") -> list[str]:
+        return [
+            name,
+            *(
+                f"{seconds:.2f}"
+                for seconds in (self.seconds, *map(self.mean, ("rollout", "scoring", "update")))
+            ),
+            f"{self.mean('generated'):.0f}",
+            f"{self.mean('rollout_passes'):.0f} + {self.mean('update_passes'):.0f}",
+            f"{self.mean('signal'):.0%}",
+            f"{self.peak_bytes / 1e9:.2f}",
+            f"{self.seconds / baseline.seconds:.2f}x",
+        ]
+
+
+def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: int | None = None) -> Job:
+    workload = workloads.WORKLOADS["short" if name == "evaluation" else name]
+    steps, prompts = workload.steps + 1, workload.prompts * scale
+    model = _never_stopping(model, folder) if workload.endless else model
+    config = configure(name, model, steps, prompts)
+    renderer = Renderer(config, Tokenizer(model))
+    with open_mix(config) as mix:
+        if name == "evaluation":
+            problems = mix.tasks["chain_sum"].held_out("eval", workloads.EVALUATION_PROBLEMS)
+        else:
+            problems = [mix.next_problem() for _ in range(steps * prompts)]
+    texts, answers = (
+        [renderer.text(problem) for problem in problems],
+        [str(problem.answer) for problem in problems],
+    )
+    return Job(
+        name, model, steps, prompts, micro_batch or workload.peer_micro_batch, texts, answers, str(folder)
+    )
+
+
+def _never_stopping(model: str, folder: Path) -> str:
+    """The same model, with a token that it never writes as its only end token."""
+    copy = folder / "model"
+    copy.mkdir()
+    source = Path(
+        model
+        if Path(model).is_dir()
+        else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+    )
+    for weights in source.glob("*.safetensors*"):
+        (copy / weights.name).symlink_to(weights.resolve())
+    tokenizer = Tokenizer(model).pretrained
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(max(tokenizer.added_tokens_decoder))
+    tokenizer.save_pretrained(copy)
+    shape = json.loads((source / "config.json").read_text())
+    (copy / "config.json").write_text(json.dumps(shape | {"eos_token_id": tokenizer.eos_token_id}))
+    return str(copy)
+
+
+def run(job: Job, python: str, module: str, *flags: str) -> Result:
+    orders = Path(job.folder, "job.json")
+    orders.write_text(json.dumps(asdict(job)))
+    finished = subprocess.run(
+        [python, "-m", module, orders, *flags], capture_output=True, text=True, check=False
+    )
+    if finished.returncode:
+        sys.exit(f"{module} failed:\n{finished.stderr[-4000:]}")
+    result = json.loads(Path(job.folder, "result.json").read_text())
+    steps = [Step(**step) for step in result["steps"]]
+    return Result(steps[1:] or steps, result["peak_bytes"])
+
+
+def compare(name: str, model: str, peer_python: str, floor: Floor, micro_batch: int | None) -> None:
+    with TemporaryDirectory() as folder:
+        job = make_job(name, model, Path(folder), micro_batch=micro_batch)
+        ours = run(job, sys.executable, "benchmarks.ours")
+        peers = {"generate" if name == "evaluation" else "TRL": run(job, peer_python, "benchmarks.peer")}
+        if name != "evaluation" and backends.uses_unsloth(configure(name, model, 1, 1).model):
+            peers["Unsloth"] = run(job, sys.executable, "benchmarks.peer", "--unsloth")
+    rows = [result.row(label, ours) for label, result in {"fastgrpo": ours, **peers}.items()]
+    _print_table(name, [*rows, ["floor", f"{fmean(map(floor.seconds, ours.steps)):.2f}"]])
+
+
+def scaling(model: str) -> None:
+    results = {}
+    for scale in (1, 10):
+        with TemporaryDirectory() as folder:
+            job = make_job("short", model, Path(folder), scale)
+            results[f"{job.prompts_per_step} prompts"] = run(job, sys.executable, "benchmarks.ours")
+    _print_table(
+        "scaling", [result.row(label, next(iter(results.values()))) for label, result in results.items()]
+    )
+
+
+def startup(model: str) -> None:
+    with TemporaryDirectory() as folder:
+        command = [sys.executable, "-m", "fastgrpo", "train", "--model", model, "--output", folder]
+        started, times = time.perf_counter(), []
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            assert process.stderr
+            seen = ""
+            for step in ("step 0/", "step 1/"):
+                while step not in seen:
+                    seen += process.stderr.read(1) or sys.exit(f"Training failed:\n{seen}")
+                times.append(time.perf_counter() - started)
+            process.kill()
+    print(
+        f"startup: the first step begins after {times[0]:.1f} s and ends after {times[1]:.1f} s\n", flush=True
+    )
+
+
+def _print_table(title: str, rows: list[list[str]]) -> None:
+    print(tabulate(rows, [title, *_HEADERS[1:]], disable_numparse=True), end="\n\n", flush=True)
+
+
+def main(
+    peer_python: Annotated[str, typer.Option(help="The Python of the environment that has stock TRL.")],
+    parts: Annotated[
+        list[str] | None, typer.Argument(help=f"Any of: {', '.join(_PARTS)}. All by default.")
+    ] = None,
+    model: str = workloads.MODEL,
+    peer_micro_batch: Annotated[
+        int | None, typer.Option(help="Try another micro-batch size for TRL.")
+    ] = None,
+) -> None:
+    if unknown := set(parts or ()) - set(_PARTS):
+        raise typer.BadParameter(f"choose from {', '.join(_PARTS)}, not {', '.join(unknown)}")
+    floor = Floor.measure(model)
+    rates = f"{floor.flops_per_second / 1e9:.0f} GFLOP/s, {floor.bytes_per_second / 1e9:.0f} GB/s"
+    print(f"{model}; {os.cpu_count()} cores; {rates}. Per step; forwarded is rollout + update.\n", flush=True)
+    for part in parts or _PARTS:
+        if part in ("scaling", "startup"):
+            (scaling if part == "scaling" else startup)(model)
+        else:
+            compare(part, model, peer_python, floor, peer_micro_batch)
+
+
+if __name__ == "__main__":
+    typer.run(main)

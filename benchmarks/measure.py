@@ -1,0 +1,65 @@
+"""What every contestant reports, and how it is counted."""
+
+import json
+import resource
+import sys
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Job:
+    """One contestant's orders. Each runs in a process of its own, so that peak memory is its own."""
+
+    workload: str
+    """A key of WORKLOADS, or "evaluation"."""
+    model: str
+    steps: int
+    prompts_per_step: int
+    peer_micro_batch: int
+    prompts: list[str]
+    """Rendered, in the order in which fastgrpo meets them."""
+    answers: list[str]
+    folder: str
+
+    @classmethod
+    def from_command_line(cls) -> "Job":
+        return cls(**json.loads(Path(sys.argv[1]).read_text()))
+
+    def report(self, steps: list["Step"]) -> None:
+        import psutil
+        import torch
+
+        helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        memory = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else peak + helpers
+        result = {"steps": [asdict(step) for step in steps], "peak_bytes": memory}
+        Path(self.folder, "result.json").write_text(json.dumps(result))
+
+
+@dataclass
+class Step:
+    rollout: float = 0.0
+    scoring: float = 0.0
+    update: float = 0.0
+    generated: int = 0
+    signal: float = 0.0
+    rollout_passes: list[int] = field(default_factory=list)
+    """Tokens in each forward pass, padding included. vLLM's passes are not seen."""
+    update_passes: list[int] = field(default_factory=list)
+    updated_completion_tokens: int = 0
+    """Positions that reached the LM head in the update; fastgrpo only."""
+
+
+def count_passes(model: Any, steps: list[Step]) -> None:
+    """Record each forward pass of the model in the last of `steps`."""
+    import torch
+
+    def record(_: Any, inputs: Any) -> None:
+        passes = (
+            steps[-1].update_passes if torch.is_grad_enabled() or model.training else steps[-1].rollout_passes
+        )
+        passes.append(inputs[0].numel())
+
+    model.get_input_embeddings().register_forward_pre_hook(record)

@@ -1,0 +1,137 @@
+"""The peers' side: stock TRL, or with `--unsloth` a plain Unsloth + vLLM script. Neither uses our trainer."""
+
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+from benchmarks import workloads
+from benchmarks.measure import Job, Step, count_passes
+
+_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_LORA = {"r": workloads.RANK, "lora_alpha": workloads.RANK, "target_modules": _PROJECTIONS}
+
+
+def load_stock(name: str) -> tuple[Any, Any]:
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    device, dtype = "cpu", torch.float32
+    if torch.cuda.is_available():
+        device = "cuda"
+        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
+    return get_peft_model(model, LoraConfig(**_LORA, task_type="CAUSAL_LM")), AutoTokenizer.from_pretrained(
+        name
+    )
+
+
+def load_unsloth(name: str) -> tuple[Any, Any]:
+    os.environ.setdefault("UNSLOTH_VLLM_STANDBY", "1")
+    from unsloth import FastLanguageModel
+
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        name, max_seq_length=1024, load_in_4bit=False, fast_inference=True, max_lora_rank=workloads.RANK
+    )
+    return FastLanguageModel.get_peft_model(model, **_LORA, use_gradient_checkpointing="unsloth"), tokenizer
+
+
+def train(job: Job, model: Any, tokenizer: Any) -> None:
+    import torch
+    import trl
+    from datasets import Dataset
+    from transformers import TrainerCallback
+
+    workload, steps = workloads.WORKLOADS[job.workload], [Step()]
+    rows = job.prompts_per_step * workloads.GENERATIONS
+
+    def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
+        rewards, size = workload.reward(**columns), workloads.GENERATIONS
+        steps[-1].generated = sum(map(len, completion_ids))
+        steps[-1].signal = (
+            sum(len(set(rewards[at : at + size])) > 1 for at in range(0, rows, size)) * size / rows
+        )
+        return rewards
+
+    def timed(phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            started = time.perf_counter()
+            result = method(*arguments, **options)
+            setattr(steps[-1], phase, time.perf_counter() - started)
+            return result
+
+        return call
+
+    class Recorder(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self._started = time.perf_counter()
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            steps[-1].update = time.perf_counter() - self._started - steps[-1].rollout - steps[-1].scoring
+            steps.append(Step())
+
+    dtype = model.get_input_embeddings().weight.dtype
+    micro_batch = rows if torch.cuda.is_available() else job.peer_micro_batch
+    arguments = trl.GRPOConfig(
+        output_dir=job.folder,
+        max_steps=job.steps,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=rows // micro_batch,
+        num_generations=workloads.GENERATIONS,
+        max_completion_length=workload.max_tokens,
+        learning_rate=workloads.LEARNING_RATE,
+        optim="adamw_torch_fused",
+        # With these, neither peer runs a reference or old-policy pass, or recomputes activations by its own choice.
+        loss_type="dapo",
+        beta=0.0,
+        mask_truncated_completions=False,
+        vllm_importance_sampling_correction=False,
+        gradient_checkpointing=hasattr(model, "vllm_engine"),
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        use_cpu=not torch.cuda.is_available(),
+        shuffle_dataset=False,
+        save_strategy="no",
+        report_to=[],
+    )
+    data = Dataset.from_dict({"prompt": job.prompts, "answer": job.answers})
+    trainer = trl.GRPOTrainer(
+        model=model,
+        processing_class=tokenizer,
+        args=arguments,
+        train_dataset=data,
+        reward_funcs=[reward],
+        callbacks=[Recorder()],
+    )
+    trainer._generate = timed("rollout", trainer._generate)
+    trainer._calculate_rewards = timed("scoring", trainer._calculate_rewards)
+    count_passes(model, steps)
+    trainer.train()
+    job.report(steps[:-1])
+
+
+def evaluate(job: Job, model: Any, tokenizer: Any) -> None:
+    """One `generate` call per problem, with the adapter merged in and a stop at the closing tag."""
+    from transformers import StopStringCriteria
+
+    model, step = model.merge_and_unload().eval(), Step()
+    stop = StopStringCriteria(tokenizer, "</answer>")
+    count_passes(model, [step])
+    started = time.perf_counter()
+    for prompt in job.prompts:
+        inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
+        limit = workloads.WORKLOADS["short"].max_tokens
+        output = model.generate(**inputs, max_new_tokens=limit, do_sample=False, stopping_criteria=[stop])
+        step.generated += output.shape[1] - inputs.input_ids.shape[1]
+    step.rollout = time.perf_counter() - started
+    job.report([step])
+
+
+if __name__ == "__main__":
+    job = Job.from_command_line()
+    load = load_unsloth if "--unsloth" in sys.argv else load_stock
+    (evaluate if job.workload == "evaluation" else train)(job, *load(job.model))

@@ -1,0 +1,65 @@
+"""The work that is timed, and its rewards. The peers' environments import this too, so it needs no library."""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fastgrpo.rewards.extraction import extract_answer
+from fastgrpo.rewards.format import format_score
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PARAMS = {"min_terms": 2, "max_terms": 2, "min_digits": 1, "max_digits": 2}
+RANK = 16
+GENERATIONS = 8
+# So low that the policy stays the base model, and every step is the same kind of work for every trainer.
+LEARNING_RATE = 1e-7
+EVALUATION_PROBLEMS = 200
+
+
+def _text(completion: Any) -> str:
+    return completion if isinstance(completion, str) else completion[0]["content"]
+
+
+def last_integer(completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
+    found = [re.findall(r"-?\d+", _text(completion))[-1:] for completion in completions]
+    return [float(last == [right]) for last, right in zip(found, answer, strict=True)]
+
+
+def tagged_answer(completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
+    """fastgrpo's built-in reward, for a prompt that ends in an open answer tag."""
+    texts = [
+        "<answer>" + "".join(_text(c).removeprefix("<answer>").partition("</answer>")[:2])
+        for c in completions
+    ]
+    return [
+        (extract_answer(text) == right) + 0.2 * format_score(text, think=False)
+        for text, right in zip(texts, answer, strict=True)
+    ]
+
+
+def all_different(completions: Sequence[Any], **_: Any) -> list[float]:
+    """Gives every row an advantage, so that none can be skipped."""
+    return [random.Random(_text(completion)).random() for completion in completions]
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    max_tokens: int
+    style: Literal["think", "answer"]
+    reward: Callable[..., list[float]]
+    steps: int
+    """Timed steps. One more runs first, to warm up."""
+    peer_micro_batch: int
+    """The fastest of the sizes tried for TRL; see docs/performance.md."""
+    endless: bool = False
+    """No row stops before max_tokens."""
+
+
+WORKLOADS = {
+    "think": Workload(4, 64, "think", last_integer, steps=5, peer_micro_batch=8),
+    "short": Workload(8, 16, "answer", tagged_answer, steps=4, peer_micro_batch=8),
+    "long": Workload(1, 256, "think", all_different, steps=2, peer_micro_batch=4, endless=True),
+}

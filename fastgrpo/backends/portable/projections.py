@@ -1,0 +1,102 @@
+"""Faster projections on a CPU. The model's own weights are never written.
+
+Decoding spends longer reading the weights than multiplying by them. Most checkpoints hold 16-bit numbers,
+so FBGEMM can read a packed 16-bit copy and compute in float32: half the bytes, and the same result.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
+Forward = Callable[[Tensor], Tensor]
+
+_UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number near zero can lose
+
+
+class Projections:
+    def __init__(self, model: nn.Module) -> None:
+        self._linears = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
+        self._adapted = [module for module in model.modules() if _is_plain_lora(module)]
+
+    @contextmanager
+    def for_decoding(self) -> Iterator[None]:
+        forwards = dict(self._packed)
+        for layer in self._adapted:
+            if base := forwards.pop(layer.base_layer, None):
+                forwards[layer] = base if layer.disable_adapters else _with_adapter(base, layer)
+        with _replaced(forwards):
+            yield
+
+    @contextmanager
+    def for_training(self) -> Iterator[None]:
+        with _replaced({layer: partial(_adapted_product, layer) for layer in self._adapted}):
+            yield
+
+    @cached_property
+    def _packed(self) -> dict[nn.Module, Forward]:
+        if "fbgemm" not in torch.backends.quantized.supported_engines:
+            return {}
+        return {module: _packed_product(module) for module in self._linears if _fits_float16(module.weight)}
+
+
+@contextmanager
+def _replaced(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
+    for module, forward in forwards.items():
+        module.forward = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del module.forward
+
+
+def _is_frozen_float32_on_cpu(module: Any) -> bool:
+    return type(module) is nn.Linear and all(
+        part.is_cpu and part.dtype == torch.float32 and not part.requires_grad for part in module.parameters()
+    )
+
+
+def _is_plain_lora(module: Any) -> bool:
+    return (
+        type(module) is lora.Linear
+        and _is_frozen_float32_on_cpu(module.base_layer)
+        and not module.lora_variant
+        and not any(module.lora_bias.values())
+    )
+
+
+def _fits_float16(weight: Tensor) -> bool:
+    return all(part.half().float().sub_(part).abs_().max() <= _UNDERFLOW for part in weight.split(1024))
+
+
+def _packed_product(linear: Any) -> Forward:
+    weight = torch.ops.quantized.linear_prepack_fp16(linear.weight, linear.bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda inputs: multiply(inputs, weight)
+
+
+def _factors(layer: Any) -> tuple[Tensor, Tensor]:
+    """The adapter as two matrices to multiply by, in turn."""
+    (name,) = layer.active_adapters
+    return layer.lora_A[name].weight.T, (layer.lora_B[name].weight * layer.scaling[name]).T
+
+
+def _with_adapter(base: Forward, layer: Any) -> Forward:
+    down, up = (factor.contiguous() for factor in _factors(layer))
+
+    def forward(inputs: Tensor) -> Tensor:
+        rows = inputs[0]  # a tree is a single row of tokens
+        return base(rows).addmm_(rows @ down, up)[None]
+
+    return forward
+
+
+def _adapted_product(layer: Any, inputs: Tensor) -> Tensor:
+    """What PEFT computes, less its two passes over the output to scale and to add."""
+    (down, up), rows = _factors(layer), inputs.squeeze(0)
+    return layer.base_layer(rows).addmm_(rows @ down, up)[None]

@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from fastgrpo.textfiles import read_records
+from tests.tiny import quick_settings
+
+HEAVY = {"torch", "transformers", "trl", "peft", "datasets", "reasoning_gym", "scipy", "matplotlib", "pandas"}
+
+
+def flags(settings):
+    return [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
+
+
+def test_train_prints_results_on_stdout_and_progress_on_stderr(cli, tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    finished = cli("train", "--task", "chain_sum", *flags(quick_settings(tiny())))
+    assert finished.returncode == 0
+    assert finished.stdout.startswith("chain_sum: 8 problems")
+    assert all(word in finished.stdout for word in ("base", "trained", "lenient accuracy", "gain"))
+    assert all(word in finished.stderr for word in ("ETA", "accuracy", "reward", "signal", "tokens/s"))
+
+    run = tmp_path / "outputs" / "chain_sum"
+    names = {"config.yaml", "adapter_model.safetensors", "tokenizer.json", "eval.json", "report.html"}
+    assert names <= {path.name for path in run.iterdir()}
+    metrics = read_records(run / "metrics.jsonl")
+    assert [line["step"] for line in metrics] == [1, 2, 3]
+    assert len(read_records(run / "rollouts.jsonl")) == 3 * 4 * 8
+
+    assert cli("train", "--config", run / "config.yaml", "--output", "again").returncode == 0
+    assert (tmp_path / "again/adapter_model.safetensors").read_bytes() == (
+        run / "adapter_model.safetensors"
+    ).read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["train", "--task", "chain_sun"], "'chain_sum'"),
+        (["train", "--set", "task.params.max_term=3"], "'max_terms'"),
+        (["train", "--set", "train.learning_rat=1"], "'train.learning_rate'"),
+        (["train", "--steps", "0"], "train.steps"),
+        (["train", "--config", "cpus"], "'cpu'"),
+        (["train", "--model", "nobody/nothing"], "nobody/nothing"),
+        (["train", "--model", "./no/such/folder"], "no/such/folder"),
+        (["train", "--output", "file/run"], "Cannot write to file/run"),
+        (["train", "--set", "model.adapter=nowhere"], "nowhere"),
+        (["train", "--set", "model.full_finetuning=true", "--set", "model.load_in_4bit=true"], "4-bit"),
+        (["train", "--set", "model.backend=unsloth"], "portable"),
+        (["eval", "--adapter", "nowhere"], "nowhere"),
+        (["eval", "--adapter", "."], "no adapter"),
+        (["eval"], "--adapter"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").touch()
+    finished = cli(*arguments)
+    assert (finished.returncode, finished.stdout) == (2, "")
+    assert message in finished.stderr
+    assert len(finished.stderr.splitlines()) == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["train", "--set", "train.step=1"], ["eval", "--adapter", "x"]]
+)
+def test_help_and_config_errors_need_no_heavy_import(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "fastgrpo", *arguments]
+    stderr = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    imported = {line.rpartition("|")[2].strip() for line in stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & HEAVY
+
+
+def test_a_full_fine_tune_and_a_starting_adapter(cli, tiny, trained_run, tmp_path):
+    ways = {"full": {"model__full_finetuning": True}, "warm": {"model__adapter": trained_run.output}}
+    for name, way in ways.items():
+        settings = quick_settings(tiny(), train__beta=0.1, train__updates_per_batch=2, train__steps=4, **way)
+        assert cli("train", "--output", tmp_path / name, *flags(settings)).returncode == 0
+        metrics = read_records(tmp_path / name / "metrics.jsonl")
+        assert metrics[0]["kl"] < 1e-9 < metrics[1]["kl"]
+        assert ["accuracy" in step for step in metrics] == [True, False, True, False]
+        again = json.loads(cli("eval", "--adapter", tmp_path / name, "--json").stdout)
+        assert again == json.loads((tmp_path / name / "eval.json").read_text())
