@@ -1,0 +1,78 @@
+"""The lab's runs as JSON, as a plot and as a table."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from itertools import groupby
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from tabulate import tabulate
+
+from fastgrpo.lab.experiment import Run
+from fastgrpo.lab.settings import LabSettings
+from fastgrpo.textfiles import write_text
+
+_SHOWN = {
+    "exact_reward": "exact reward",
+    "exact_kl": "exact KL",
+    "zero_variance_groups": "zero-variance groups",
+    "clip_fraction": "clip fraction",
+}
+_PARTS = ("ratio", "clip", "average", "epsilon", "epsilon_high", "scale_rewards")
+_DASHES = ("-", "--", ":", "-.")
+
+
+def write_json(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
+    algorithms = {
+        name: {part: getattr(algorithm, part) for part in _PARTS}
+        for name, algorithm in settings.algorithms().items()
+    }
+    content = {
+        "settings": settings.model_dump(exclude={"algorithm", "epsilon"}),
+        "algorithms": algorithms,
+        "runs": [asdict(run) for run in runs],
+    }
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def write_plot(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
+    figure = Figure(figsize=(10, 6.5), layout="constrained")
+    figure.suptitle(f"Mean and range over seeds ({len(settings.seeds)})")
+    rounds = np.arange(1, settings.rounds + 1)
+    for axes, (key, title) in zip(figure.subplots(2, 2).flat, _SHOWN.items(), strict=True):
+        for number, ((name, beta), seeds) in enumerate(_by_setting(runs).items()):
+            values = np.array([[getattr(one, key) for one in run.rounds] for run in seeds])
+            # A colour per algorithm and a dash per beta; with one algorithm, the betas get the colours.
+            colour = f"C{number // len(settings.betas) if len(settings.algorithms()) > 1 else number}"
+            dash = _DASHES[settings.betas.index(beta) % len(_DASHES)]
+            axes.plot(rounds, values.mean(0), dash, color=colour, marker=".", label=f"{name}, beta {beta:g}")
+            axes.fill_between(rounds, values.min(0), values.max(0), color=colour, alpha=0.15, linewidth=0)
+        axes.set(title=title, xlabel="round")
+        if not key.startswith("exact"):  # a share
+            axes.set_ylim(-0.02, 1.02)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=120)
+
+
+def table(runs: Sequence[Run]) -> str:
+    """The last round, as a mean over seeds."""
+    rows = [
+        [
+            name,
+            f"{beta:g}",
+            *(f"{fmean(getattr(run.rounds[-1], key) for run in seeds):.3f}" for key in _SHOWN),
+        ]
+        for (name, beta), seeds in _by_setting(runs).items()
+    ]
+    headers = ["algorithm", "beta", *_SHOWN.values()]
+    return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * (len(headers) - 1)])
+
+
+def _by_setting(runs: Sequence[Run]) -> dict[tuple[str, float], list[Run]]:
+    return {key: list(seeds) for key, seeds in groupby(runs, lambda run: (run.algorithm, run.beta))}
