@@ -38,6 +38,8 @@ class Watch:
             return
         if error:
             text = str(error).strip().partition("\n")[0][:500] or type(error).__name__
+            if not isinstance(error, Exception):
+                text = "Interrupted by Ctrl-C or a signal."
             with suppress(OSError):  # a full disk must not hide the error itself
                 self._record(Alert(self._step, "stopped", "error", "Run stopped", text))
         self._tracker.close(failed=error is not None)

@@ -1,0 +1,36 @@
+import shutil
+
+import pytest
+
+from fastgrpo.config import load_config
+from fastgrpo.runs import RunFolder
+from tests.tracking.loopback_hub import TOKEN, LoopbackHub
+
+
+@pytest.fixture
+def finished(trained_run, tmp_path):
+    """finished(hub__repo="x") gives the config and folder of a copy of a run that nobody has watched."""
+    folder = RunFolder(shutil.copytree(trained_run.output, tmp_path / "run"))
+    folder.alerts.unlink()
+
+    def run(**settings):
+        dotted = {key.replace("__", "."): value for key, value in settings.items()}
+        return load_config(folder.config, settings=dotted), folder
+
+    return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The real client, logged in to a Hub on this machine."""
+    from huggingface_hub import constants
+
+    with LoopbackHub() as server:
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-login"))
+        monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        yield server
