@@ -23,6 +23,7 @@ class Answer:
     correct: bool | None
     reward: float | None
     truncated: bool
+    lenient: bool | None
 
 
 @dataclass(frozen=True)
@@ -84,4 +85,4 @@ def _rolled_out(run: RunFolder) -> Examples:
 
 def _answer(heading: str, question: str, record: dict[str, Any]) -> Answer:
     keys = ("answer", "completion", "correct", "reward", "truncated")
-    return Answer(heading, record["task"], question, *(record[key] for key in keys))
+    return Answer(heading, record["task"], question, *(record[key] for key in keys), record.get("lenient"))

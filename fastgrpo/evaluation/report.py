@@ -67,6 +67,7 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
 
 def _read(folder: RunFolder, name: str) -> _Run:
     files = [file for file in (folder.config, folder.path / saved.SETTINGS) if file.is_file()]
+    name = f"evaluation {name}" if files == [folder.path / saved.SETTINGS] else name
     settings = _flatten(yaml_files.read_mapping(files[0])) if files else {}
     result = EvalResult.load(folder.evaluation) if folder.evaluation.is_file() else None
     try:

@@ -1,5 +1,6 @@
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -74,6 +75,11 @@ def test_examples_show_losses_beside_gains(tmp_path):
     assert chosen.counts == {"now right": 29, "now wrong": 1, "still right": 1, "still wrong": 1}
     assert len({(base.correct, trained.correct) for base, trained in chosen.rows}) == 4
     assert all(base.question == trained.question for base, trained in chosen.rows)
+
+
+def test_an_answer_that_lacks_only_its_tags_is_marked(tmp_path):
+    run = make_run(tmp_path / "run", STEPS, outcomes(replace(sample(False), lenient=True), 0), outcomes(1, 0))
+    assert page_of(run).text.count("right if read leniently") == 1
 
 
 def test_a_run_without_right_answers_leads_with_its_reward(tmp_path):

@@ -55,7 +55,7 @@ def test_the_paired_interval_agrees_with_scipys_bootstrap():
     assert paired_interval(differences) == pytest.approx(tuple(expected), abs=0.011)
 
 
-@pytest.mark.parametrize("problems", [20, 50, 200])
+@pytest.mark.parametrize("problems", [20, 50, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("better", "worse"), [(0.005, 0), (0.05, 0), (0.1, 0.1), (0.4, 0.03), (0.97, 0)])
 def test_the_paired_interval_covers_the_true_gain(problems, better, worse):
     @cache

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from reasoning_gym.utils import SYSTEM_PROMPTS
 from fastgrpo.config import load_config, presets
 from fastgrpo.evaluation.run import plan_evaluation
 from fastgrpo.evaluation.suites import SLOW_TASKS, load_suite
+from fastgrpo.problems.gym_task import GymTask
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.problems.split import split_of
 
@@ -164,8 +166,11 @@ def test_a_shipped_suite_can_fill_its_sizes(cli, name):
 
 @pytest.mark.parametrize("name", presets.shipped("configs"))
 def test_a_shipped_recipe_has_valid_params(gym, name):
-    with open_mix(load_config(name)) as mix:
-        assert all(task.held_out("eval", 2) for task in mix.tasks.values())
+    for part in load_config(name).task.parts:
+        if part.data:
+            assert Path(part.data).exists() or re.fullmatch(r"[\w-]+/[\w-]+", part.data)  # on the Hub
+        else:
+            assert GymTask(part, gym, run_seed=0).first_items(1)
 
 
 @pytest.mark.parametrize("name", presets.shipped("tasks"))

@@ -98,7 +98,7 @@ def test_every_task_trains_and_is_evaluated_on_other_questions(gym, tiny):
     task = {"name": "all", "mix": [{"name": name, "params": QUICK_PARAMS.get(name, {})} for name in names]}
     settings = quick_settings(
         tiny(hidden_size=16, num_hidden_layers=1, num_attention_heads=2),
-        model__max_seq_length=4096,
+        model__max_seq_length=8192,
         rollout__prompts_per_step=len(names) + 20,  # a prompt that is too long costs its task a turn
         rollout__num_generations=2,
         rollout__max_tokens=8,
