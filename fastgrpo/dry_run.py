@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 from fastgrpo import backends, hardware, tracking
-from fastgrpo.backends.hub import locate_model
+from fastgrpo.backends.hub import is_gguf, locate_model
 from fastgrpo.config import Config, yaml_files
 from fastgrpo.errors import UserError
 from fastgrpo.hardware import GIB
 from fastgrpo.problems.mix import open_mix, with_epochs_as_steps
 from fastgrpo.problems.prompts import Renderer
 from fastgrpo.records import Problem
-from fastgrpo.runs import check_writable, is_adapter
+from fastgrpo.runs import RunFolder, is_adapter
+from fastgrpo.training.resume import check_unchanged
 
 if TYPE_CHECKING:
     from fastgrpo.memory import Estimate, Target
@@ -35,7 +36,8 @@ _SAVINGS = (
 
 def describe_run(config: Config, output: Path) -> Iterator[str]:
     """A section at a time. What only this machine lacks is a warning, since the run may be for another."""
-    check_writable(output)
+    folder = RunFolder(output)
+    folder.check_available()
     if config.model.adapter and not is_adapter(Path(config.model.adapter)):
         raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
     with open_mix(config) as mix:
@@ -44,11 +46,7 @@ def describe_run(config: Config, output: Path) -> Iterator[str]:
     is_reachable = _is_reachable(config.model.name)
     yield yaml_files.dump(config.resolved())
     yield _comment(f"The run would be in {output}.")
-    try:
-        backends.check_requirements(config, training=True)
-        tracking.check(config)
-    except UserError as error:
-        log.warning("This machine would refuse the run. %s", error)
+    _warn_of_refusals(config, folder)
     if not is_reachable:
         log.warning(
             "The Hub cannot be reached, so prompts and memory for %s are unchecked.", config.model.name
@@ -60,6 +58,18 @@ def describe_run(config: Config, output: Path) -> Iterator[str]:
         yield _comment(_prompt_lengths(renderer, problems))
         longest = max(len(p.ids) for listed in problems.values() for p in renderer.render_fitting(listed))
     yield _comment(_memory(config, longest))
+
+
+def _warn_of_refusals(config: Config, folder: RunFolder) -> None:
+    for check in (
+        lambda: backends.check_requirements(config, training=True),
+        lambda: tracking.check(config),
+        lambda: check_unchanged(folder, config),
+    ):
+        try:
+            check()
+        except UserError as error:
+            log.warning("This machine would refuse the run. %s", error)
 
 
 def _is_reachable(name: str) -> bool:
@@ -129,7 +139,10 @@ def _targets(config: Config) -> dict[str, "Target"]:
     if gpu := hardware.first_gpu():
         return {gpu.name: Target(True, backends.uses_unsloth(model), gpu.free_memory)}
     here = {} if model.backend == "unsloth" else {"this CPU": Target(False, False, hardware.free_memory())}
-    return here | {"a GPU": Target(True, model.backend != "portable" and not model.full_finetuning, None)}
+    is_portable = (
+        model.backend == "portable" or model.full_finetuning or model.vllm_server or is_gguf(model.name)
+    )
+    return here | {"a GPU": Target(True, not is_portable, None)}
 
 
 def _verdict(config: Config, name: str, target: "Target", estimate: "Estimate") -> str:

@@ -8,7 +8,9 @@ from peft import LoraConfig, PeftConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fastgrpo.backends import adapters
-from fastgrpo.backends.hub import source
+from fastgrpo.backends.base import ACTIVATIONS, MICRO_BATCH_TOKENS
+from fastgrpo.backends.head import CHUNK_LOGITS
+from fastgrpo.backends.hub import loadable
 from fastgrpo.config import Config
 from fastgrpo.errors import UserError
 from fastgrpo.hardware import GIB
@@ -17,9 +19,6 @@ from fastgrpo.hardware import GIB
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
 # Two moments per weight; in 8 bits, each with a float for every 256.
 _OPTIMISER_BYTES = {"adamw": 8, "adamw_8bit": 2 * (1 + 4 / 256)}
-# Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
-_ACTIVATIONS = 24
-_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 
 
 @dataclass(frozen=True)
@@ -57,7 +56,7 @@ class Estimate:
 def count_parameters(config: Config) -> Size:
     """Reads the model's config.json and nothing else."""
     try:
-        settings = AutoConfig.from_pretrained(**source(config.model.name))
+        settings = AutoConfig.from_pretrained(loadable(config.model.name))
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(settings)
     except (OSError, ValueError, ImportError) as error:
@@ -144,9 +143,10 @@ def _cache_numbers(config: Config, shape: Any, prompt_tokens: int) -> int:
 def _activation_bytes(
     config: Config, shape: Any, target: Target, prompt_tokens: int, width: int, checkpointing: bool
 ) -> int:
-    budget = config.train.micro_batch_tokens or (4096 if target.on_gpu else 512)
+    device = "cuda" if target.on_gpu else "cpu"
+    budget = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[device]
     tokens = max(budget, prompt_tokens + config.rollout.max_tokens)
     layers = shape.num_hidden_layers
-    kept = layers + _ACTIVATIONS if checkpointing else layers * _ACTIVATIONS
-    logits = min(tokens * shape.vocab_size, _CHUNK_LOGITS["cuda" if target.on_gpu else "cpu"])
+    kept = layers + ACTIVATIONS if checkpointing else layers * ACTIVATIONS
+    logits = min(tokens * shape.vocab_size, CHUNK_LOGITS[device])
     return kept * shape.hidden_size * tokens * width + 3 * 4 * logits

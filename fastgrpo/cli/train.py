@@ -24,6 +24,7 @@ def train(
     """Train, then compare base and trained on held-out problems."""
     from fastgrpo.api import plan_training
     from fastgrpo.config.layers import parse_settings
+    from fastgrpo.training import ranks
     from fastgrpo.training.run import run_training
 
     resolved, folder = plan_training(config, task, model, output, steps, parse_settings(assignments or []))
@@ -35,6 +36,8 @@ def train(
         return
     with console.stdout_to_stderr():
         result = run_training(resolved, folder)
+    if not ranks.is_writer():
+        return
     if result.evaluation:
         print(result.evaluation, end="\n\n")
     print(f"The run is in {result.output}")

@@ -45,6 +45,13 @@ def test_the_estimate_is_held_against_the_card(dry_run, machine, free, verdict):
     assert re.search(rf"On Tesla T4, .* of the {free / 1024:.1f} that are free. {verdict}", done.stdout)
 
 
+def test_a_folder_with_another_run_is_a_warning_and_stays_as_it_is(cli, trained_run):
+    before = {path: path.stat().st_mtime_ns for path in trained_run.output.rglob("*")}
+    done = cli("train", "--dry-run", "--model", "an-owner/a-model", "--output", trained_run.output)
+    assert "holds a run with other settings" in done.stderr
+    assert {path: path.stat().st_mtime_ns for path in trained_run.output.rglob("*")} == before
+
+
 def test_a_config_alone_gives_the_estimate(dry_run, weightless):
     for file in set(weightless.iterdir()) - {weightless / "config.json"}:
         file.unlink()

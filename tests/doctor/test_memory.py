@@ -5,10 +5,9 @@ import torch
 from transformers import Qwen2Config
 
 from fastgrpo import backends, memory
-from fastgrpo.backends import head
-from fastgrpo.backends.portable import backend as portable
 from fastgrpo.config import load_config
 from fastgrpo.hardware import GIB
+from fastgrpo.records import Row
 from tests.tiny import quick_settings
 
 CPU = memory.Target(on_gpu=False, unsloth=False, memory=None)
@@ -71,12 +70,21 @@ def test_the_cache_is_what_the_model_keeps_for_each_token(tiny):
     assert estimate(config, prompt_tokens=10).parts["sampling cache"] == token * 4 * (10 + 8 * 24)
 
 
-def test_activations_follow_the_backend_s_own_budgets(tiny):
-    settings = quick_settings(tiny())
-    with loaded(load_config(settings=settings)) as backend:
-        explicit = settings | {"train.micro_batch_tokens": backend.micro_batch_tokens}
-    assert estimate(load_config(settings=explicit)) == estimate(load_config(settings=settings))
-    assert (memory._ACTIVATIONS, memory._CHUNK_LOGITS) == (portable._ACTIVATIONS, head._CHUNK_LOGITS)
+def test_activations_are_near_what_autograd_keeps(tiny):
+    config = load_config(settings=quick_settings(tiny(intermediate_size=256, num_hidden_layers=6)))
+    kept = {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with loaded(config) as backend, torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        row = Row((1,), (2,) * backend.micro_batch_tokens)
+        micro_batches = backend.logprobs([row], 1.0)
+        next(micro_batches)
+        real = sum(kept.values())
+        micro_batches.close()
+    assert 0.5 < estimate(config).parts["activations"] / real < 2
 
 
 def test_a_starting_adapter_is_counted_with_its_own_rank(tiny, tmp_path):

@@ -1,0 +1,63 @@
+"""What the notebooks show: curves while a run trains, and answers before and after it."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from IPython.display import HTML, display
+from jinja2 import Template
+
+from fastgrpo.evaluation.curves import draw_curves
+from fastgrpo.evaluation.examples import choose_examples
+from fastgrpo.hardware import suggested_recipe
+from fastgrpo.runs import RunFolder
+from fastgrpo.textfiles import read_records
+
+__all__ = ["LiveCurves", "show_samples", "suggested_recipe"]
+
+_SAMPLES = """
+<p>{% for kind, count in examples.counts.items() %}{{ count }} {{ kind }}. {% endfor %}
+{{ examples.caption }}</p>
+<table style="width: 100%; table-layout: fixed">
+{% for row in examples.rows %}<tr>
+  {% for answer in row %}<td style="text-align: left; vertical-align: top">
+    <b>{{ answer.heading }}{{ {true: ": right", false: ": wrong", none: ""}[answer.correct] }}</b>
+    <pre style="white-space: pre-wrap; opacity: 0.7">{{ answer.question }}</pre>
+    <pre style="white-space: pre-wrap; max-height: 20em; overflow: auto">{{ answer.text }}</pre>
+  </td>{% endfor %}
+</tr>{% endfor %}
+</table>
+"""
+
+
+class LiveCurves:
+    """A callback for `fastgrpo.train`. It draws from the run folder, so a resumed run shows all its steps.
+
+    It is no subclass of TrainerCallback, because transformers must not be imported before Unsloth.
+    """
+
+    def __init__(self, output: str | Path) -> None:
+        self._folder = RunFolder(Path(output).expanduser())
+        self._display = display(self._curves(), display_id=True)
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        """By now, the step before and its validation are written."""
+        if self._display:  # None outside a notebook
+            self._display.update(self._curves())
+
+    on_train_end = on_step_begin
+
+    def __getattr__(self, event: str) -> Callable[..., None]:
+        if not event.startswith("on_"):
+            raise AttributeError(event)
+        return lambda *_, **__: None
+
+    def _curves(self) -> HTML:
+        return HTML(draw_curves(read_records(self._folder.metrics), read_records(self._folder.validation)))
+
+
+def show_samples(output: str | Path) -> None:
+    """A few answers of the base and the trained model, side by side."""
+    examples = choose_examples(RunFolder(Path(output).expanduser()))
+    page = Template(_SAMPLES, autoescape=True).render(examples=examples)
+    display(HTML(page.encode("utf-8", "replace").decode()))  # a kernel cannot send half a surrogate pair

@@ -1,0 +1,1 @@
+from tests.doctor.machines import machine  # noqa: F401

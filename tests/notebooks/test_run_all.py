@@ -1,0 +1,117 @@
+"""The real notebooks in a real kernel. Tiny settings go in a cell after the one with the parameters."""
+
+import json
+from contextlib import contextmanager
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
+
+from tests.tiny import quick_settings
+
+pytestmark = pytest.mark.slow
+
+NOTEBOOKS = Path(__file__).parents[2] / "notebooks"
+# Counted without a collection of our own, and by type: isinstance would wake lazy modules.
+COUNT_WEIGHTS = "import gc, torch; print(sum(type(o) is torch.nn.Parameter for o in gc.get_objects()))"
+PRESS_STOP = """
+import os, signal
+from fastgrpo.notebook import LiveCurves
+
+def press_stop(self, args, state, control, **_):
+    if state.global_step == 2:
+        os.kill(os.getpid(), signal.SIGINT)
+
+LiveCurves.on_step_end = press_stop
+"""
+
+
+class Session:
+    def __init__(self, client, name):
+        self._client, self._name = client, name
+
+    def run(self, source):
+        cells = self._client.nb.cells
+        cells.append(nbformat.v4.new_code_cell(source))
+        self._client.execute_cell(cells[-1], len(cells) - 1)
+        return cells[-1].outputs
+
+    def run_all(self, skip=(), **parameters):
+        """Each cell's outputs, under its tag or else its source."""
+        outputs = {}
+        for cell in nbformat.read(NOTEBOOKS / self._name, 4).cells:
+            (key,) = cell.metadata.get("tags", [cell.source])
+            if cell.cell_type == "code" and key not in skip:
+                outputs[key] = self.run(cell.source)
+            if key == "parameters":
+                assert all(f"\n{name} = " in cell.source for name in parameters)
+                self.run("\n".join(f"{name} = {value!r}" for name, value in parameters.items()))
+        return outputs
+
+
+@contextmanager
+def kernel(name, folder):
+    resources = {"metadata": {"path": str(folder)}}
+    client = NotebookClient(nbformat.v4.new_notebook(), timeout=900, startup_timeout=300, resources=resources)
+    with client.setup_kernel():
+        yield Session(client, name)
+
+
+def text(outputs):
+    return "".join(output.get("text") or output.get("data", {}).get("text/html", "") for output in outputs)
+
+
+def steps(run):
+    return [json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def small(tiny):
+    settings = quick_settings(tiny())
+    return {"MODEL": settings.pop("model.name"), "STEPS": settings.pop("train.steps"), "SETTINGS": settings}
+
+
+def test_the_gym_notebook_runs_twice_and_trains_twice_in_one_kernel(small, tmp_path):
+    run = tmp_path / "outputs" / "chain_sum"
+    with kernel("reasoning_gym.ipynb", tmp_path) as session:
+        first = session.run_all(**small)
+        assert "Ready." in text(first["doctor"])
+        assert text(first["train"]).count('class="point"') >= 3
+        assert "lenient accuracy" in text(first["result.evaluation"])
+        assert "trained" in text(first["show_samples(output)"])
+        assert "leg_counting" in text(first["fastgrpo.evaluate(output, task=OTHER_TASK)"])
+        assert (tmp_path / "exports" / "chain_sum" / "config.json").is_file()
+        adapter = (run / "adapter_model.safetensors").stat().st_mtime_ns
+
+        second = session.run_all(skip=["doctor"], **small)
+        assert "already finished" in text(second["train"])
+        assert text(second["train"]).count('class="point"') == text(first["train"]).count('class="point"')
+        assert text(second["result.evaluation"]) == text(first["result.evaluation"])
+        assert (run / "adapter_model.safetensors").stat().st_mtime_ns == adapter
+
+        session.run("fastgrpo.train(task=TASK, model=MODEL, output='another', steps=2, settings=SETTINGS)")
+        assert (steps(run), steps(tmp_path / "another")) == ([1, 2, 3], [1, 2])
+        assert text(session.run(COUNT_WEIGHTS)) == "0\n"
+
+
+def test_the_own_data_notebook_resumes_on_a_new_machine(small, tmp_path):
+    small["RUNS"] = str(tmp_path / "drive")
+    run = tmp_path / "drive" / "minutes"
+    with kernel("own_data.ipynb", tmp_path) as session:
+        session.run(PRESS_STOP)
+        with pytest.raises(CellExecutionError, match="KeyboardInterrupt"):
+            session.run_all(skip=["doctor"], **small)
+        assert steps(run) == [1, 2]
+        assert text(session.run(COUNT_WEIGHTS)) == "0\n"
+
+    with kernel("own_data.ipynb", tmp_path) as session:
+        outputs = session.run_all(skip=["doctor"], **small)
+        assert "Resuming from step 2" in text(outputs["train"])
+        assert steps(run) == [1, 2, 3]
+        assert "closeness" in text(outputs["result.evaluation"])
+        assert "closeness" in text(session.run("fastgrpo.evaluate(output, size=4)"))
+        guesses = "['<answer>30</answer>', '<answer>40</answer>', '30']"
+        assert text(session.run(f"print(closeness({guesses}, ['30'] * 3))")) == "[1.0, 0.5, 0.0]\n"
+        assert (tmp_path / "exports" / "minutes" / "config.json").is_file()
