@@ -26,7 +26,9 @@ def sample(
     model: Any, tokenizer: Tokenizer, prompts: Sequence[Tokens], sampling: Sampling
 ) -> list[list[Completion]]:
     completions: list[Completion] = []
-    step = max(1, _BATCH_ROWS // sampling.samples)
+    # Padding would land between a prompt-tuning adapter's virtual tokens and the prompt.
+    can_pad = not (hasattr(model, "peft_config") and model.active_peft_config.is_prompt_learning)
+    step = max(1, _BATCH_ROWS // sampling.samples) if can_pad else 1
     for start in range(0, len(prompts), step):
         batch = prompts[start : start + step]
         rows = [torch.tensor(prompt) for prompt in batch for _ in range(sampling.samples)]

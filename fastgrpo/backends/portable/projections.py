@@ -87,16 +87,14 @@ def _factors(layer: Any) -> tuple[Tensor, Tensor]:
 
 
 def _with_adapter(base: Forward, layer: Any) -> Forward:
-    down, up = (factor.contiguous() for factor in _factors(layer))
-
-    def forward(inputs: Tensor) -> Tensor:
-        rows = inputs[0]  # a tree is a single row of tokens
-        return base(rows).addmm_(rows @ down, up)[None]
-
-    return forward
+    return partial(_add_adapter, base, *(factor.contiguous() for factor in _factors(layer)))
 
 
 def _adapted_product(layer: Any, inputs: Tensor) -> Tensor:
+    return _add_adapter(layer.base_layer, *_factors(layer), inputs)
+
+
+def _add_adapter(base: Forward, down: Tensor, up: Tensor, inputs: Tensor) -> Tensor:
     """What PEFT computes, less its two passes over the output to scale and to add."""
-    (down, up), rows = _factors(layer), inputs.squeeze(0)
-    return layer.base_layer(rows).addmm_(rows @ down, up)[None]
+    rows = inputs.flatten(0, -2)
+    return base(rows).addmm_(rows @ down, up).view(*inputs.shape[:-1], -1)
