@@ -1,0 +1,99 @@
+"""A Hub on loopback that fails, and then recovers."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
+import pytest
+
+FAULTS = {
+    "config-503": ("config.json", 503),
+    "tokenizer-503": ("tokenizer.json", 503),
+    "weights-503": ("model.safetensors", 503),
+    "weights-cut": ("model.safetensors", "cut"),
+}
+# A process of its own, since the Hub's client reads its address on import.
+TRAIN = """
+import gc, json, os, pathlib, sys, time, urllib.request
+import fastgrpo
+from tests.resume.rig import table_settings
+time.sleep = lambda seconds: None  # between the client's retries
+gc.freeze()
+for name in sys.argv[2:]:
+    output, settings = pathlib.Path(sys.argv[1], name), table_settings(f"tiny/{name}", train__steps=1)
+    try:
+        fastgrpo.train(output=output, settings=settings)
+    except Exception as error:
+        failure = {"kind": type(error).__name__, "message": str(error), "left": output.exists()}
+    urllib.request.urlopen(f"{os.environ['HF_ENDPOINT']}/mend/{name}")
+    print(json.dumps(failure | {"steps": len(fastgrpo.train(output=output, settings=settings).metrics)}))
+    del failure
+"""
+
+
+@pytest.fixture
+def hub(tiny):
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            owner, name, *rest = self.path.partition("?")[0].strip("/").split("/")
+            if owner == "mend":
+                del faults[name]
+                return self.answer(200)
+            if owner != "tiny" or not (file := model / rest[-1]).is_file():
+                return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit="1" * 40)
+            content = file.read_bytes()
+            if faults.get(name) == (file.name, 503):
+                return self.answer(503)
+            first = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
+            is_cut = faults.get(name) == (file.name, "cut")
+            tag = hashlib.sha256(content).hexdigest()
+            return self.answer(
+                206 if first else 200, content[first:], is_cut, ETag=tag, X_Repo_Commit="1" * 40
+            )
+
+        do_HEAD = do_GET
+
+        def answer(self, status, content=b"", is_cut=False, **headers):
+            self.send_response(status)
+            for key, value in (headers | {"Content_Length": len(content)}).items():
+                self.send_header(key.replace("_", "-"), value)
+            self.end_headers()
+            if self.command == "GET" and not is_cut:
+                self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    model, faults = tiny(), dict(FAULTS)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.slow
+def test_a_failed_download_says_to_try_again_and_that_works(hub, tmp_path, pytestconfig):
+    environment = {
+        key: value
+        for key, value in os.environ.items()
+        if not key.startswith("HF_") and "proxy" not in key.lower()
+    }
+    environment |= {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path / "cache")}
+    switches = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET", "DISABLE_SAFETENSORS_CONVERSION")
+    done = subprocess.run(
+        [sys.executable, "-c", TRAIN, tmp_path, *FAULTS],
+        cwd=pytestconfig.rootpath,
+        env=environment | dict.fromkeys(switches, "1"),
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    for fault, line in zip(FAULTS, done.stdout.splitlines(), strict=True):
+        found = json.loads(line)
+        assert (found["kind"], found["left"], found["steps"]) == ("RunError", False, 1), done.stdout
+        assert "again" in found["message"], fault

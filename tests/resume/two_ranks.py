@@ -1,0 +1,75 @@
+"""What each rank does for test_ranks.py. Usage: torchrun ... -m tests.resume.two_ranks MODEL FOLDER"""
+
+import gc
+import runpy
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from transformers import TrainerCallback
+
+import fastgrpo
+from fastgrpo.config import load_config
+from fastgrpo.training import ranks
+from fastgrpo.training.update import Update
+from tests import gradients
+from tests.resume.rig import During, Steps, interrupt, table_settings
+
+BATCHES = {"uneven": gradients.SIGNAL, "one rank idle": [gradients.SIGNAL[0], *gradients.NO_SIGNAL]}
+
+
+def measure_gradients(model, folder):
+    """With a token average and a batch's deviation, any normalisation within a rank would show."""
+    settings = table_settings(model, train__algorithm="dapo", train__scale_rewards="batch")
+    found = {}
+    with gradients.open_trainer(load_config(settings=settings), folder) as trainer:
+        gradients.nudge(trainer.backend.trainable_parameters, 0.03)
+        for name, rewards in BATCHES.items():
+            groups = gradients.make_groups(rewards)
+            update = Update(groups, trainer.algorithm, trainer.config.rollout, trainer.backend)
+            metrics = trainer.compute_gradient(update, measure_kl=True)
+            gradient = gradients.gradient(trainer.backend)
+            found[name] = {"gradient": gradient, "metrics": metrics, "rows": len(update.rows)}
+    return found
+
+
+class Ending(TrainerCallback):
+    def on_train_end(self, args, state, control, model, **_):
+        self.weights = torch.cat([weight.detach().flatten() for weight in model.parameters()])
+
+
+def main(model, folder):
+    def train(name, *callbacks, **more):
+        more = {"rollout__prompts_per_step": 3, "eval__size": 3, "eval__every": 2} | more
+        return fastgrpo.train(
+            output=folder / name, settings=table_settings(model, **more), callbacks=callbacks
+        )
+
+    gc.freeze()
+    ranks.join()
+    seen = {"gradients": measure_gradients(model, folder / "unused")}
+
+    result = train("alone", ending := Ending())
+    seen["rewards"] = [line["reward"] for line in result.metrics]
+    seen["weights"] = ending.weights
+
+    first, second = Steps(), Steps()
+    with suppress(KeyboardInterrupt):
+        train("resumed", first, During(3, interrupt if ranks.index() == 1 else lambda: None))
+    train("resumed", second)
+    seen["steps"] = [first.run, second.run]
+
+    # Only the second rank's clock ever says that it is time to save, and only the first has a prompt.
+    clock = {"train__save_every": 0, "train__save_minutes": 1e-9 * ranks.index()}
+    train("one prompt", steps := Steps(), rollout__prompts_per_step=1, train__steps=3, **clock)
+    seen["saved"] = steps.saved
+    torch.save(seen, folder / f"rank-{ranks.index()}.pt")
+
+    sys.argv = ["fastgrpo", "train", "--config", str(folder / "alone/config.yaml"), "--steps", "2"]
+    sys.argv += ["--output", str(folder / "command")]
+    runpy.run_module("fastgrpo", run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
