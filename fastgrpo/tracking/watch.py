@@ -122,7 +122,7 @@ def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
 
 
 def _evaluation_metrics(tasks: Mapping[str, Any]) -> dict[str, float]:
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, task in tasks.items():
         gains = {key: gain["value"] for key, gain in task["gain"].items()}
         for column, values in {"base": task["base"], "trained": task["trained"], "gain": gains}.items():

@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 
 import pytest
 
+import fastgrpo
 from fastgrpo import tracking
 from fastgrpo.config import load_config
 from fastgrpo.errors import UserError
+from fastgrpo.runs import RunFolder
 from fastgrpo.textfiles import read_records
+from tests.tiny import quick_settings
 
 
 @dataclass
@@ -158,6 +161,32 @@ def test_a_resumed_run_reaches_the_tracker_whole(tool, finished, trained_run, ca
     assert stored.series["eval/chain_sum/trained/reward"] == pytest.approx({6: trained["reward"]})
     assert stored.alerts == [alert["title"] for alert in read_records(folder.alerts)]
     assert (stored.alerts[0], stored.alerts[-1]) == ("Training started", "Training finished")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tool", READERS)
+def test_real_training_that_is_interrupted_stays_one_tracker_run(tool, tiny, tmp_path):
+    from transformers import TrainerCallback
+
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 4:
+                raise KeyboardInterrupt
+
+    pytest.importorskip(tool)
+    settings = quick_settings(
+        tiny(), train__steps=5, train__save_every=2, tracking__tool=tool, tracking__project="real"
+    )
+    with pytest.raises(KeyboardInterrupt):
+        fastgrpo.train(output=tmp_path / "sums", settings=settings, callbacks=[Interrupt()])
+    result = fastgrpo.train(output=tmp_path / "sums", settings=settings)
+
+    stored = READERS[tool](RunFolder(result.output), "real")
+    [(_, name, _)] = stored.runs
+    assert name.startswith("sums-")
+    assert stored.series["entropy"] == pytest.approx({m["step"]: m["entropy"] for m in result.metrics})
+    assert list(stored.series["eval/chain_sum/gain/accuracy"]) == [5]
+    assert stored.alerts.count("Training started") == stored.alerts.count("Training finished") == 1
 
 
 @pytest.mark.parametrize("tool", READERS)
