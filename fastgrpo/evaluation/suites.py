@@ -121,8 +121,10 @@ class Suite(Section):
                 label = f"{entry.dataset}#{seen[entry.dataset]}" if seen[entry.dataset] > 1 else None
                 seed = next(seed for seed in (entry.seed, self.default_seed, 42) if seed is not None)
                 content = {"name": entry.dataset, "label": label, "params": entry.params, "seed": seed}
-                task = GymTask(validate(TaskConfig, content), gym, run_seed=0)
-                yield category.category, task, entry.size or self.default_size
+                config, size = validate(TaskConfig, content), entry.size or self.default_size
+                if entry.dataset == "acre" and not self.held_out:  # its items depend on the dataset's size
+                    config = config.model_copy(update={"params": config.params | {"size": size}})
+                yield category.category, GymTask(config, gym, run_seed=0), size
 
     def _draw(self, task: GymTask, size: int) -> list[Problem]:
         if problems := task.held_out("eval", size) if self.held_out else task.first_items(size):

@@ -56,7 +56,7 @@ categories:
 OLDER = """
 model: maker/model
 category: sums
-datasets: [gcd, lcm]
+datasets: [gcd, acre]
 eval_dir: out
 dataset_size: 2
 dataset_seed: 7
@@ -86,7 +86,7 @@ def entries(name):
                 "syllogism": (2, 9, {"allow_some": False}),
             },
         ),
-        (OLDER, {"gcd": (2, 7, {}), "lcm": (2, 7, {})}),
+        (OLDER, {"gcd": (2, 7, {}), "acre": (2, 7, {})}),
     ],
     ids=["local", "api", "older"],
 )
