@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastgrpo import hardware
-from fastgrpo.backends.hub import is_gguf
 from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.errors import RunError, UserError
@@ -25,11 +24,20 @@ def uses_unsloth(model: ModelConfig) -> bool:
     return model.backend == "unsloth"
 
 
-def load_tokenizer(model: ModelConfig) -> "Tokenizer":
+def import_libraries(model: ModelConfig) -> None:
     """Call this before anything imports transformers or TRL: Unsloth has to patch them first."""
     if uses_unsloth(model):
         _import_unsloth(model)
-    elif model.backend == "auto" and _suits_unsloth(model) and hardware.has_nvidia_gpu():
+
+
+def load_tokenizer(model: ModelConfig) -> "Tokenizer":
+    import_libraries(model)
+    if (
+        model.backend == "auto"
+        and _suits_unsloth(model)
+        and hardware.has_nvidia_gpu()
+        and not uses_unsloth(model)
+    ):
         log.warning("Unsloth is not installed, so the portable backend runs. The gpu extra installs it.")
     from fastgrpo.backends.tokenizer import Tokenizer
 
@@ -68,10 +76,12 @@ def check_requirements(config: Config, *, training: bool) -> None:
         raise UserError(
             f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}."
         )
+    if any(part.rewards for part in config.task.parts):
+        import_libraries(config.model)  # users' reward files run next, and may import transformers
 
 
 def _suits_unsloth(model: ModelConfig) -> bool:
-    return not (model.full_finetuning or model.vllm_server or is_gguf(model.name))
+    return not (model.full_finetuning or model.vllm_server)
 
 
 def _unsloth_obstacles(model: ModelConfig) -> dict[str, bool]:
@@ -80,11 +90,12 @@ def _unsloth_obstacles(model: ModelConfig) -> dict[str, bool]:
         f"Unsloth runs its own vLLM engine. Unset model.vllm_server, or {portable}": bool(model.vllm_server),
         f"Unsloth chooses its own attention. Unset model.attention, or {portable}": model.attention != "sdpa",
         f"Unsloth has its own kernels. Unset model.liger, or {portable}": model.liger,
-        f"Unsloth cannot train a GGUF file. Change model.name, or {portable}": is_gguf(model.name),
         "Unsloth's vLLM engine cannot run in float32. Unset model.dtype, or set model.vllm=false.": (
             model.vllm and model.dtype == "float32"
         ),
-        f"Unsloth is not installed. Install the gpu extra, or {portable}": not hardware.is_installed("unsloth"),
+        f"Unsloth is not installed. Install the gpu extra, or {portable}": not hardware.is_installed(
+            "unsloth"
+        ),
     }
 
 

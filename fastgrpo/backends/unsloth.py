@@ -14,6 +14,7 @@ from unsloth import FastLanguageModel
 
 from fastgrpo.backends import adapters
 from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
+from fastgrpo.backends.hub import loadable
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.vllm_engine import Engine, can_stand_by
 from fastgrpo.config import Config
@@ -26,7 +27,14 @@ _REBUILT = ("r", "lora_alpha", "target_modules", "use_rslora", "layers_to_transf
 # Adapter settings that change its arithmetic, and that vLLM or Unsloth's kernels do not follow.
 _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
 # Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
-_LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
+_LEFT_BEHIND = (
+    "RANK",
+    "LOCAL_RANK",
+    "WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "ACCELERATE_MIXED_PRECISION",
+)
 
 
 class UnslothBackend(Backend):
@@ -110,11 +118,12 @@ class UnslothBackend(Backend):
 
 
 def _load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int) -> Any:
+    name = loadable(settings.name)
     engine = {"max_lora_rank": rank, "gpu_memory_utilization": settings.gpu_memory_utilization}
     os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(settings.vllm and settings.standby and can_stand_by()))
     try:
         model, _ = FastLanguageModel.from_pretrained(
-            settings.name,
+            name,
             use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
             max_seq_length=context,
             dtype=dtype,
@@ -149,10 +158,10 @@ def _check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> N
 
 
 def _drop_tensors(model: Any) -> None:
-    """The weights are vLLM's, which cannot free them while a trainer or a traceback holds the model."""
-    for module in list(model.modules()):
-        module._parameters.clear()
-        module._buffers.clear()
+    """vLLM cannot free the shared weights while a trainer, a traceback or bitsandbytes holds a layer."""
+    for module in model.modules():
+        for name, _ in list(module.named_parameters(recurse=False)):
+            module.register_parameter(name, torch.nn.Parameter())
         vars(module).pop("quant_state", None)
 
 

@@ -15,6 +15,8 @@ from fastgrpo.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
+_KEPT_UNTIL_EXIT: list[Any] = []
+
 
 class Engine:
     def __init__(self, llm: Any) -> None:
@@ -52,6 +54,9 @@ class Engine:
             self._llm.sleep(level=1)
 
     def close(self) -> None:
+        if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
+            _KEPT_UNTIL_EXIT.append(self._llm)  # its shutdown would end the process group of the ranks
+            return
         try:
             self._wake()  # memory that is asleep would be unmapped twice
             # vLLM's own shutdown overlooks this reference to the weights.

@@ -14,6 +14,7 @@ from torch import Tensor
 from trl.generation.vllm_client import VLLMClient
 
 from fastgrpo.backends import vllm_engine
+from fastgrpo.backends.hub import loadable
 from fastgrpo.backends.portable.backend import PortableBackend
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
@@ -26,10 +27,12 @@ _REQUESTS = 64  # at once: as many connections as TRL's client keeps
 class ServerBackend(PortableBackend):
     def __init__(self, config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool) -> None:
         self._url = str(config.model.vllm_server).rstrip("/")
-        self._client = _connect(self._url, config)
+        self._client = _connect(self._url, loadable(config.model.name))
         super().__init__(config, tokenizer, adapter, trainable)
         if self.has_adapter and not _can_merge(self.model.active_peft_config):
-            raise UserError(f"The adapter in {adapter} is not a plain LoRA. Unset model.vllm_server to use it.")
+            raise UserError(
+                f"The adapter in {adapter} is not a plain LoRA. Unset model.vllm_server to use it."
+            )
         self._layout = [
             (name, str(weight.dtype).removeprefix("torch."), list(weight.shape))
             for name, weight in self._merged_weights()
@@ -43,9 +46,15 @@ class ServerBackend(PortableBackend):
         def group(number: int) -> list[Completion]:
             # A request has one seed, so prompts that shared a request would share their random numbers.
             settings = vllm_engine.parameters(sampling, number)
-            reply = self._client.generate([list(prompts[number])], n=settings["n"], generation_kwargs=settings)
+            reply = self._client.generate(
+                [list(prompts[number])], n=settings["n"], generation_kwargs=settings
+            )
             return [
-                Completion(tuple(ids), tuple(step[0] for step in steps), not self.tokenizer.has_stopped(ids, sampling))
+                Completion(
+                    tuple(ids),
+                    tuple(step[0] for step in steps),
+                    not self.tokenizer.has_stopped(ids, sampling),
+                )
                 for ids, steps in zip(reply["completion_ids"], reply["logprobs"], strict=True)
             ] * (sampling.samples // settings["n"])
 
@@ -88,8 +97,8 @@ class ServerBackend(PortableBackend):
             ) from error
 
 
-def _connect(url: str, config: Config) -> Any:
-    start = f"Start it with `trl vllm-serve --model {config.model.name}`."
+def _connect(url: str, model: str) -> Any:
+    start = f"Start it with `trl vllm-serve --model {model}`."
     try:
         # TRL's own check would wait for ever on an address that answers, but not as vLLM does.
         reply = requests.get(f"{url}/v1/models", timeout=30)
@@ -97,10 +106,12 @@ def _connect(url: str, config: Config) -> Any:
         client = VLLMClient(base_url=url)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise UserError(f"model.vllm_server: no vLLM server answers at {url}. {start}") from error
-    if Path(served["id"]).name != Path(config.model.name).name:
+    if Path(served["id"]).name != Path(model).name:
         raise UserError(f"model.vllm_server: the server at {url} runs {served['id']}. {start}")
     return client
 
 
 def _can_merge(adapter: Any) -> bool:
-    return adapter.peft_type == "LORA" and not (adapter.use_dora or adapter.lora_bias or adapter.modules_to_save)
+    return adapter.peft_type == "LORA" and not (
+        adapter.use_dora or adapter.lora_bias or adapter.modules_to_save
+    )

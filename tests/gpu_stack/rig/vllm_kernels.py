@@ -1,0 +1,81 @@
+"""vLLM's CPU worker, with torch in place of the compiled operators that the CUDA wheel lacks."""
+
+import torch
+
+BLOCK_TOKENS = 16  # as on a GPU, so that the prefix cache is reused as often
+
+
+def install():
+    from vllm import _custom_ops
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.models import registry
+    from vllm.platforms.cpu import CpuPlatform
+    from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
+    from vllm.v1.worker.block_table import BlockTable
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    CustomOp.enabled = classmethod(lambda _: False)
+    CustomOp.dispatch_forward = lambda self, *_, **__: self.forward_native
+    torch.ops._C.silu_and_mul = None  # looked up, never called
+    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    BlockTable.compute_slot_mapping = _find_slots
+    _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    _custom_ops.cpu_attn_reshape_and_cache = _store
+    _custom_ops.cpu_attention_with_kv_cache = _attend
+    CPUAttentionBackend.get_supported_kernel_block_sizes = staticmethod(lambda *_, **__: [BLOCK_TOKENS])
+    CpuPlatform.is_sleep_mode_available = lambda _: True
+    CPUWorker.sleep = _lose_the_cache
+    CPUWorker.wake_up = lambda self, tags=None: None
+    registry._run_in_subprocess = lambda inspect: inspect()  # a fresh process would have no rig
+
+    create = EngineArgs.create_engine_config
+
+    def create_without_compiling(self, *arguments, **named):
+        self.enforce_eager, self.compilation_config = True, type(self.compilation_config)(mode=0)
+        self.block_size, self.kv_cache_memory_bytes = BLOCK_TOKENS, 2**25
+        return create(self, *arguments, **named)
+
+    EngineArgs.create_engine_config = create_without_compiling
+
+
+@torch.inference_mode()
+def _lose_the_cache(worker, level=1):
+    for cache in worker.model_runner.kv_caches:
+        cache.fill_(100)
+
+
+def _requests_of_tokens(starts):
+    return torch.repeat_interleave(starts.diff().long())
+
+
+def _find_slots(table, request_count, starts, positions):
+    blocks = table.block_table.gpu[_requests_of_tokens(starts), positions // table.block_size]
+    table.slot_mapping.gpu[: len(positions)] = blocks * table.block_size + positions % table.block_size
+
+
+def _store(keys, values, key_cache, value_cache, slots, isa, **_):
+    """Caches are [blocks, heads, tokens in a block, head size]."""
+    tokens, size = (slots >= 0).nonzero()[:, 0], key_cache.shape[2]
+    for cache, new in ((key_cache, keys), (value_cache, values)):
+        cache[slots[tokens] // size, :, slots[tokens] % size] = new[tokens]
+
+
+def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+    requests, size = _requests_of_tokens(query_start_loc), key_cache.shape[2]
+    positions = torch.arange(len(query)) + (seq_lens - query_start_loc[1:])[requests]
+    blocks = block_table[: len(seq_lens), : int(positions.max()) // size + 1].long()
+    # [requests, heads, positions, head size]
+    keys, values = (
+        cache[blocks].transpose(1, 2).flatten(2, 3).float().nan_to_num() for cache in (key_cache, value_cache)
+    )
+    # Queries are padded into one row per request; the padding sees position 0.
+    columns = torch.arange(len(query)) - query_start_loc[requests]
+    queries = torch.zeros(len(seq_lens), int(columns.max()) + 1, *query.shape[1:])
+    last_visible = torch.zeros(queries.shape[:2], dtype=torch.long)
+    queries[requests, columns], last_visible[requests, columns] = query.float(), positions
+    visible = torch.arange(keys.shape[2]) <= last_visible[:, None, :, None]
+    result = torch.nn.functional.scaled_dot_product_attention(
+        queries.transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+    )
+    output.copy_(result[requests, :, columns].reshape(output.shape))

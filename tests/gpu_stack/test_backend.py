@@ -1,0 +1,264 @@
+"""One 4-bit model with its engine: sampling, the trainer's settings and its gradient."""
+
+import gc
+import os
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fastgrpo import algorithms
+from fastgrpo.backends.adapters import PROJECTIONS
+from fastgrpo.config import load_config
+from fastgrpo.problems.mix import Mix
+from fastgrpo.problems.prompts import Renderer
+from fastgrpo.records import Row
+from fastgrpo.rewards.scorer import Scorer
+from fastgrpo.training.rollouts import Collector
+from fastgrpo.training.trainer import GRPOTrainer
+from fastgrpo.training.update import Update
+from tests import gradients
+from tests.gpu_stack import runs
+from tests.gpu_stack.runs import PROMPTS, ROUNDING, sampler_gap, sampling
+from tests.gradients import NO_SIGNAL, SIGNAL, make_groups, nudge
+
+_LOSS_SCALE = 1024.0
+
+
+@pytest.fixture(scope="module")
+def loaded(qwen):
+    environment = dict(os.environ)
+    with runs.open_backend(qwen, model__dtype="float16") as backend:
+        yield backend
+        model = backend.model
+        weights = [
+            StorageWeakRef(weight.untyped_storage())
+            for weight in model.parameters()
+            if not weight.requires_grad
+        ]
+    gc.collect()
+    assert all(weight.expired() for weight in weights), (
+        "closing should free the weights, whoever holds the model"
+    )
+    assert all(os.environ.get(name) == environment.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
+
+
+@pytest.fixture
+def backend(loaded):
+    start = [parameter.detach().clone() for parameter in loaded.trainable_parameters]
+    yield loaded
+    for parameter, value in zip(loaded.trainable_parameters, start, strict=True):
+        parameter.data.copy_(value)
+
+
+@pytest.fixture
+def make_trainer(backend, qwen, tmp_path):
+    def make(**more):
+        config = load_config("gpu", None, runs.settings(qwen, **more))
+        scorer = Scorer({}, config.prompt.style, backend.tokenizer.decode)
+        trainer = GRPOTrainer(
+            Collector(config, Mix([]), Renderer(config, backend.tokenizer), backend, scorer), tmp_path
+        )
+        trainer.accelerator.scaler = torch.amp.GradScaler(backend.device.type, init_scale=_LOSS_SCALE)
+        return trainer
+
+    return make
+
+
+def test_the_seven_projections_are_4_bit_with_a_float32_adapter(backend):
+    layers = {name: module for name, module in backend.model.named_modules() if hasattr(module, "base_layer")}
+    assert {name.rpartition(".")[2] for name in layers} == set(PROJECTIONS)
+    assert {type(layer.base_layer).__name__ for layer in layers.values()} == {"Linear4bit"}
+    assert {parameter.dtype for parameter in backend.trainable_parameters} == {torch.float32}
+
+
+def test_vllm_and_the_trainer_share_one_copy_of_the_weights(backend):
+    (theirs,) = backend.model.vllm_engine.apply_model(
+        lambda model: model.model.layers[0].mlp.down_proj.weight.data_ptr()
+    )
+    assert backend.model.get_base_model().model.layers[0].mlp.down_proj.weight.data_ptr() == theirs
+
+
+def test_the_engine_sleeps_for_the_update_and_wakes_to_sample(backend, make_trainer):
+    engine = backend.model.vllm_engine.llm_engine
+    make_trainer()
+    assert engine.is_sleeping(), "TRL puts it to sleep when a trainer is made"
+    for _ in range(2):
+        groups = backend.sample(PROMPTS, sampling(backend))
+        assert not engine.is_sleeping()
+        assert sampler_gap(backend, groups) < ROUNDING
+        assert engine.is_sleeping()
+
+
+def test_the_prefix_cache_is_used_but_never_across_a_change_of_weights(backend, monkeypatch):
+    llm, results = backend.model.vllm_engine, []
+    generate = llm.generate
+    monkeypatch.setattr(llm, "generate", lambda *a, **k: results.extend(generate(*a, **k)) or results[-2:])
+    stale = backend.sample(PROMPTS, sampling(backend))
+    nudge(backend.trainable_parameters, 0.1)
+    fresh = backend.sample(PROMPTS, sampling(backend))
+    assert [result.num_cached_tokens for result in results[1::2]] == [32, 32]  # the prompts' common start
+    assert sampler_gap(backend, fresh) < ROUNDING < sampler_gap(backend, stale) / 4
+
+
+def test_the_base_model_is_sampled_without_the_adapter(backend):
+    nudge(backend.trainable_parameters, 0.1)
+    base = backend.sample(PROMPTS, sampling(backend), trained=False)
+    assert sampler_gap(backend, base) > 4 * ROUNDING
+    with backend.starting_policy():
+        assert sampler_gap(backend, base) < ROUNDING
+
+
+def test_a_seed_decides_the_samples_and_each_has_its_own(backend):
+    def draw(seed):
+        return [
+            c.ids for group in backend.sample(PROMPTS[:1] * 2, sampling(backend, seed=seed)) for c in group
+        ]
+
+    first = draw(1)
+    assert first == draw(1)
+    assert len({*first, *draw(2)}) == 16
+
+
+def test_greedy_samples_are_repeated(backend):
+    (group,) = backend.sample(PROMPTS[:1], sampling(backend, samples=3, temperature=0))
+    assert group == group[:1] * 3
+
+
+def test_every_stop_id_and_a_stop_text_of_several_tokens_end_a_completion(backend):
+    free = replace(sampling(backend, samples=12), stop_ids=frozenset())
+    (group,) = backend.sample(PROMPTS[:1], free)
+    assert all(completion.truncated and len(completion.ids) == 12 for completion in group)
+    pairs = {(row, backend.tokenizer.decode(c.ids[2:4])) for row, c in enumerate(group)}
+    row, text = min((row, text) for row, text in pairs if text.isascii() and len(text) == 2)
+    for stop in ({"stop_text": text}, {"stop_ids": frozenset({299, group[row].ids[3]})}):
+        stopped = backend.sample(PROMPTS[:1], replace(free, **stop))[0][row]
+        assert (stopped.ids, stopped.truncated) == (group[row].ids[:4], False)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "loss", "level", "epsilon_high", "scale", "masks"),
+    [
+        ("grpo", "grpo", "token", 0.2, "group", False),
+        ("dr_grpo", "dr_grpo", "token", 0.2, "none", False),
+        ("dapo", "dapo", "token", 0.28, "group", True),
+        ("gspo", "grpo", "sequence", 4e-4, "group", False),
+        ("cispo", "cispo", "token", 5.0, "group", False),
+    ],
+)
+def test_the_final_config_is_ours(make_trainer, algorithm, loss, level, epsilon_high, scale, masks):
+    recipe = {"train__learning_rate": 5e-6, "train__warmup": 0.1, "train__schedule": "cosine"}
+    trainer = make_trainer(train__algorithm=algorithm, **recipe)
+    expected = {
+        "loss_type": loss,
+        "importance_sampling_level": level,
+        "epsilon_high": epsilon_high,
+        "scale_rewards": scale,
+        "mask_truncated_completions": masks,
+        "beta": 0,
+        "learning_rate": 5e-6,
+        "lr_scheduler_type": "cosine",
+        "warmup_steps": 0.1,
+        "optim": "adamw_8bit",
+        "adam_beta1": 0.9,
+        "adam_beta2": 0.99,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.1,
+        "seed": 42,
+        "num_generations": 8,
+        "gradient_accumulation_steps": 1,
+        "fp16": True,
+        "bf16": False,
+    }
+    assert {name: getattr(trainer.args, name) for name in expected} == expected
+    assert "UnslothGRPOTrainer" in [parent.__name__ for parent in type(trainer).__mro__]
+
+
+def test_settings_that_unsloth_would_override_are_kept(make_trainer):
+    trainer = make_trainer(train__algorithm="dr_grpo", train__scale_rewards="group", train__beta=0.2)
+    assert (trainer.args.scale_rewards, trainer.args.beta) == ("group", 0.2)
+
+
+@torch.no_grad()
+def batched_logprobs(backend, groups, temperature):
+    rows = [Row(group.prompt.ids, attempt.completion.ids) for group in groups for attempt in group.attempts]
+    table = torch.zeros(len(rows), max(len(row.completion) for row in rows), device=backend.device)
+    for places, logprobs in backend.logprobs(rows, temperature):
+        table[places, : logprobs.shape[1]] = logprobs
+    return table
+
+
+def gradient_error(trainer, groups, *, off_policy=False):
+    """How far the trainer's gradient is from that of one float64 loss over rows that each ran alone."""
+    backend, temperature = trainer.backend, trainer.config.rollout.temperature
+    with torch.no_grad():
+        reference = gradients.plain_logprobs(backend, groups, temperature)
+    nudge(backend.trainable_parameters, 0.02, seed=1)
+    update = Update(groups, trainer.algorithm, trainer.config.rollout, backend)
+    metrics, old = trainer.compute_gradient(update), None
+    if off_policy:
+        before = batched_logprobs(backend, groups, temperature)
+        nudge(backend.trainable_parameters, 0.06, seed=2)
+        # Both sides get the same ratios, or 16-bit rounding could clip a token on one side only.
+        with torch.no_grad():
+            after = batched_logprobs(backend, groups, temperature)
+            plain = gradients.plain_logprobs(backend, groups, temperature)
+        assert (after - plain).abs().max() < ROUNDING
+        old = plain - (after - before)
+        metrics = trainer.compute_gradient(update)
+    found = gradients.gradient(backend)
+    expected = gradients.gradient_of(
+        backend, gradients.plain_loss(trainer, groups, old, reference) * _LOSS_SCALE
+    )
+    return gradients.relative_error(found, expected), metrics
+
+
+@pytest.mark.parametrize(("rewards", "beta"), [(SIGNAL, 0), (SIGNAL, 0.3), (NO_SIGNAL, 0.3)])
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_the_gradient_is_the_plain_one(make_trainer, backend, monkeypatch, rewards, beta, budget):
+    monkeypatch.setattr(backend, "micro_batch_tokens", budget)
+    error, _ = gradient_error(make_trainer(train__beta=beta), make_groups(rewards))
+    assert error < 0.01
+
+
+@pytest.mark.parametrize("algorithm", algorithms.PRESETS)
+def test_every_preset_off_policy(make_trainer, algorithm):
+    cap = {"train__epsilon_high": 1.2} if algorithm == "cispo" else {}  # no ratio here reaches its 5
+    trainer = make_trainer(train__algorithm=algorithm, train__beta=0.1, **cap)
+    error, metrics = gradient_error(trainer, make_groups(SIGNAL), off_policy=True)
+    assert 0 < metrics["clip_fraction"] < 1
+    assert error < 0.01
+
+
+def test_without_signal_nothing_runs_and_the_gradient_is_zero(make_trainer, backend):
+    trainer, calls = make_trainer(), []
+    with backend.model.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1)):
+        trainer.compute_gradient(
+            Update(make_groups(NO_SIGNAL), trainer.algorithm, trainer.config.rollout, backend)
+        )
+    assert not calls
+    assert not gradients.gradient(backend).any()
+
+
+def test_the_update_runs_under_unsloths_checkpointing_and_fused_lora(make_trainer, backend, monkeypatch):
+    from unsloth.kernels.fast_lora import LoRA_MLP
+    from unsloth_zoo.gradient_checkpointing import UnslothCheckpointFunction
+
+    trainer, ran = make_trainer(), set()
+    for function in (LoRA_MLP, UnslothCheckpointFunction):
+
+        def backward(*arguments, function=function, original=function.backward):
+            ran.add(function)
+            return original(*arguments)
+
+        monkeypatch.setattr(function, "backward", staticmethod(backward))
+    trainer.compute_gradient(Update(make_groups(SIGNAL), trainer.algorithm, trainer.config.rollout, backend))
+    assert ran == {LoRA_MLP, UnslothCheckpointFunction}
+
+
+def test_the_hidden_states_switch_is_honoured_and_put_back(backend):
+    before = os.environ.get("UNSLOTH_RETURN_HIDDEN_STATES")
+    with torch.no_grad(), backend.autocast():
+        assert backend.hidden_states(backend.tensor(range(5))[None]).shape == (1, 5, 128)
+    assert os.environ.get("UNSLOTH_RETURN_HIDDEN_STATES") == before

@@ -1,0 +1,98 @@
+"""`model.vllm_server` against a real `trl vllm-serve` on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import requests
+import torch
+
+from fastgrpo import UserError, backends
+from fastgrpo.config import load_config
+from fastgrpo.textfiles import read_records
+from tests.gpu_stack import runs
+
+_HERE = Path(__file__).parent
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def environments(real_gpu, plain_environment):
+    """The server's and the trainer's."""
+    plain = plain_environment
+    if not real_gpu:
+        return [plain | {"PYTHONPATH": f"{_HERE / 'rig/startup'}{os.pathsep}{_HERE.parents[1]}"}] * 2
+    if torch.cuda.device_count() < 2:
+        pytest.skip("NCCL needs one GPU for the server and another for the trainer")
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    return [plain | {"CUDA_VISIBLE_DEVICES": device} for device in devices[1::-1]]
+
+
+@pytest.fixture(scope="module")
+def server(qwen, environments, tmp_path_factory):
+    port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
+    options = (
+        f"--model {qwen} --host 127.0.0.1 --port {port} --dtype float16 --max-model-len 1024 --enforce-eager"
+    )
+    command = [sys.executable, "-m", "trl.scripts.vllm_serve", *options.split()]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command, env=environments[0], stdout=output, stderr=output, start_new_session=True
+        )
+    try:
+        url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 900
+        while not is_up(url):
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()[-5000:]
+            time.sleep(0.5)
+        yield url
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def is_up(url):
+    with suppress(OSError):
+        return requests.get(f"{url}/health", timeout=30).ok
+    return False
+
+
+def test_the_server_follows_the_training_of_a_4_bit_model(server, qwen, environments, tmp_path):
+    flags = runs.flags(qwen, model__backend="auto", model__vllm_server=server, train__steps=4)
+    command = [sys.executable, "-m", "fastgrpo", "train", *flags, "--output", tmp_path]
+    ended = subprocess.run(command, env=environments[1], capture_output=True, text=True, timeout=900)
+    assert ended.returncode == 0, ended.stderr[-5000:]
+    runs.assert_rollouts_follow_the_weights(tmp_path)
+    rollouts = read_records(tmp_path / "rollouts.jsonl")
+    assert {r["truncated"] for r in rollouts if r["completion"].endswith("</answer>")} == {False}
+    assert {r["tokens"] for r in rollouts if r["truncated"]} == {runs.MAX_TOKENS}
+    problems = tmp_path / "eval_problems.jsonl"
+    assert runs.completions(problems, "base") != runs.completions(problems, "trained")
+
+
+def load(model, url):
+    config = load_config("gpu", None, runs.settings(model, model__backend="portable", model__vllm_server=url))
+    return backends.load_backend(config, backends.load_tokenizer(config.model))
+
+
+def test_a_server_with_another_model_is_refused(server, qwen, tiny):
+    with pytest.raises(UserError, match=f"runs {qwen}"):
+        load(tiny("llama"), server)
+
+
+def test_an_address_that_is_no_vllm_server_is_refused(server, qwen):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for url in (f"{server}/elsewhere", f"http://127.0.0.1:{deaf.getsockname()[1]}"):
+            with pytest.raises(UserError, match="Start it with `trl vllm-serve --model"):
+                load(qwen, url)
