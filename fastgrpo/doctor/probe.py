@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 _SECONDS = 300
 _MARK = "fastgrpo-probe "
@@ -51,7 +52,7 @@ def probe_torch() -> Torch:
         )
     except subprocess.TimeoutExpired:
         return Torch(error=f"no answer in {_SECONDS} s")
-    facts = {}
+    facts: dict[str, Any] = {}
     for line in answer.stdout.splitlines():
         if line.startswith(_MARK):
             facts |= json.loads(line.removeprefix(_MARK))
