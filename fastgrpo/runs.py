@@ -122,6 +122,14 @@ class RunFolder:
         for path in (self.report, self.evaluation, self.eval_problems, *markers):
             path.unlink(missing_ok=True)
 
+    def remove_leftovers(self) -> None:
+        """Of writes that a kill cut short."""
+        for folder in [*self.path.glob(".partial-*"), *self.checkpoints.glob(".partial-*")]:
+            shutil.rmtree(folder, ignore_errors=True)
+        for path in (self.config, self.evaluation, self.eval_problems, self.report):
+            for file in self.path.glob(f".{path.name}.*.partial"):
+                file.unlink()
+
     def training_questions(self) -> set[str] | None:
         """Every question that the run sampled, or None if it left no record."""
         if not self.rollouts.is_file():

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -100,11 +99,7 @@ def begin(folder: RunFolder, config: Config, revision: str | None, step: int) ->
 def _rewind(folder: RunFolder, step: int) -> None:
     """Drop whatever came after `step`. It is safe to be killed in here, and to run it again."""
     folder.withdraw_result()
-    for leftover in [*folder.path.glob(".partial-*"), *folder.checkpoints.glob(".partial-*")]:
-        shutil.rmtree(leftover, ignore_errors=True)
-    for path in (folder.config, folder.evaluation, folder.eval_problems, folder.report):
-        for leftover in folder.path.glob(f".{path.name}.*.partial"):
-            leftover.unlink()
+    folder.remove_leftovers()
     Checkpoints(folder).rewind(step)
     last = step or -1  # a new start does not keep the lines of step 0 either
     last_steps = {path: _cut(path, last) for path in folder.logs if path.exists()}
@@ -134,7 +129,7 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _newest_whole(folder: RunFolder) -> Checkpoint | None:
-    damaged = []
+    damaged: list[str] = []
     for checkpoint in Checkpoints(folder).newest_first():
         if (damage := checkpoint.damage()) is None:
             for reason in damaged:

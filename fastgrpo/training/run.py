@@ -133,6 +133,9 @@ def _preview(mix: Mix) -> list[list[Problem]]:
 
 
 def _evaluate(examiner: Examiner, exams: list[Exam], folder: RunFolder) -> None:
+    from transformers import set_seed
+
+    set_seed(examiner.config.train.seed)  # a reward that draws numbers gets the same ones after a restart
     for stale in (folder.report, folder.eval_problems):  # the eval settings may have changed since
         stale.unlink(missing_ok=True)
     outcomes = {
@@ -145,6 +148,7 @@ def _evaluate(examiner: Examiner, exams: list[Exam], folder: RunFolder) -> None:
 
 def _conclude(folder: RunFolder, watch: tracking.Watch) -> TrainResult:
     if not folder.report.exists():
+        folder.remove_leftovers()
         write_report([folder], folder.report)
     watch.publish()
     evaluation = EvalResult.load(folder.evaluation) if folder.evaluation.exists() else None

@@ -4,6 +4,8 @@ from statistics import fmean
 
 import psutil
 import pytest
+import torch
+from safetensors.torch import load
 from transformers import TrainerCallback
 
 import fastgrpo
@@ -20,6 +22,26 @@ def test_validation_leaves_the_weights_alone_and_keeps_the_best(train, output, u
     best = max(found["validation"], key=lambda line: line["score"])
     assert best == [line for line in found["validation"] if line["best"]][-1]
     assert found["best"] == weights(output / f"checkpoints/checkpoint-{best['step']}")
+
+
+def test_a_full_fine_tune_in_bfloat16_keeps_small_updates(train, tiny, output):
+    train(model__full_finetuning=True, model__dtype="bfloat16", train__learning_rate=1e-6, train__steps=1)
+    before, after = (load(weights(folder))["model.norm.weight"] for folder in (tiny(), output))
+    assert (after != before).all()
+    assert torch.equal(after.bfloat16(), before)  # in 16 bits, the step would have been lost
+
+
+def test_base_weights_stay_bit_identical(train):
+    class Frozen(TrainerCallback):
+        def on_train_begin(self, args, state, control, model, **_):
+            seen.append([weight.clone() for weight in model.parameters() if not weight.requires_grad])
+
+        on_train_end = on_train_begin
+
+    seen = []
+    train(Frozen(), train__steps=2, train__beta=0.1, eval__size=2, eval__every=1)
+    assert seen[0]
+    assert all(torch.equal(before, after) for before, after in zip(*seen, strict=True))
 
 
 def signal_on_even_problems(prompts):

@@ -45,6 +45,13 @@ def test_a_signal_saves_and_says_how_to_go_on(train, output, undisturbed, capfd,
     assert outcome(output) == outcome(undisturbed)
 
 
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_the_command_exits_with_the_signal_s_status(cli, output, undisturbed, monkeypatch, number, status):
+    monkeypatch.setattr("fastgrpo.tracking.Watch.observe", lambda *_: signal.raise_signal(number))
+    stopped = cli("train", "--config", undisturbed / "config.yaml", "--output", output)
+    assert (stopped.returncode, checkpoint_names(output)) == (status, ["checkpoint-1"])
+
+
 def test_a_second_interrupt_stops_at_once(train, output):
     with pytest.raises(KeyboardInterrupt):
         train(During(3, interrupt), During(3, interrupt), steps := Steps())
