@@ -29,6 +29,8 @@ def install():
         ALLOW_PREQUANTIZED_MODELS=True,
         DEVICE_COUNT=1,
         get_target_device=lambda index=None: torch.device("cpu"),
+        _USE_NF4_KERNELS=False,
+        _BNB_GEMM_4BIT=False,
         _fast_dequantize_bnb=_dequantize,
         _fast_gemv_bnb=_multiply_4bit,
         fast_rms_layernorm=_rms_norm,

@@ -1,0 +1,195 @@
+"""Counts the tokens that each phase forwards, for fastgrpo and for plain Unsloth, on recorded rollouts.
+
+    .venv-gpu/bin/python -m benchmarks.unsloth_counts
+
+Both run through the tests' CPU rig, on a tiny model whose sampler is made to write the recorded completions.
+The trace is every 11th step of one 100-step run of `fastgrpo train --config cpu`, written by SmolLM2-135M.
+"""
+
+import os
+from collections import Counter, defaultdict, deque
+from contextlib import chdir, closing
+from dataclasses import dataclass
+from itertools import chain, groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tabulate import tabulate
+
+from fastgrpo import algorithms, backends, console
+from fastgrpo.config import Config, load_config
+from fastgrpo.problems.prompts import Renderer
+from fastgrpo.records import Attempt, Group, Problem, Prompt, Score, Tokens
+from fastgrpo.textfiles import read_records
+from tests.gpu_stack import rig
+
+_TRACE = Path(__file__).parent / "data" / "chain_sum_trace.jsonl"
+_PHASES = ("rollout: prefill", "rollout: decode", "old or reference log-probs", "update", "self-checks")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    step: int
+    prompt: Prompt
+    completions: list[Tokens]
+    rewards: list[float]
+
+    def reward(self, completion: Tokens) -> float:
+        return self.rewards[self.completions.index(completion)]
+
+
+def read_trace(config: Config, renderer: Renderer, tokenizer: Any) -> list[Recorded]:
+    def encode(text: str) -> Tokens:
+        end = [] if text.endswith("</answer>") else [tokenizer.eos_token_id]
+        return (*tokenizer.encode(text, add_special_tokens=False), *end)[: config.rollout.max_tokens]
+
+    return [
+        Recorded(
+            line["step"],
+            renderer.render(Problem("chain_sum", line["question"], None)),
+            [encode(text) for text in line["completions"]],
+            line["rewards"],
+        )
+        for line in read_records(_TRACE)
+    ]
+
+
+def replay_and_count(model: Any, trace: list[Recorded], without_gradient: list[str]) -> Counter[str]:
+    """A live count. Passes without a gradient go to the last phase in `without_gradient`."""
+    import torch
+
+    counts: Counter[str] = Counter()
+    runner = model.vllm_engine.llm_engine.model_executor.driver_worker.model_runner
+    waiting: dict[Tokens, deque[Tokens]] = defaultdict(deque)
+    for group in trace:
+        waiting[group.prompt.ids] += group.completions
+    scripts: dict[str, Tokens] = {}
+
+    def dictate(_: Any, arguments: Any, named: dict[str, Any]) -> None:
+        for row, name in enumerate(runner.input_batch.req_ids):
+            request = runner.requests[name]
+            if name not in scripts:
+                scripts[name] = waiting[tuple(request.prompt_token_ids)].popleft()
+            named["logits"][row, scripts[name][len(request.output_token_ids)]] = 1e4
+            if request.output_token_ids:  # this row's one token was no part of a prompt
+                counts.update({"rollout: decode": 1, "rollout: prefill": -1})
+
+    def count_rollout(_: Any, inputs: Any) -> None:
+        counts["rollout: prefill"] += inputs[0].numel()
+
+    def count_training(_: Any, inputs: Any) -> None:
+        counts["update" if torch.is_grad_enabled() else without_gradient[-1]] += inputs[0].numel()
+
+    runner.sampler.register_forward_pre_hook(dictate, with_kwargs=True)
+    runner.get_model().model.embed_tokens.register_forward_pre_hook(count_rollout)
+    model.get_input_embeddings().register_forward_pre_hook(count_training)
+    return counts
+
+
+def count_ours(config: Config, tokenizer: Any, renderer: Renderer, trace: list[Recorded]) -> Counter[str]:
+    from fastgrpo.training.update import Update
+
+    with closing(backends.load_backend(config, tokenizer, trainable=True)) as backend:
+        counts = replay_and_count(backend.model, trace, ["old or reference log-probs"])
+        for step, of_step in groupby(trace, lambda group: group.step):
+            batch = list(of_step)
+            sampling = renderer.sampling(config.rollout.num_generations, config.rollout.temperature, step)
+            sampled = backend.sample([group.prompt.ids for group in batch], sampling)
+            groups = [
+                Group(
+                    group.prompt,
+                    tuple(Attempt(c, "", Score(None, None, 0, {}, group.reward(c.ids))) for c in completions),
+                )
+                for group, completions in zip(batch, sampled, strict=True)
+            ]
+            update = Update(groups, algorithms.resolve(config.train), config.rollout, backend)
+            update.accumulate(lambda loss: loss.backward(), measure_kl=step % config.train.kl_every == 0)
+    return counts
+
+
+def count_plain(config: Config, renderer: Renderer, trace: list[Recorded]) -> Counter[str]:
+    import trl
+    from datasets import Dataset
+    from unsloth import FastLanguageModel
+
+    rollout, rank = config.rollout, config.lora.rank
+    model, tokenizer = FastLanguageModel.from_pretrained(
+        config.model.name, max_seq_length=1024, fast_inference=True, max_lora_rank=rank
+    )
+    model = FastLanguageModel.get_peft_model(model, r=rank)
+    phases = ["old or reference log-probs"]
+    counts = replay_and_count(model, trace, phases)
+
+    class Trainer(trl.GRPOTrainer):
+        def compute_loss(self, *arguments: Any, **named: Any) -> Any:
+            phases.append("self-checks")  # Unsloth verifies its packing whenever a batch is the largest yet
+            loss = super().compute_loss(*arguments, **named)
+            phases.pop()
+            return loss
+
+    def reward(completion_ids: list[list[int]], place: list[int], **_: Any) -> list[float]:
+        return [trace[at].reward(tuple(ids)) for at, ids in zip(place, completion_ids, strict=True)]
+
+    arguments = trl.GRPOConfig(
+        output_dir="plain",
+        max_steps=len(trace) // rollout.prompts_per_step,
+        num_generations=rollout.num_generations,
+        max_completion_length=rollout.max_tokens,
+        shuffle_dataset=False,
+        use_cpu=True,
+        save_strategy="no",
+        report_to=[],
+        # Its best: one packed batch a step, a stop at the closing tag, and no extra pass for log-probs.
+        per_device_train_batch_size=rollout.prompts_per_step * rollout.num_generations,
+        gradient_accumulation_steps=1,
+        generation_kwargs={"stop": "</answer>"},
+        loss_type="grpo",
+        beta=0.0,
+        vllm_importance_sampling_correction=False,
+    )
+    data = Dataset.from_list(
+        [{"prompt": renderer.text(group.prompt.problem), "place": at} for at, group in enumerate(trace)]
+    )
+    Trainer(model, [reward], arguments, data, processing_class=tokenizer).train()
+    return counts
+
+
+def tiny_twin(folder: Path) -> Config:
+    """The CPU recipe on a tiny model that has the tokenizer of the recipe's own."""
+    from transformers import AutoTokenizer
+
+    from tests.tiny import make_model
+
+    tokenizer = AutoTokenizer.from_pretrained(load_config("cpu").model.name)
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
+    make_model(folder, "llama", num_hidden_layers=1, intermediate_size=64, **heads, **tokens)
+    tokenizer.save_pretrained(folder)
+    as_on_a_gpu = {"model.backend": "unsloth", "model.load_in_4bit": True, "train.micro_batch_tokens": 4096}
+    return load_config("cpu", None, {"model.name": str(folder), **as_on_a_gpu})
+
+
+def main() -> None:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    with TemporaryDirectory() as scratch, console.stdout_to_stderr():
+        rig.keep_to(Path(scratch))
+        rig.install()
+        config = tiny_twin(Path(scratch, "model"))
+        tokenizer = backends.load_tokenizer(config.model)
+        renderer = Renderer(config, tokenizer)
+        trace = read_trace(config, renderer, tokenizer.pretrained)
+        with chdir(scratch):
+            ours, plain = count_ours(config, tokenizer, renderer, trace), count_plain(config, renderer, trace)
+    rows = [(phase, ours[phase], plain[phase]) for phase in _PHASES]
+    print(tabulate(rows, ["tokens forwarded", "fastgrpo", "plain Unsloth"], intfmt=","))
+    print(f"\nOur update forwards {ours['update'] / plain['update']:.0%} as many tokens.")
+    replayed = sum(map(len, chain.from_iterable(group.completions for group in trace)))
+    recorded = sum(sum(line["tokens"]) for line in read_records(_TRACE))
+    print(
+        f"{len(trace)} groups; their texts encode to {replayed:,} tokens, and were sampled as {recorded:,}."
+    )
+
+
+if __name__ == "__main__":
+    main()
