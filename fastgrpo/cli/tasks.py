@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from fastgrpo.config import Config, TaskConfig
     from fastgrpo.gym import Gym, TaskInfo
     from fastgrpo.problems.mix import Mix
+    from fastgrpo.problems.task import HeldOut
     from fastgrpo.records import Problem
 
 _SAMPLES = 3
@@ -81,7 +82,8 @@ def _whole(config: "Config", mix: "Mix", split: Split) -> int:
 def _problems(mix: "Mix", split: Split, size: int) -> list["Problem"]:
     if split is Split.train:
         return [mix.next_problem() for _ in range(size)]
-    return [problem for task in mix.tasks.values() for problem in task.held_out(split.value, size)]
+    held_out: HeldOut = "eval" if split is Split.eval else "validation"
+    return [problem for task in mix.tasks.values() for problem in task.held_out(held_out, size)]
 
 
 def _print_catalog(as_json: bool) -> None:

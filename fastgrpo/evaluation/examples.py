@@ -84,5 +84,6 @@ def _rolled_out(run: RunFolder) -> Examples:
 
 
 def _answer(heading: str, question: str, record: dict[str, Any]) -> Answer:
-    keys = ("answer", "completion", "correct", "reward", "truncated")
-    return Answer(heading, record["task"], question, *(record[key] for key in keys), record.get("lenient"))
+    keys = ("answer", "completion", "correct", "reward", "truncated", "lenient")
+    values: list[Any] = [record.get(key) for key in keys]  # a rollout has no lenient verdict
+    return Answer(heading, record["task"], question, *values)

@@ -105,7 +105,7 @@ def _facts(
 
 def _flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Dotted keys, less those that are unset."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in section.items():
         if isinstance(value, Mapping):
             flat |= _flatten(value, f"{prefix}{key}.")

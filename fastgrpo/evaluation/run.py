@@ -63,7 +63,7 @@ class Plan:
 
 def final_size(config: Config) -> int:
     """A run that turned evaluation off can still be evaluated afterwards."""
-    return config.eval.size or EvalConfig().size
+    return config.eval.size or EvalConfig.model_fields["size"].default
 
 
 def plan_evaluation(
