@@ -154,7 +154,8 @@ def find_weights(path: Path) -> Path:
     for depth in range(4):
         markers = [file for marker in _MARKERS for file in path.glob("*/" * depth + marker)]
         if whole := [file for file in markers if not file.parent.name.startswith(_HIDDEN)]:
-            return max(whole, key=lambda file: file.stat().st_mtime_ns).parent
+            # An export that lies beside the runs is newer than its run, but is not one.
+            return max(whole, key=lambda file: (bool(run_of(file.parent)), file.stat().st_mtime_ns)).parent
     raise UserError(f"There is no adapter in {path} or below it. Has a run finished there?")
 
 

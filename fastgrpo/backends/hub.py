@@ -10,13 +10,6 @@ def is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def source(name: str) -> dict[str, str]:
-    """The arguments with which `from_pretrained` finds the model."""
-    if is_gguf(name):
-        return {"pretrained_model_name_or_path": str(Path(name).parent), "gguf_file": Path(name).name}
-    return {"pretrained_model_name_or_path": name}
-
-
 def loadable(name: str) -> str:
     """The name that `from_pretrained` takes. transformers' own GGUF reader gets the tokenizer wrong."""
     if not is_gguf(name):
@@ -49,10 +42,10 @@ def locate_model(name: str) -> str | None:
     except errors.HFValidationError as error:
         raise UserError(f"There is no model folder {name}.") from error
     except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-        response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-        if response is not None and response.status_code not in (401, 403, 404):
-            raise RunError(f"The Hub answered {response.status_code} for {name}. Try again later.") from error
-        reason = "the Hub cannot be reached" if response is None else "the Hub has none by that name for you"
+        status = _status(error)
+        if status not in (None, 401, 403, 404):
+            raise RunError(f"The Hub answered {status} for {name}. Try again later.") from error
+        reason = "the Hub cannot be reached" if status is None else "the Hub has none by that name for you"
         raise UserError(
             f"Cannot find the model {name}: it is not a folder, and {reason}. "
             "Check model.name; a private model needs `hf auth login`."
@@ -61,19 +54,20 @@ def locate_model(name: str) -> str | None:
 
 def download(name: str, file: str) -> Path | None:
     """The file, if the model is on the Hub and has it. transformers takes a failed download for a missing file."""
-    from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
 
     if Path(name).exists() or is_offline_mode():
         return None
     try:
         found = try_to_load_from_cache(name, file) or hf_hub_download(name, file)
-    except errors.RemoteEntryNotFoundError:
-        return None
     except Exception as error:
+        if _status(error) == 404:  # mirrors answer so without the Hub's own error code
+            return None
         cause = str(error.__cause__ or error).partition("\n")[0]
         raise RunError(
             f"Could not download {file} of {name}: {cause} "
-            "Check the connection and the disk, and run the same command again."
+            "Check the connection and the disk, and run the same command again. "
+            "HF_HUB_OFFLINE=1 uses only what is already cached."
         ) from error
     return Path(found) if isinstance(found, str) else None  # the cache also remembers what is missing
 
@@ -82,3 +76,8 @@ def download_weights(name: str) -> None:
     if not download(name, "model.safetensors") and (index := download(name, "model.safetensors.index.json")):
         for shard in sorted(set(json.loads(index.read_text())["weight_map"].values())):
             download(name, shard)
+
+
+def _status(error: Exception) -> int | None:
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return None if response is None else response.status_code

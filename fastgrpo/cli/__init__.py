@@ -1,13 +1,15 @@
 """The command line: a file per command, each of which parses, calls and prints."""
 
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 
 import typer
 
 from fastgrpo import console
+from fastgrpo.cli.doctor import doctor
 from fastgrpo.cli.evaluate import evaluate
+from fastgrpo.cli.export import export
+from fastgrpo.cli.lab import lab
+from fastgrpo.cli.report import report
 from fastgrpo.cli.score import score
 from fastgrpo.cli.tasks import tasks
 from fastgrpo.cli.train import train
@@ -22,11 +24,8 @@ app = typer.Typer(
 )
 app.command()(train)
 app.command("eval")(evaluate)
-app.command()(tasks)
-app.command()(score)
-for _name in ("report", "export", "doctor", "lab"):
-    if find_spec(f"fastgrpo.cli.{_name}"):
-        app.command()(getattr(import_module(f"fastgrpo.cli.{_name}"), _name))
+for command in (tasks, score, report, export, doctor, lab):
+    app.command()(command)
 
 
 def main() -> None:

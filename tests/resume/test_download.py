@@ -44,6 +44,8 @@ def hub(tiny):
                 del faults[name]
                 return self.answer(200)
             if owner != "tiny" or not (file := model / rest[-1]).is_file():
+                if name.startswith("weights"):  # a mirror's 404, which lacks the Hub's headers
+                    return self.answer(404)
                 return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit="1" * 40)
             content = file.read_bytes()
             if faults.get(name) == (file.name, 503):
