@@ -1,13 +1,20 @@
 # Analyse an ambiguous search query and rewrite it, in a fixed XML structure.
 prompt:
   style: none
+  # The smallest models write no tags unless the example stands just before the query.
+  role: user
   system: &instructions |
-    The user gives an ambiguous search query. Do not answer it. Reply in exactly this XML:
+    Analyse the ambiguous search query and rewrite it, in XML.
+
+    Query: impala lifespan
+    XML:
     <analysis>
-    <ambiguity>what is unclear</ambiguity>
-    <intent>the likeliest meaning</intent>
+    <ambiguity>an animal or a car model</ambiguity>
+    <intent>probably the animal</intent>
     </analysis>
-    <rewrite>a clearer query</rewrite>
+    <rewrite>lifespan of the wild impala antelope</rewrite>
+
+    Write the same XML for this query:
 task:
   name: query_refiner
   data: query_refiner.txt # model-written, a query on each line
