@@ -7,6 +7,7 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from functools import cache
@@ -88,10 +89,10 @@ class RewardFunctions:
             with _blaming(name):
                 result = function(**arguments)
             # Async functions run side by side while the others are called.
-            results[name] = _start(result) if inspect.isawaitable(result) else lambda done=result: done
-        for name, wait in results.items():
+            results[name] = _start(result) if inspect.isawaitable(result) else result
+        for name, outcome in results.items():
             with _blaming(name):
-                result = wait()
+                result = outcome.result() if isinstance(outcome, Future) else outcome
                 result = list(result) if isinstance(result, Iterator) else result
             for rating, value in zip(ratings, _checked(name, result, len(ratings)), strict=True):
                 rating.values[name] = value
@@ -186,9 +187,8 @@ def _trainer_state(step: int, steps: int) -> SimpleNamespace:
     )  # fmt: skip
 
 
-def _start(work: Awaitable[Any]) -> Callable[[], Any]:
-    """Returns a function that waits for the result."""
-    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, None), _event_loop()).result
+def _start(work: Awaitable[Any]) -> Future[Any]:
+    return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, None), _event_loop())
 
 
 @cache
