@@ -27,7 +27,7 @@ class ModelConfig(Section):
     """Quantise the frozen weights with bitsandbytes."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """auto is float32 on a CPU, bfloat16 on a GPU that has it, and float16 on other GPUs."""
-    max_seq_length: Integer = Field(1024, ge=2)
+    max_seq_length: Integer = Field(default=1024, ge=2)
     """The most tokens in a prompt and its completion together."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Unset: always with Unsloth, else when memory needs it."""
@@ -41,7 +41,7 @@ class ModelConfig(Section):
     """Unsloth only: sample with vLLM. With false, transformers samples, much more slowly."""
     standby: bool = True
     """Unsloth only: vLLM lends its cache memory to the update."""
-    gpu_memory_utilization: Number = Field(0.7, gt=0, le=1)
+    gpu_memory_utilization: Number = Field(default=0.7, gt=0, le=1)
     """Unsloth only: vLLM's share of the GPU. In standby, Unsloth chooses the share instead."""
 
     @model_validator(mode="after")
@@ -63,9 +63,9 @@ class LoraConfig(Section):
     """The adapter's rank."""
     alpha: Number = Field(gt=0)
     """The adapter's output is scaled by alpha / rank."""
-    targets: list[str] | None = Field(None, min_length=1)
+    targets: list[str] | None = Field(default=None, min_length=1)
     """The names of the modules to adapt. Unset: the seven projections."""
-    freeze_layers: Integer = Field(0, ge=0)
+    freeze_layers: Integer = Field(default=0, ge=0)
     """How many of the first layers get no adapter."""
 
 
@@ -83,75 +83,75 @@ class PromptConfig(Section):
 class RolloutConfig(Section):
     prompts_per_step: Integer = Field(ge=1)
     """Problems per batch of rollouts."""
-    num_generations: Integer = Field(8, ge=2)
+    num_generations: Integer = Field(default=8, ge=2)
     """Completions per problem: the group that each is compared with."""
     max_tokens: Integer = Field(ge=1)
     """The longest completion."""
-    temperature: Number = Field(1.0, gt=0)
+    temperature: Number = Field(default=1.0, gt=0)
     """The only sampling setting: the model's own generation_config is ignored."""
-    dynamic_sampling: Integer = Field(0, ge=0)
+    dynamic_sampling: Integer = Field(default=0, ge=0)
     """How many times a step may replace its groups without signal by new problems."""
 
 
 class TrainConfig(Section):
     algorithm: AlgorithmName = "grpo"
     """A preset for the six keys that follow."""
-    beta: Number | None = Field(None, ge=0)
+    beta: Number | None = Field(default=None, ge=0)
     """The weight of the KL penalty against the starting policy."""
-    epsilon: Number | None = Field(None, gt=0)
+    epsilon: Number | None = Field(default=None, gt=0)
     """The ratio is clipped below at 1 - epsilon."""
-    epsilon_high: Number | None = Field(None, gt=0)
+    epsilon_high: Number | None = Field(default=None, gt=0)
     """The ratio is clipped above at 1 + epsilon_high; with cispo, at epsilon_high itself."""
     scale_rewards: RewardScaling | None = None
     """Divide advantages by the standard deviation of the group, of the batch, or not at all."""
     mask_truncated: bool | None = None
     """Leave completions that reached max_tokens out of the update."""
-    updates_per_batch: Integer | None = Field(None, ge=1)
+    updates_per_batch: Integer | None = Field(default=None, ge=1)
     """Optimiser steps on each batch of rollouts."""
     steps: Integer = Field(ge=1)
     """Optimiser steps in the run."""
-    epochs: Number | None = Field(None, gt=0)
+    epochs: Number | None = Field(default=None, gt=0)
     """Passes over the training problems. When set, it decides the steps."""
     learning_rate: Number = Field(gt=0)
     """The peak of the schedule."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """What the learning rate does after warm-up."""
-    warmup: Number = Field(0.1, ge=0)
+    warmup: Number = Field(default=0.1, ge=0)
     """Below 1, a share of the steps; from 1, a number of steps."""
     optimizer: Literal["adamw", "adamw_8bit"]
     """adamw_8bit needs bitsandbytes."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.99)
     """AdamW's two decay rates."""
-    weight_decay: Number = Field(0.1, ge=0)
+    weight_decay: Number = Field(default=0.1, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: Number = Field(0.1, ge=0)
+    max_grad_norm: Number = Field(default=0.1, ge=0)
     """Gradients are clipped to this norm; 0 turns clipping off."""
     seed: Seed = 42
     """Seeds the adapter, the sampler and the choice of training problems."""
-    save_every: Integer = Field(100, ge=0)
+    save_every: Integer = Field(default=100, ge=0)
     """Steps between checkpoints; 0 turns these off."""
-    save_minutes: Number = Field(10, ge=0)
+    save_minutes: Number = Field(default=10, ge=0)
     """Minutes between checkpoints; 0 turns these off."""
-    keep_checkpoints: Integer = Field(2, ge=1)
+    keep_checkpoints: Integer = Field(default=2, ge=1)
     """How many of the newest checkpoints stay."""
-    kl_every: Integer = Field(10, ge=0)
+    kl_every: Integer = Field(default=10, ge=0)
     """Without a KL penalty: steps between measurements of the KL; 0 turns them off."""
-    micro_batch_tokens: Integer | None = Field(None, ge=1)
+    micro_batch_tokens: Integer | None = Field(default=None, ge=1)
     """Tokens per forward pass. It changes memory and speed, never the gradient. Unset: by device."""
 
 
 class EvalConfig(Section):
-    size: Integer = Field(200, ge=0)
+    size: Integer = Field(default=200, ge=0)
     """Held-out problems per task for the final figure; 0 turns all evaluation off."""
-    every: Integer = Field(50, ge=0)
+    every: Integer = Field(default=50, ge=0)
     """Steps between validations, which choose the best checkpoint; 0 turns them off."""
-    validation_size: Integer = Field(100, ge=1)
+    validation_size: Integer = Field(default=100, ge=1)
     """Problems per task for validation, apart from the final ones; never more than size."""
-    samples: Integer = Field(1, ge=1)
+    samples: Integer = Field(default=1, ge=1)
     """Completions per problem; more than one adds pass@k."""
-    temperature: Number | None = Field(None, ge=0)
+    temperature: Number | None = Field(default=None, ge=0)
     """0 is greedy. Unset: greedy for one sample, rollout.temperature for more."""
-    top_p: Number = Field(1.0, gt=0, le=1)
+    top_p: Number = Field(default=1.0, gt=0, le=1)
     """Sample from the likeliest tokens that hold this much probability."""
 
 

@@ -22,7 +22,7 @@ class RewardConfig(Section):
     """`file.py:name` or `module:name`."""
     weight: Number = 1.0
     """Multiplies the function's values. With 0 they are only logged."""
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(default=None, min_length=1)
     """The name in metrics and results. Unset: the function's."""
     args: dict[str, Any] | None = None
     """For a class or a factory: the arguments that make the function."""
@@ -62,9 +62,9 @@ class TaskConfig(Section):
     """A regular expression whose group picks the answer out of its cell, such as '#### (.+)'."""
     match: Match = "auto"
     """How answers are compared. auto is numeric for numbers, and exact for text and codes like 007."""
-    held_out: Integer | None = Field(None, ge=0)
+    held_out: Integer | None = Field(default=None, ge=0)
     """Prompts kept for the final figure; validation takes half as many. Unset: a fifth, at most 1000."""
-    size: Integer | None = Field(None, ge=1)
+    size: Integer | None = Field(default=None, ge=1)
     """How many training problems to cycle through. Unset: all of the data, or fresh ones at every step."""
     seed: Seed = 42
     """Chooses the problems, held-out ones included."""
@@ -72,15 +72,15 @@ class TaskConfig(Section):
     """Your own reward functions, each as file.py:name or {function: file.py:name, weight: 0.5}."""
     conversational: bool = False
     """Give reward functions chat messages, even where the prompts are plain text."""
-    accuracy_weight: Number = Field(1.0, ge=0)
+    accuracy_weight: Number = Field(default=1.0, ge=0)
     """The reward for a right answer."""
-    format_weight: Number = Field(0.2, ge=0)
+    format_weight: Number = Field(default=0.2, ge=0)
     """The reward for perfect tags; imperfect ones earn a part of it."""
     partial_credit: bool = False
     """Reward a wrong answer with half of reasoning-gym's partial score."""
     curriculum: bool = False
     """Move through the task's levels, to where groups still have signal."""
-    weight: Number = Field(1.0, gt=0)
+    weight: Number = Field(default=1.0, gt=0)
     """In a mix: this task's share of the prompts, relative to the others."""
     mix: list["TaskConfig"] = Field(default_factory=list)
     """Tasks to train on together, each with the keys of this section."""

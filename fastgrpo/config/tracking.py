@@ -21,9 +21,9 @@ def _check_repo_id(name: str | None) -> str | None:
 class TrackingConfig(Section):
     tool: TrackerName | None = None
     """Where metrics and alerts go, besides the run folder. Each needs the extra of the same name."""
-    project: str = Field("fastgrpo", min_length=1, max_length=128)
+    project: str = Field(default="fastgrpo", min_length=1, max_length=128)
     """The tracker's project."""
-    run_name: str | None = Field(None, min_length=1)
+    run_name: str | None = Field(default=None, min_length=1)
     """The run's name in the tracker. Unset: the run folder's name and a short id."""
     space: str | None = None
     """Trackio only: a Hugging Face Space, OWNER/NAME, that hosts the dashboard."""
