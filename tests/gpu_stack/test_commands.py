@@ -93,7 +93,7 @@ def test_an_interrupted_run_ends_like_one_left_alone(run, qwen, tmp_path, real_g
     assert series(tmp_path, "step") == series(run, "step")
     assert series(tmp_path, "learning_rate") == series(run, "learning_rate")
     assert_rollouts_follow_the_weights(tmp_path)
-    assert series(tmp_path, "kl")[4] > runs.KL_FAR  # the weights came back, and the reference did not move
+    assert series(tmp_path, "kl")[-1] > runs.KL_FAR  # the weights came back, and the reference did not move
     if not real_gpu:  # GPU kernels add in no fixed order
         assert read_records(tmp_path / "rollouts.jsonl") == read_records(run / "rollouts.jsonl")
         resumed, alone = (load_file(folder / "adapter_model.safetensors") for folder in (tmp_path, run))
@@ -101,7 +101,10 @@ def test_an_interrupted_run_ends_like_one_left_alone(run, qwen, tmp_path, real_g
 
 
 def test_training_without_vllm(qwen, cli, tmp_path):
-    ended = cli("train", *flags(qwen, model__vllm=False, train__steps=4), "--output", tmp_path)
+    """With a KL penalty, every step measures the KL and the gap, whether or not it has signal."""
+    ended = cli(
+        "train", *flags(qwen, model__vllm=False, train__steps=3, train__beta=0.01), "--output", tmp_path
+    )
     assert ended.returncode == 0, ended.stderr
     assert_rollouts_follow_the_weights(tmp_path)
     problems = tmp_path / "eval_problems.jsonl"
