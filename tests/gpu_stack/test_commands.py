@@ -103,7 +103,10 @@ def test_an_interrupted_run_ends_like_one_left_alone(run, qwen, tmp_path, real_g
 def test_training_without_vllm(qwen, cli, tmp_path):
     """With a KL penalty, every step measures the KL and the gap, whether or not it has signal."""
     ended = cli(
-        "train", *flags(qwen, model__vllm=False, train__steps=3, train__beta=0.01), "--output", tmp_path
+        "train",
+        *flags(qwen, model__vllm=False, train__steps=3, train__beta=0.01, eval__temperature=1),
+        "--output",
+        tmp_path,
     )
     assert ended.returncode == 0, ended.stderr
     assert_rollouts_follow_the_weights(tmp_path)
