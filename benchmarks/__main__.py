@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -19,23 +19,12 @@ from benchmarks import workloads
 from benchmarks.floor import Floor
 from benchmarks.measure import Job, Step
 from benchmarks.ours import configure
-from fastgrpo import backends
+from fastgrpo import backends, hardware
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.problems.prompts import Renderer
 
-_HEADERS = [
-    "",
-    "seconds",
-    "rollout",
-    "scoring",
-    "update",
-    "generated",
-    "forwarded",
-    "signal",
-    "peak GB",
-    "slower by",
-]
+_HEADERS = ["", "seconds", "rollout", "scoring", "update", "generated", "forwarded", "signal", "peak GB", "slower by"]
 _PARTS = [*workloads.WORKLOADS, "evaluation", "scaling", "startup"]
 
 
@@ -55,10 +44,7 @@ class Result:
     def row(self, name: str, baseline: "Result") -> list[str]:
         return [
             name,
-            *(
-                f"{seconds:.2f}"
-                for seconds in (self.seconds, *map(self.mean, ("rollout", "scoring", "update")))
-            ),
+            *(f"{seconds:.2f}" for seconds in (self.seconds, *map(self.mean, ("rollout", "scoring", "update")))),
             f"{self.mean('generated'):.0f}",
             f"{self.mean('rollout_passes'):.0f} + {self.mean('update_passes'):.0f}",
             f"{self.mean('signal'):.0%}",
@@ -71,6 +57,8 @@ def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: i
     workload = workloads.WORKLOADS["short" if name == "evaluation" else name]
     steps, prompts = workload.steps + 1, workload.prompts * scale
     model = _never_stopping(model, folder) if workload.endless else model
+    whole_batch = prompts * workloads.GENERATIONS
+    micro_batch = micro_batch or (whole_batch if hardware.has_nvidia_gpu() else workload.peer_micro_batch)
     config = configure(name, model, steps, prompts)
     renderer = Renderer(config, Tokenizer(model))
     with open_mix(config) as mix:
@@ -78,13 +66,8 @@ def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: i
             problems = mix.tasks["chain_sum"].held_out("eval", workloads.EVALUATION_PROBLEMS)
         else:
             problems = [mix.next_problem() for _ in range(steps * prompts)]
-    texts, answers = (
-        [renderer.text(problem) for problem in problems],
-        [str(problem.answer) for problem in problems],
-    )
-    return Job(
-        name, model, steps, prompts, micro_batch or workload.peer_micro_batch, texts, answers, str(folder)
-    )
+    texts, answers = ([renderer.text(problem) for problem in problems], [str(problem.answer) for problem in problems])
+    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder))
 
 
 def _never_stopping(model: str, folder: Path) -> str:
@@ -92,9 +75,7 @@ def _never_stopping(model: str, folder: Path) -> str:
     copy = folder / "model"
     copy.mkdir()
     source = Path(
-        model
-        if Path(model).is_dir()
-        else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
+        model if Path(model).is_dir() else snapshot_download(model, allow_patterns=["*.json", "*.safetensors"])
     )
     for weights in source.glob("*.safetensors*"):
         (copy / weights.name).symlink_to(weights.resolve())
@@ -109,9 +90,7 @@ def _never_stopping(model: str, folder: Path) -> str:
 def run(job: Job, python: str, module: str, *flags: str) -> Result:
     orders = Path(job.folder, "job.json")
     orders.write_text(json.dumps(asdict(job)))
-    finished = subprocess.run(
-        [python, "-m", module, orders, *flags], capture_output=True, text=True, check=False
-    )
+    finished = subprocess.run([python, "-m", module, orders, *flags], capture_output=True, text=True, check=False)
     if finished.returncode:
         sys.exit(f"{module} failed:\n{finished.stderr[-4000:]}")
     result = json.loads(Path(job.folder, "result.json").read_text())
@@ -123,22 +102,24 @@ def compare(name: str, model: str, peer_python: str, floor: Floor, micro_batch: 
     with TemporaryDirectory() as folder:
         job = make_job(name, model, Path(folder), micro_batch=micro_batch)
         ours = run(job, sys.executable, "benchmarks.ours")
+        if not hardware.has_nvidia_gpu():
+            job = replace(job, steps=workloads.CPU_PEER_STEPS + 1)
         peers = {"generate" if name == "evaluation" else "TRL": run(job, peer_python, "benchmarks.peer")}
         if name != "evaluation" and backends.uses_unsloth(configure(name, model, 1, 1).model):
             peers["Unsloth"] = run(job, sys.executable, "benchmarks.peer", "--unsloth")
     rows = [result.row(label, ours) for label, result in {"fastgrpo": ours, **peers}.items()]
-    _print_table(name, [*rows, ["floor", f"{fmean(map(floor.seconds, ours.steps)):.2f}"]])
+    if ours.mean("rollout_passes"):  # vLLM's passes are not seen, and a floor without them would mislead
+        rows.append(["floor", f"{fmean(map(floor.seconds, ours.steps)):.2f}"])
+    _print_table(name, rows)
 
 
 def scaling(model: str) -> None:
     results = {}
     for scale in (1, 10):
         with TemporaryDirectory() as folder:
-            job = make_job("short", model, Path(folder), scale)
+            job = replace(make_job("short", model, Path(folder), scale), steps=3)
             results[f"{job.prompts_per_step} prompts"] = run(job, sys.executable, "benchmarks.ours")
-    _print_table(
-        "scaling", [result.row(label, next(iter(results.values()))) for label, result in results.items()]
-    )
+    _print_table("scaling", [result.row(label, next(iter(results.values()))) for label, result in results.items()])
 
 
 def startup(model: str) -> None:
@@ -153,9 +134,7 @@ def startup(model: str) -> None:
                     seen += process.stderr.read(1) or sys.exit(f"Training failed:\n{seen}")
                 times.append(time.perf_counter() - started)
             process.kill()
-    print(
-        f"startup: the first step begins after {times[0]:.1f} s and ends after {times[1]:.1f} s\n", flush=True
-    )
+    print(f"startup: the first step begins after {times[0]:.1f} s and ends after {times[1]:.1f} s\n", flush=True)
 
 
 def _print_table(title: str, rows: list[list[str]]) -> None:
@@ -164,13 +143,9 @@ def _print_table(title: str, rows: list[list[str]]) -> None:
 
 def main(
     peer_python: Annotated[str, typer.Option(help="The Python of the environment that has stock TRL.")],
-    parts: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of: {', '.join(_PARTS)}. All by default.")
-    ] = None,
+    parts: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(_PARTS)}. All by default.")] = None,
     model: str = workloads.MODEL,
-    peer_micro_batch: Annotated[
-        int | None, typer.Option(help="Try another micro-batch size for TRL.")
-    ] = None,
+    peer_micro_batch: Annotated[int | None, typer.Option(help="Try another micro-batch size for TRL.")] = None,
 ) -> None:
     if unknown := set(parts or ()) - set(_PARTS):
         raise typer.BadParameter(f"choose from {', '.join(_PARTS)}, not {', '.join(unknown)}")

@@ -1,7 +1,6 @@
 """What every contestant reports, and how it is counted."""
 
 import json
-import resource
 import sys
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -32,7 +31,9 @@ class Job:
         import torch
 
         helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        # Not getrusage, whose peak starts at the parent's.
+        status = Path("/proc/self/status").read_text()
+        peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])
         memory = torch.cuda.max_memory_reserved() if torch.cuda.is_available() else peak + helpers
         result = {"steps": [asdict(step) for step in steps], "peak_bytes": memory}
         Path(self.folder, "result.json").write_text(json.dumps(result))
@@ -57,9 +58,7 @@ def count_passes(model: Any, steps: list[Step]) -> None:
     import torch
 
     def record(_: Any, inputs: Any) -> None:
-        passes = (
-            steps[-1].update_passes if torch.is_grad_enabled() or model.training else steps[-1].rollout_passes
-        )
+        passes = steps[-1].update_passes if torch.is_grad_enabled() else steps[-1].rollout_passes
         passes.append(inputs[0].numel())
 
     model.get_input_embeddings().register_forward_pre_hook(record)

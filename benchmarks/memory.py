@@ -22,11 +22,7 @@ class Resident(TrainerCallback):
 def main() -> None:
     tokenizer, resident = AutoTokenizer.from_pretrained(workloads.MODEL), Resident()
     shape = LlamaConfig(
-        vocab_size=len(tokenizer),
-        hidden_size=32,
-        intermediate_size=64,
-        num_hidden_layers=2,
-        num_attention_heads=2,
+        vocab_size=len(tokenizer), hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2
     )
     with TemporaryDirectory() as folder:
         AutoModelForCausalLM.from_config(shape).save_pretrained(folder)
@@ -40,9 +36,7 @@ def main() -> None:
             callbacks=[resident],
         )
     for start in range(0, 500, 100):
-        print(
-            f"steps {start + 1}-{start + 100}: at most {max(resident.megabytes[start : start + 100]):.0f} MB"
-        )
+        print(f"steps {start + 1}-{start + 100}: at most {max(resident.megabytes[start : start + 100]):.0f} MB")
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ def configure(name: str, model: str, steps: int, prompts_per_step: int) -> Confi
         "train.steps": steps,
         "train.learning_rate": workloads.LEARNING_RATE,
         "train.optimizer": "adamw",
+        "train.kl_every": 0,  # the peers do not measure it
         "eval.size": 0,
     }
     return load_config(task=task, settings=settings)
@@ -69,24 +70,17 @@ def train(job: Job, config: Config) -> None:
 
 def evaluate(job: Job, config: Config) -> None:
     tokenizer = backends.load_tokenizer(config.model)
-    with (
-        open_mix(config) as mix,
-        closing(backends.load_backend(config, tokenizer, trainable=True)) as backend,
-    ):
+    with open_mix(config) as mix, closing(backends.load_backend(config, tokenizer, trainable=True)) as backend:
         problems = mix.tasks["chain_sum"].held_out("eval", len(job.prompts))
         renderer = Renderer(config, tokenizer)
-        examiner = Examiner(
-            config, renderer, backend, Scorer(mix.tasks, config.prompt.style, tokenizer.decode)
-        )
+        examiner = Examiner(config, renderer, backend, Scorer(mix.tasks, config.prompt.style, tokenizer.decode))
         step = Step()
         count_passes(backend.model, [step])
         started = time.perf_counter()
         outcomes = examiner.examine(renderer.render_fitting(problems))
         step.rollout = time.perf_counter() - started
         texts = [outcome.samples[0].completion.removeprefix("<answer>") for outcome in outcomes]
-        step.generated = sum(
-            len(ids) for ids in tokenizer.pretrained(texts, add_special_tokens=False).input_ids
-        )
+        step.generated = sum(len(ids) for ids in tokenizer.pretrained(texts, add_special_tokens=False).input_ids)
         job.report([step])
 
 

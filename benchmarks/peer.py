@@ -4,11 +4,13 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from benchmarks import workloads
 from benchmarks.measure import Job, Step, count_passes
 
+_STOP = "</answer>"
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 _LORA = {"r": workloads.RANK, "lora_alpha": workloads.RANK, "target_modules": _PROJECTIONS}
 
@@ -23,9 +25,7 @@ def load_stock(name: str) -> tuple[Any, Any]:
         device = "cuda"
         dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
-    return get_peft_model(model, LoraConfig(**_LORA, task_type="CAUSAL_LM")), AutoTokenizer.from_pretrained(
-        name
-    )
+    return get_peft_model(model, LoraConfig(**_LORA, task_type="CAUSAL_LM")), AutoTokenizer.from_pretrained(name)
 
 
 def load_unsloth(name: str) -> tuple[Any, Any]:
@@ -42,7 +42,7 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
     import torch
     import trl
     from datasets import Dataset
-    from transformers import TrainerCallback
+    from transformers import StopStringCriteria, TrainerCallback
 
     workload, steps = workloads.WORKLOADS[job.workload], [Step()]
     rows = job.prompts_per_step * workloads.GENERATIONS
@@ -50,9 +50,7 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
         rewards, size = workload.reward(**columns), workloads.GENERATIONS
         steps[-1].generated = sum(map(len, completion_ids))
-        steps[-1].signal = (
-            sum(len(set(rewards[at : at + size])) > 1 for at in range(0, rows, size)) * size / rows
-        )
+        steps[-1].signal = sum(len(set(rewards[at : at + size])) > 1 for at in range(0, rows, size)) * size / rows
         return rewards
 
     def timed(phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,8 +72,11 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
             steps[-1].update = time.perf_counter() - self._started - steps[-1].rollout - steps[-1].scoring
             steps.append(Step())
 
+    uses_vllm = hasattr(model, "vllm_engine")
+    if not uses_vllm:
+        model.generate = partial(model.generate, stopping_criteria=[StopStringCriteria(tokenizer, _STOP)])
     dtype = model.get_input_embeddings().weight.dtype
-    micro_batch = rows if torch.cuda.is_available() else job.peer_micro_batch
+    micro_batch = job.peer_micro_batch
     arguments = trl.GRPOConfig(
         output_dir=job.folder,
         max_steps=job.steps,
@@ -90,10 +91,11 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
         beta=0.0,
         mask_truncated_completions=False,
         vllm_importance_sampling_correction=False,
-        gradient_checkpointing=hasattr(model, "vllm_engine"),
+        gradient_checkpointing=uses_vllm,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
         use_cpu=not torch.cuda.is_available(),
+        generation_kwargs={"stop": _STOP, "include_stop_str_in_output": True} if uses_vllm else None,
         shuffle_dataset=False,
         save_strategy="no",
         report_to=[],
@@ -119,7 +121,7 @@ def evaluate(job: Job, model: Any, tokenizer: Any) -> None:
     from transformers import StopStringCriteria
 
     model, step = model.merge_and_unload().eval(), Step()
-    stop = StopStringCriteria(tokenizer, "</answer>")
+    stop = StopStringCriteria(tokenizer, _STOP)
     count_passes(model, [step])
     started = time.perf_counter()
     for prompt in job.prompts:

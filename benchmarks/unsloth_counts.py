@@ -186,9 +186,7 @@ def main() -> None:
     print(f"\nOur update forwards {ours['update'] / plain['update']:.0%} as many tokens.")
     replayed = sum(map(len, chain.from_iterable(group.completions for group in trace)))
     recorded = sum(sum(line["tokens"]) for line in read_records(_TRACE))
-    print(
-        f"{len(trace)} groups; their texts encode to {replayed:,} tokens, and were sampled as {recorded:,}."
-    )
+    print(f"{len(trace)} groups; their texts encode to {replayed:,} tokens, and were sampled as {recorded:,}.")
 
 
 if __name__ == "__main__":

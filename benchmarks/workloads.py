@@ -15,6 +15,8 @@ RANK = 16
 GENERATIONS = 8
 # So low that the policy stays the base model, and every step is the same kind of work for every trainer.
 LEARNING_RATE = 1e-7
+# On a CPU, TRL pads every batch to the same size, so its steps hardly differ, and each takes a minute or more.
+CPU_PEER_STEPS = 2
 EVALUATION_PROBLEMS = 200
 
 
@@ -29,10 +31,7 @@ def last_integer(completions: Sequence[Any], answer: Sequence[str], **_: Any) ->
 
 def tagged_answer(completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
     """fastgrpo's built-in reward, for a prompt that ends in an open answer tag."""
-    texts = [
-        "<answer>" + "".join(_text(c).removeprefix("<answer>").partition("</answer>")[:2])
-        for c in completions
-    ]
+    texts = ["<answer>" + "".join(_text(c).removeprefix("<answer>").partition("</answer>")[:2]) for c in completions]
     return [
         (extract_answer(text) == right) + 0.2 * format_score(text, think=False)
         for text, right in zip(texts, answer, strict=True)
@@ -59,7 +58,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "think": Workload(4, 64, "think", last_integer, steps=5, peer_micro_batch=8),
-    "short": Workload(8, 16, "answer", tagged_answer, steps=4, peer_micro_batch=8),
+    "think": Workload(4, 64, "think", last_integer, steps=8, peer_micro_batch=8),
+    "short": Workload(8, 16, "answer", tagged_answer, steps=6, peer_micro_batch=8),
     "long": Workload(1, 256, "think", all_different, steps=2, peer_micro_batch=4, endless=True),
 }

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from tabulate import tabulate
 
 from fastgrpo import backends, hardware, tracking
-from fastgrpo.backends.hub import is_gguf, locate_model
+from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config, yaml_files
-from fastgrpo.errors import UserError
+from fastgrpo.errors import RunError, UserError
 from fastgrpo.hardware import GIB
 from fastgrpo.problems.mix import open_mix, with_epochs_as_steps
 from fastgrpo.problems.prompts import Renderer
 from fastgrpo.records import Problem
-from fastgrpo.runs import RunFolder, is_adapter
+from fastgrpo.runs import RunFolder, check_starting_adapter
 from fastgrpo.training.resume import check_unchanged
 
 if TYPE_CHECKING:
@@ -38,8 +38,7 @@ def describe_run(config: Config, output: Path) -> Iterator[str]:
     """A section at a time. What only this machine lacks is a warning, since the run may be for another."""
     folder = RunFolder(output)
     folder.check_available()
-    if config.model.adapter and not is_adapter(Path(config.model.adapter)):
-        raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
+    check_starting_adapter(config)
     with open_mix(config) as mix:
         config = with_epochs_as_steps(config, mix)
         problems = {name: [task.next_problem() for _ in range(_PROBLEMS)] for name, task in mix.tasks.items()}
@@ -48,9 +47,7 @@ def describe_run(config: Config, output: Path) -> Iterator[str]:
     yield _comment(f"The run would be in {output}.")
     _warn_of_refusals(config, folder)
     if not is_reachable:
-        log.warning(
-            "The Hub cannot be reached, so prompts and memory for %s are unchecked.", config.model.name
-        )
+        log.warning("The Hub cannot be reached, so prompts and memory for %s are unchecked.", config.model.name)
         return
     longest = config.model.max_seq_length - config.rollout.max_tokens
     if renderer := _renderer(config):
@@ -68,7 +65,7 @@ def _warn_of_refusals(config: Config, folder: RunFolder) -> None:
     ):
         try:
             check()
-        except UserError as error:
+        except (UserError, RunError) as error:
             log.warning("This machine would refuse the run. %s", error)
 
 
@@ -125,9 +122,7 @@ def _memory(config: Config, prompt_tokens: int) -> str:
     rows = [[name, *(each.parts[name] / GIB for each in estimates)] for name in estimates[0].parts]
     rows.append(["peak", *(each.peak / GIB for each in estimates)])
     heading = f"Memory estimate in GiB, for {size.weights:,} weights and {size.trainable:,} trained:"
-    verdicts = [
-        _verdict(config, *named, each) for named, each in zip(targets.items(), estimates, strict=True)
-    ]
+    verdicts = [_verdict(config, *named, each) for named, each in zip(targets.items(), estimates, strict=True)]
     return "\n".join([heading, tabulate(rows, ["", *targets], floatfmt=".2f"), *verdicts])
 
 
@@ -139,10 +134,8 @@ def _targets(config: Config) -> dict[str, "Target"]:
     if gpu := hardware.first_gpu():
         return {gpu.name: Target(True, backends.uses_unsloth(model), gpu.free_memory)}
     here = {} if model.backend == "unsloth" else {"this CPU": Target(False, False, hardware.free_memory())}
-    is_portable = (
-        model.backend == "portable" or model.full_finetuning or model.vllm_server or is_gguf(model.name)
-    )
-    return here | {"a GPU": Target(True, not is_portable, None)}
+    is_unsloth = model.backend != "portable" and backends.suits_unsloth(model)
+    return here | {"a GPU": Target(True, is_unsloth, None)}
 
 
 def _verdict(config: Config, name: str, target: "Target", estimate: "Estimate") -> str:

@@ -18,11 +18,7 @@ DEFAULT_BUILD = "cu130"
 """The torch on PyPI, and the only one that our vLLM runs on."""
 
 # torch's CUDA builds, best first: the oldest driver, and the lowest and highest compute capability.
-TORCH_BUILDS = {
-    DEFAULT_BUILD: (580, (7, 5), (12, 9)),
-    "cu126": (525, (5, 0), (9, 0)),
-    "cu129": (525, (7, 5), (12, 9)),
-}
+TORCH_BUILDS = {DEFAULT_BUILD: (580, (7, 5), (12, 9)), "cu126": (525, (5, 0), (9, 0)), "cu129": (525, (7, 5), (12, 9))}
 # Cards report a little less than the size on their box.
 _RECIPES = {"80gb": 70 * GIB, "24gb": 21 * GIB, "t4": 0}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

@@ -11,6 +11,7 @@ from fastgrpo.backends import adapters
 from fastgrpo.backends.base import ACTIVATIONS, MICRO_BATCH_TOKENS
 from fastgrpo.backends.head import CHUNK_LOGITS
 from fastgrpo.backends.hub import loadable
+from fastgrpo.backends.portable.cache import DTYPE
 from fastgrpo.config import Config
 from fastgrpo.errors import UserError
 from fastgrpo.hardware import GIB
@@ -84,7 +85,7 @@ def estimate(config: Config, size: Size, target: Target, prompt_tokens: int) -> 
         "copies for speed and KL": _copy_bytes(config, size, target, width),
         "runtime": (2 if uses_vllm else 1) * GIB,
     }
-    cache = _cache_numbers(config, size.shape, prompt_tokens) * width
+    cache = _cache_numbers(config, size.shape, prompt_tokens) * (width if target.unsloth else DTYPE.itemsize)
 
     def with_checkpointing(checkpointing: bool) -> Estimate:
         update = _activation_bytes(config, size.shape, target, prompt_tokens, width, checkpointing)

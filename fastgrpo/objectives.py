@@ -65,11 +65,7 @@ def objective(
     average: over each row's tokens and then rows, over all tokens, or over rows x `max_tokens`.
     beta: the weight of the KL penalty against `reference`.
     """
-    if (
-        current.ndim != 2
-        or not current.shape == old.shape == mask.shape
-        or advantages.shape != mask.shape[:1]
-    ):
+    if current.ndim != 2 or not current.shape == old.shape == mask.shape or advantages.shape != mask.shape[:1]:
         shapes = ", ".join(str(list(tensor.shape)) for tensor in (current, old, mask, advantages))
         raise ValueError(f"expected three tensors of [rows, tokens] and advantages of [rows], not {shapes}")
     if not 0 <= epsilon < float("inf"):

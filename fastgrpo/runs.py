@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -15,19 +15,9 @@ from fastgrpo import hardware
 from fastgrpo.config import Config, yaml_files
 from fastgrpo.config.layers import FORMAT_VERSION
 from fastgrpo.errors import UserError
-from fastgrpo.textfiles import write_text
+from fastgrpo.textfiles import read_text, write_text
 
-_LIBRARIES = (
-    "fastgrpo",
-    "torch",
-    "transformers",
-    "trl",
-    "peft",
-    "reasoning_gym",
-    "bitsandbytes",
-    "unsloth",
-    "vllm",
-)
+_LIBRARIES = ("fastgrpo", "torch", "transformers", "trl", "peft", "reasoning_gym", "bitsandbytes", "unsloth", "vllm")
 # What makes a folder loadable: as an adapter, or as a whole model.
 _MARKERS = ("adapter_config.json", "config.json")
 _HIDDEN = (".partial-", ".best-")
@@ -92,7 +82,7 @@ class RunFolder:
         if self.is_run:
             return
         names = [self.config, *self.logs, self.evaluation, self.eval_problems, self.report, self.best]
-        names += [*(self.path / marker for marker in _MARKERS), *self.checkpoints.glob("checkpoint-*")]
+        names += [*(self.path / name for name in (*_MARKERS, "README.md")), *self.checkpoints.glob("checkpoint-*")]
         if taken := [path.relative_to(self.path) for path in names if path.exists()]:
             raise UserError(
                 f"{self.path} is not a fastgrpo run, and already holds {taken[0]}. Choose another --output."
@@ -144,6 +134,20 @@ def has_weights(path: Path) -> bool:
 
 def is_adapter(path: Path) -> bool:
     return (path / _MARKERS[0]).is_file()
+
+
+def named_base(adapter: Path, option: str) -> str:
+    """The base model that the adapter's own config names. `option` is how the user could give it."""
+    path = adapter / _MARKERS[0]
+    with suppress(json.JSONDecodeError, KeyError, TypeError):
+        if name := json.loads(read_text(path))["base_model_name_or_path"]:
+            return str(name)
+    raise UserError(f"{path} does not name a base model. Give it with {option}.")
+
+
+def check_starting_adapter(config: Config) -> None:
+    if config.model.adapter and not is_adapter(Path(config.model.adapter)):
+        raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
 
 
 def find_weights(path: Path) -> Path:

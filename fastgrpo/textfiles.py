@@ -41,9 +41,7 @@ def _decode(data: bytes, path: Path) -> str:
         text = data.decode(_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UserError(
-            f"{path}, line {line}: the text is damaged or mixes encodings. Save it as UTF-8."
-        ) from error
+        raise UserError(f"{path}, line {line}: the text is damaged or mixes encodings. Save it as UTF-8.") from error
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise UserError(f"{path} is not a text file: line {line} holds a NUL character.")

@@ -12,9 +12,7 @@ from typing import Any
 FULL_LENGTH = 80  # characters
 SHORTEST = 10  # letters; "a" and "did" mirror perfectly too
 
-_SHORT_WORDS = (
-    "a i o ah am an as at be by do go he id if im in is it ma me my no of oh on or pa so to up us we"
-)
+_SHORT_WORDS = "a i o ah am an as at be by do go he id if im in is it ma me my no of oh on or pa so to up us we"
 _ENDINGS = [("", ""), ("s", ""), ("es", ""), ("ed", ""), ("ed", "e"), ("ing", ""), ("ing", "e")]
 
 

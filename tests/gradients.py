@@ -74,9 +74,7 @@ def plain_loss(trainer, groups, old=None, reference=None):
     lengths = [0 if c.truncated and algorithm.mask_truncated else len(c.ids) for c in completions]
     mask = torch.arange(current.shape[1]) < torch.tensor(lengths)[:, None]
     rewards = [[torch.nan if a.score.reward is None else a.score.reward for a in g.attempts] for g in groups]
-    advantages = objectives.group_advantages(
-        torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards
-    )
+    advantages = objectives.group_advantages(torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards)
     return -objectives.objective(
         current,
         current if old is None else old,

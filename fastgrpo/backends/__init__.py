@@ -10,6 +10,7 @@ from fastgrpo import hardware
 from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.errors import RunError, UserError
+from fastgrpo.training import ranks
 
 if TYPE_CHECKING:
     from fastgrpo.backends.base import Backend
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def uses_unsloth(model: ModelConfig) -> bool:
     if model.backend == "auto":
-        return _suits_unsloth(model) and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
+        return suits_unsloth(model) and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
     return model.backend == "unsloth"
 
 
@@ -32,12 +33,7 @@ def import_libraries(model: ModelConfig) -> None:
 
 def load_tokenizer(model: ModelConfig) -> "Tokenizer":
     import_libraries(model)
-    if (
-        model.backend == "auto"
-        and _suits_unsloth(model)
-        and hardware.has_nvidia_gpu()
-        and not uses_unsloth(model)
-    ):
+    if model.backend == "auto" and suits_unsloth(model) and hardware.has_nvidia_gpu() and not uses_unsloth(model):
         log.warning("Unsloth is not installed, so the portable backend runs. The gpu extra installs it.")
     from fastgrpo.backends.tokenizer import Tokenizer
 
@@ -73,14 +69,12 @@ def check_requirements(config: Config, *, training: bool) -> None:
     }
     remedies = [setting for setting, needed in needs_bitsandbytes.items() if needed]
     if remedies and not hardware.is_installed("bitsandbytes"):
-        raise UserError(
-            f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}."
-        )
+        raise UserError(f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}.")
     if any(part.rewards for part in config.task.parts):
         import_libraries(config.model)  # users' reward files run next, and may import transformers
 
 
-def _suits_unsloth(model: ModelConfig) -> bool:
+def suits_unsloth(model: ModelConfig) -> bool:
     return not (model.full_finetuning or model.vllm_server)
 
 
@@ -93,9 +87,7 @@ def _unsloth_obstacles(model: ModelConfig) -> dict[str, bool]:
         "Unsloth's vLLM engine cannot run in float32. Unset model.dtype, or set model.vllm=false.": (
             model.vllm and model.dtype == "float32"
         ),
-        f"Unsloth is not installed. Install the gpu extra, or {portable}": not hardware.is_installed(
-            "unsloth"
-        ),
+        f"Unsloth is not installed. Install the gpu extra, or {portable}": not hardware.is_installed("unsloth"),
     }
 
 
@@ -108,11 +100,15 @@ def _portable_obstacles(model: ModelConfig) -> dict[str, bool]:
         "Liger is not installed. Install the liger extra, or unset model.liger.": (
             model.liger and not hardware.is_installed("liger_kernel")
         ),
+        "FlashAttention needs an NVIDIA GPU and the flash-attn package. Unset model.attention.": (
+            model.attention == "flash_attention_2"
+            and not (hardware.has_nvidia_gpu() and hardware.is_installed("flash_attn"))
+        ),
         "model.vllm_server should be a URL, such as http://localhost:8000.": (
             server and not str(model.vllm_server).startswith(("http://", "https://"))
         ),
         "A vLLM server takes weights from one process. Unset model.vllm_server, or run without torchrun.": (
-            server and os.environ.get("WORLD_SIZE", "1") != "1"
+            server and ranks.count() > 1
         ),
         "Weights reach a vLLM server from an NVIDIA GPU, and none is visible. Unset model.vllm_server.": (
             server and not hardware.has_nvidia_gpu()
@@ -127,15 +123,11 @@ def _import_unsloth(model: ModelConfig) -> None:
     if "unsloth" in sys.modules:
         return
     if not hardware.has_nvidia_gpu():
-        raise UserError(
-            "model.backend=unsloth needs an NVIDIA GPU, and none is visible. Use auto or portable."
-        )
+        raise UserError("model.backend=unsloth needs an NVIDIA GPU, and none is visible. Use auto or portable.")
     if "fastgrpo.training.trainer" in sys.modules:
         raise UserError("This process has already trained without Unsloth. Restart it to use Unsloth.")
     os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(model.vllm and model.standby))  # read at import
     try:
         import unsloth  # noqa: F401
     except Exception as error:
-        raise RunError(
-            f"Unsloth could not start: {error}\nSet model.backend=portable to train without it."
-        ) from error
+        raise RunError(f"Unsloth could not start: {error}\nSet model.backend=portable to train without it.") from error

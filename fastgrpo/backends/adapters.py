@@ -22,17 +22,13 @@ def lora_settings(lora: LoraConfig, model: Any) -> dict[str, Any]:
     }
     targets = lora.targets or (PROJECTIONS if linear.issuperset(PROJECTIONS) else sorted(linear))
     if unknown := [name for name in targets if name not in linear]:
-        raise UserError(
-            f"lora.targets: this model has no '{unknown[0]}' to adapt. {suggest(unknown[0], linear)}"
-        )
+        raise UserError(f"lora.targets: this model has no '{unknown[0]}' to adapt. {suggest(unknown[0], linear)}")
     settings = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": targets}
     layers = model.config.get_text_config().num_hidden_layers
     if lora.freeze_layers >= layers:
         raise UserError(f"lora.freeze_layers leaves nothing to train: the model has {layers} layers.")
     return (
-        settings | {"layers_to_transform": list(range(lora.freeze_layers, layers))}
-        if lora.freeze_layers
-        else settings
+        settings | {"layers_to_transform": list(range(lora.freeze_layers, layers))} if lora.freeze_layers else settings
     )
 
 
@@ -44,9 +40,7 @@ def read_weights(adapter: Path) -> dict[str, torch.Tensor]:
 
 
 def misfit(adapter: Path, cause: object) -> UserError:
-    return UserError(
-        f"The adapter in {adapter} does not fit this model: {' '.join(str(cause).split())[:300]}"
-    )
+    return UserError(f"The adapter in {adapter} does not fit this model: {' '.join(str(cause).split())[:300]}")
 
 
 def check_loaded(model: Any, adapter: Path) -> None:

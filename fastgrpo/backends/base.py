@@ -1,5 +1,6 @@
 """What every backend offers, and the plain way to do it: padded rows through the model's own methods."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -41,15 +42,11 @@ class Backend(ABC):
         self.has_adapter = hasattr(model, "peft_config")
         self.head = Head(model)
         self.trainable_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._starting_weights = [
-            parameter.detach().to("cpu", copy=True) for parameter in self.trainable_parameters
-        ]
+        self._starting_weights = [parameter.detach().to("cpu", copy=True) for parameter in self.trainable_parameters]
         self.micro_batch_tokens = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device.type]
         generate.forget_sampling_defaults(model)
 
-    def sample(
-        self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
-    ) -> list[list[Completion]]:
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True) -> list[list[Completion]]:
         """`sampling.samples` completions for each prompt, from the weights as they are now or from the base model."""
         with self._inference(trained), torch.no_grad(), self.autocast():
             return generate.sample(self.model, self.tokenizer, prompts, sampling)
@@ -133,4 +130,6 @@ class Backend(ABC):
 
     def close(self) -> None:
         """Give the model's memory back."""
+        if bitsandbytes := sys.modules.get("bitsandbytes"):  # its 8-bit optimiser keeps the embedding layer
+            bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
         del self.model, self.head, self.trainable_parameters, self._starting_weights

@@ -22,9 +22,7 @@ def forget_sampling_defaults(model: Any) -> None:
     owner.generation_config = GenerationConfig(**{key: getattr(owner.generation_config, key) for key in kept})
 
 
-def sample(
-    model: Any, tokenizer: Tokenizer, prompts: Sequence[Tokens], sampling: Sampling
-) -> list[list[Completion]]:
+def sample(model: Any, tokenizer: Tokenizer, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
     completions: list[Completion] = []
     # Padding would land between a prompt-tuning adapter's virtual tokens and the prompt.
     can_pad = not (hasattr(model, "peft_config") and model.active_peft_config.is_prompt_learning)
@@ -64,9 +62,7 @@ class _Picker:
 
     def pick(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         tokens, logprobs = draws.draw(scores, next(self._columns).to(scores.device), self._sampling)
-        for row, (token, logprob) in enumerate(
-            zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True)
-        ):
+        for row, (token, logprob) in enumerate(zip(tokens[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True)):
             if not self._stopped[row]:
                 self._ids[row].append(token)
                 self._logprobs[row].append(logprob)

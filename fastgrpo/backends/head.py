@@ -19,9 +19,7 @@ class Head:
         config = model.config.get_text_config()
         self.linear = model.get_output_embeddings()
         self.softcap = getattr(config, "final_logit_softcapping", None)
-        self.scale = (getattr(config, "logit_scale", None) or 1) / (
-            getattr(config, "logits_scaling", None) or 1
-        )
+        self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.linear(hidden.to(self.linear.weight.dtype))
@@ -36,11 +34,7 @@ class Head:
             raise UserError("This model transforms its logits in a way that fastgrpo does not support.")
 
     def logprobs(
-        self,
-        hidden: Tensor,
-        sources: Sequence[Sequence[int]],
-        targets: Sequence[Sequence[int]],
-        temperature: float,
+        self, hidden: Tensor, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], temperature: float
     ) -> Tensor:
         """[rows, tokens]: the log-prob of `targets[r][t]`, predicted from `hidden[sources[r][t]]`."""
         positions, owners = torch.tensor([*chain(*sources)], device=hidden.device).unique(return_inverse=True)
@@ -62,16 +56,18 @@ class Head:
     def _select(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         return (self.logits(hidden) / temperature).log_softmax(-1)[owners, tokens]
 
-    def _select_with_gradient(
-        self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float
-    ) -> Tensor:
+    def _select_with_gradient(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         """d log p(token) / d hidden is W[token] - E[W]. Found now, no logits need be kept or recomputed."""
         weight = self.linear.weight
         with torch.no_grad():
             logprobs = self.logits(hidden).div_(temperature).log_softmax(-1)
             values = logprobs[owners, tokens]
-            expected = logprobs.exp_().to(weight.dtype) @ weight
-            slope = (weight[tokens].to(values.dtype) - expected[owners]) * (self.scale / temperature)
+            # Measured from one target's row of W, or 16 bits would round a confident token's slope away.
+            anchors = tokens.new_zeros(len(hidden)).scatter_(0, owners, tokens)
+            residual = logprobs.exp_().scatter_add_(1, anchors[:, None], logprobs.new_full((len(hidden), 1), -1))
+            expected = residual.to(weight.dtype) @ weight
+            slope = weight[tokens].to(values.dtype) - weight[anchors[owners]] - expected[owners]
+            slope *= self.scale / temperature
         return values + ((hidden - hidden.detach())[owners] * slope).sum(-1)
 
 

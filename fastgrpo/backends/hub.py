@@ -28,9 +28,7 @@ def locate_model(name: str) -> str | None:
     if Path(name).is_dir():
         if not (Path(name) / "config.json").is_file():
             is_adapter = (Path(name) / "adapter_config.json").is_file()
-            raise UserError(
-                f"{name} is not a model: it {'is an adapter' if is_adapter else 'has no config.json'}."
-            )
+            raise UserError(f"{name} is not a model: it {'is an adapter' if is_adapter else 'has no config.json'}.")
         return None
 
     from huggingface_hub import errors, hf_hub_download

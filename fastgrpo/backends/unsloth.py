@@ -14,7 +14,7 @@ from unsloth import FastLanguageModel
 
 from fastgrpo.backends import adapters
 from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
-from fastgrpo.backends.hub import loadable
+from fastgrpo.backends.hub import download_weights, loadable
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.vllm_engine import Engine, can_stand_by
 from fastgrpo.config import Config
@@ -27,14 +27,7 @@ _REBUILT = ("r", "lora_alpha", "target_modules", "use_rslora", "layers_to_transf
 # Adapter settings that change its arithmetic, and that vLLM or Unsloth's kernels do not follow.
 _UNSUPPORTED = ("use_dora", "lora_bias", "modules_to_save", "rank_pattern", "alpha_pattern")
 # Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
-_LEFT_BEHIND = (
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "ACCELERATE_MIXED_PRECISION",
-)
+_LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
 
 
 class UnslothBackend(Backend):
@@ -68,9 +61,7 @@ class UnslothBackend(Backend):
                 self._check_head()
             self._cleanup = cleanup.pop_all()
 
-    def sample(
-        self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
-    ) -> list[list[Completion]]:
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True) -> list[list[Completion]]:
         if self._engine is None:
             return super().sample(prompts, sampling, trained=trained)
         # Without a request vLLM samples the base model. Each request has a new id, so nothing cached
@@ -118,6 +109,7 @@ class UnslothBackend(Backend):
 
 
 def _load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int) -> Any:
+    download_weights(settings.name)
     name = loadable(settings.name)
     engine = {"max_lora_rank": rank, "gpu_memory_utilization": settings.gpu_memory_utilization}
     os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(settings.vllm and settings.standby and can_stand_by()))
@@ -133,16 +125,10 @@ def _load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: i
         )
     except Exception as error:
         if settings.vllm:
-            raise RunError(
-                f"Unsloth could not start vLLM with {settings.name}: {error}\n{_WITHOUT_VLLM}"
-            ) from error
-        raise RunError(
-            f"Unsloth could not load {settings.name}: {error}\nTry model.backend=portable."
-        ) from error
+            raise RunError(f"Unsloth could not start vLLM with {settings.name}: {error}\n{_WITHOUT_VLLM}") from error
+        raise RunError(f"Unsloth could not load {settings.name}: {error}\nTry model.backend=portable.") from error
     if settings.vllm and getattr(model, "vllm_engine", None) is None:  # Unsloth only prints a line
-        raise RunError(
-            f"Unsloth did not start vLLM, which is missing or does not support this GPU. {_WITHOUT_VLLM}"
-        )
+        raise RunError(f"Unsloth did not start vLLM, which is missing or does not support this GPU. {_WITHOUT_VLLM}")
     return model
 
 
@@ -171,9 +157,7 @@ def _saved_lora_settings(adapter: Path) -> dict[str, Any]:
     except (ValueError, TypeError, KeyError) as error:
         raise UserError(f"Cannot read {adapter / 'adapter_config.json'}: {error}") from error
     if saved["peft_type"] != "LORA" or any(saved[key] for key in _UNSUPPORTED) or saved["bias"] != "none":
-        raise UserError(
-            f"The adapter in {adapter} is not a plain LoRA. Set model.backend=portable to use it."
-        )
+        raise UserError(f"The adapter in {adapter} is not a plain LoRA. Set model.backend=portable to use it.")
     return {key: sorted(saved[key]) if isinstance(saved[key], set) else saved[key] for key in _REBUILT}
 
 

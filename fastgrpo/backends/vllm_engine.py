@@ -104,7 +104,5 @@ def parameters(sampling: Sampling, prompt_number: int) -> dict[str, Any]:
 
 
 def _completion(output: Any) -> Completion:
-    logprobs = tuple(
-        step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)
-    )
+    logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
     return Completion(tuple(output.token_ids), logprobs, truncated=output.finish_reason == "length")

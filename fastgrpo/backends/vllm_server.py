@@ -30,9 +30,7 @@ class ServerBackend(PortableBackend):
         self._client = _connect(self._url, loadable(config.model.name))
         super().__init__(config, tokenizer, adapter, trainable)
         if self.has_adapter and not _can_merge(self.model.active_peft_config):
-            raise UserError(
-                f"The adapter in {adapter} is not a plain LoRA. Unset model.vllm_server to use it."
-            )
+            raise UserError(f"The adapter in {adapter} is not a plain LoRA. Unset model.vllm_server to use it.")
         self._layout = [
             (name, str(weight.dtype).removeprefix("torch."), list(weight.shape))
             for name, weight in self._merged_weights()
@@ -40,21 +38,13 @@ class ServerBackend(PortableBackend):
         with self._explaining_failure():
             self._client.init_communicator(self.device)
 
-    def sample(
-        self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
-    ) -> list[list[Completion]]:
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True) -> list[list[Completion]]:
         def group(number: int) -> list[Completion]:
             # A request has one seed, so prompts that shared a request would share their random numbers.
             settings = vllm_engine.parameters(sampling, number)
-            reply = self._client.generate(
-                [list(prompts[number])], n=settings["n"], generation_kwargs=settings
-            )
+            reply = self._client.generate([list(prompts[number])], n=settings["n"], generation_kwargs=settings)
             return [
-                Completion(
-                    tuple(ids),
-                    tuple(step[0] for step in steps),
-                    not self.tokenizer.has_stopped(ids, sampling),
-                )
+                Completion(tuple(ids), tuple(step[0] for step in steps), not self.tokenizer.has_stopped(ids, sampling))
                 for ids, steps in zip(reply["completion_ids"], reply["logprobs"], strict=True)
             ] * (sampling.samples // settings["n"])
 
@@ -112,6 +102,4 @@ def _connect(url: str, model: str) -> Any:
 
 
 def _can_merge(adapter: Any) -> bool:
-    return adapter.peft_type == "LORA" and not (
-        adapter.use_dora or adapter.lora_bias or adapter.modules_to_save
-    )
+    return adapter.peft_type == "LORA" and not (adapter.use_dora or adapter.lora_bias or adapter.modules_to_save)

@@ -17,7 +17,5 @@ def doctor(as_json: JsonOption = False) -> None:
         problems += finding.status == "problem"
     if not as_json:
         ready = f"Ready. Next: fastgrpo train --config {hardware.suggested_recipe()} --dry-run"
-        print(
-            f"\n{problems} {'problem' if problems == 1 else 'problems'} to fix." if problems else f"\n{ready}"
-        )
+        print(f"\n{problems} {'problem' if problems == 1 else 'problems'} to fix." if problems else f"\n{ready}")
     raise typer.Exit(1 if problems else 0)

@@ -11,17 +11,13 @@ def export(
     output: Annotated[Path, typer.Option(metavar="PATH", help="A folder for merged, or else a file.")],
     source: Annotated[
         Path | None,
-        typer.Argument(
-            metavar="[DIR]", help="A run, checkpoint, PEFT adapter or model, or a parent of runs."
-        ),
+        typer.Argument(metavar="[DIR]", help="A run, checkpoint, PEFT adapter or model, or a parent of runs."),
     ] = None,
     model: Annotated[
-        str | None,
-        typer.Option(metavar="ID", help="The adapter's base, or without DIR, the model to export."),
+        str | None, typer.Option(metavar="ID", help="The adapter's base, or without DIR, the model to export.")
     ] = None,
     precision: Annotated[
-        str | None,
-        typer.Option(metavar="TYPE", help="f16 or bf16; for gguf also q8_0, or a K-quant such as q4_k_m."),
+        str | None, typer.Option(metavar="TYPE", help="f16 or bf16; for gguf also q8_0, or a K-quant such as q4_k_m.")
     ] = None,
     original_base: Annotated[
         bool, typer.Option("--original-base", help="After 4-bit training, merge into the unrounded weights.")

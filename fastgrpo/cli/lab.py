@@ -7,29 +7,22 @@ from fastgrpo.errors import RunError
 
 
 def lab(
-    seeds: Annotated[
-        list[str] | None, typer.Option(metavar="N,...", help="A run for each. [default: 0,1,2]")
-    ] = None,
+    seeds: Annotated[list[str] | None, typer.Option(metavar="N,...", help="A run for each. [default: 0,1,2]")] = None,
     betas: Annotated[
         list[str] | None, typer.Option(metavar="X,...", help="Weights of the KL penalty. [default: 0,1]")
     ] = None,
     algorithm: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME,...", help="Presets to compare. [default: gspo, at epsilon 0.2]"),
+        list[str] | None, typer.Option(metavar="NAME,...", help="Presets to compare. [default: gspo, at epsilon 0.2]")
     ] = None,
     rounds: Annotated[int | None, typer.Option(metavar="N", help="Batches to sample. [default: 20]")] = None,
     groups: Annotated[int | None, typer.Option(metavar="N", help="Groups in a batch. [default: 8]")] = None,
-    group_size: Annotated[
-        int | None, typer.Option(metavar="N", help="Samples in a group. [default: 8]")
-    ] = None,
+    group_size: Annotated[int | None, typer.Option(metavar="N", help="Samples in a group. [default: 8]")] = None,
     updates: Annotated[int | None, typer.Option(metavar="N", help="Updates a round. [default: 3]")] = None,
     learning_rate: Annotated[float | None, typer.Option(metavar="X", help="Of SGD. [default: 0.5]")] = None,
     epsilon: Annotated[
         float | None, typer.Option(metavar="X", help="Both clip bounds. [default: 0.2, or each preset's own]")
     ] = None,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="For lab.json and lab.png.")] = Path(
-        "outputs/lab"
-    ),
+    output: Annotated[Path, typer.Option(metavar="DIR", help="For lab.json and lab.png.")] = Path("outputs/lab"),
 ) -> None:
     """Watch the objectives train a policy of two binary choices, in seconds."""
     from fastgrpo.lab.settings import parse

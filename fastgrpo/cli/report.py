@@ -11,8 +11,7 @@ def report(
         list[Path], typer.Argument(metavar="DIR...", help="Runs, parents of runs, or saved evaluations.")
     ],
     output: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="[default: DIR/report.html; for several runs, ./report.html]"),
+        Path | None, typer.Option(metavar="FILE", help="[default: DIR/report.html; for several runs, ./report.html]")
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or comparing several, and print its path."""

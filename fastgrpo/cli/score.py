@@ -9,8 +9,7 @@ import typer
 
 from fastgrpo.errors import UserError
 from fastgrpo.gym import Gym, Item, Source, Verdict
-from fastgrpo.rewards.extraction import extract_answer, lenient_answer
-from fastgrpo.rewards.format import format_score
+from fastgrpo.rewards.reading import read_answer, read_format
 from fastgrpo.textfiles import read_text
 
 Row = dict[str, Any]
@@ -32,12 +31,12 @@ def score(
     rows = _read_rows(file)
     with Gym() as gym:
         items = _generate(gym, rows)
-        pairs = {place: (item, _answer(rows[place], item)) for place, item in items.items() if item}
+        answers = {place: read_answer(row["completion"], row.get("style", "think")) for place, row in rows.items()}
+        pairs = {place: (item, answers[place]) for place, item in items.items() if item}
         verdicts = dict(zip(pairs, gym.judge([*pairs.values()]), strict=True))
     for place, row in rows.items():
         verdict = verdicts.get(place, Verdict(False, error="the problem could not be generated"))
-        style = row.get("style", "think")
-        layout = 0.0 if style == "none" else format_score(row["completion"], think=style == "think")
+        layout = read_format(row["completion"], row.get("style", "think"))
         added = {"correct": verdict.correct, "format": layout, "gym_score": verdict.gym_score}
         print(json.dumps(row | added | {"error": verdict.error}))
 
@@ -85,14 +84,6 @@ def _generate(gym: Gym, rows: dict[str, Row]) -> dict[str, Item | None]:
     items: dict[str, Item | None] = {}
     for (task, params, seed), places in groups.items():
         indices = sorted({rows[place]["index"] for place in places})
-        by_index = dict(
-            zip(indices, gym.generate(Source(task, json.loads(params), seed), indices), strict=True)
-        )
+        by_index = dict(zip(indices, gym.generate(Source(task, json.loads(params), seed), indices), strict=True))
         items |= {place: by_index[rows[place]["index"]] for place in places}
     return items
-
-
-def _answer(row: Row, item: Item) -> str | None:
-    if row.get("style") == "none":
-        return lenient_answer(row["completion"], item.answer)
-    return extract_answer(row["completion"])

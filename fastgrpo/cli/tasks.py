@@ -33,9 +33,7 @@ def tasks(
     split: Annotated[Split, typer.Option(help="Whose problems to print.")] = Split.train,
     size: Annotated[
         int | None,
-        typer.Option(
-            metavar="N", min=1, help="How many; per task, if held out. [default: 3; with --json, all]"
-        ),
+        typer.Option(metavar="N", min=1, help="How many; per task, if held out. [default: 3; with --json, all]"),
     ] = None,
     config: ConfigOption = None,
     assignments: SetOption = None,
@@ -97,9 +95,7 @@ def _print_catalog(as_json: bool) -> None:
         return
     for category, group in groupby(catalog, lambda task: task.category):
         print(category, *(f"  {task.name:26}{task.summary}" for task in group), sep="\n")
-    print(
-        "presets", textwrap.indent(textwrap.fill(", ".join(presets.shipped("tasks")), _WIDTH), "  "), sep="\n"
-    )
+    print("presets", textwrap.indent(textwrap.fill(", ".join(presets.shipped("tasks")), _WIDTH), "  "), sep="\n")
 
 
 def _print_details(config: "Config") -> None:

@@ -11,14 +11,11 @@ def train(
     config: ConfigOption = None,
     task: TaskOption = None,
     model: ModelOption = None,
-    output: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The run folder. [default: outputs/TASK]")
-    ] = None,
+    output: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. [default: outputs/TASK]")] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="Optimiser steps.")] = None,
     assignments: SetOption = None,
     dry_run: Annotated[
-        bool,
-        typer.Option("--dry-run", help="Show the config, a prompt and a memory estimate; load no weights."),
+        bool, typer.Option("--dry-run", help="Show the config, a prompt and a memory estimate; load no weights.")
     ] = False,
 ) -> None:
     """Train, then compare base and trained on held-out problems."""

@@ -17,6 +17,7 @@ from fastgrpo.config.task import GYM_KEYS, TABLE_KEYS, TaskConfig
 from fastgrpo.errors import UserError, suggest
 
 FORMAT_VERSION = 1
+_HARDWARE_RECIPES = ("cpu", "gpu", "t4", "24gb", "80gb")
 
 Layer = dict[str, Any]
 Reference = str | Path | Mapping[str, Any]
@@ -24,16 +25,12 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def load_config(
-    config: Reference | None = None,
-    task: Reference | None = None,
-    settings: Mapping[str, Any] | None = None,
+    config: Reference | None = None, task: Reference | None = None, settings: Mapping[str, Any] | None = None
 ) -> Config:
     """`config` and `task` are a preset's name, a file or its content. `settings` has dotted keys."""
     layers = []
     if config is not None:
-        layers += _with_preset(
-            dict(config) if isinstance(config, Mapping) else _read(presets.find("configs", config))
-        )
+        layers += _with_preset(dict(config) if isinstance(config, Mapping) else _read(presets.find("configs", config)))
     if task is not None:
         layers += _with_preset(_task_layer(task))
     merged = reduce(_overlay, [*_hardware_defaults(), *layers])
@@ -43,7 +40,8 @@ def load_config(
     resolved = validate(Config, anchored(merged, Path()))
     # Where the user's rewards are the only judge, tags that they know nothing of would be in their way.
     is_free_form = all(part.data and part.rewards and not part.answer_column for part in resolved.task.parts)
-    if is_free_form and not any("style" in (layer.get("prompt") or ()) for layer in layers):
+    chosen = layers[1:] if config in _HARDWARE_RECIPES else layers
+    if is_free_form and not any("style" in (layer.get("prompt") or ()) for layer in chosen):
         return resolved.model_copy(update={"prompt": resolved.prompt.model_copy(update={"style": "none"})})
     return resolved
 
@@ -62,9 +60,7 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
             raise UserError(f"--set takes KEY=VALUE, such as train.steps=100, not '{assignment}'.")
         *section, name = key.split(".")
         field = _fields(Config, section).get(name)
-        is_text = (
-            field is not None and field.annotation in (str, str | None, Location | None) and value != "null"
-        )
+        is_text = field is not None and field.annotation in (str, str | None, Location | None) and value != "null"
         settings[key] = value if is_text else yaml_files.parse(value, f"--set {key}")
     return settings
 
@@ -130,10 +126,7 @@ def _setting_layer(config: Layer, key: str, value: Any) -> Layer:
     layer = reduce(lambda inner, name: {name: inner}, reversed(key.split(".")), value)
     if key.startswith("task.params.") and isinstance(config["task"], Mapping):
         params = config["task"].get("params")
-        layer["task"]["params"] = {
-            **(params if isinstance(params, Mapping) else {}),
-            **layer["task"]["params"],
-        }
+        layer["task"]["params"] = {**(params if isinstance(params, Mapping) else {}), **layer["task"]["params"]}
     return layer
 
 

@@ -49,8 +49,7 @@ class ModelConfig(Section):
         conflicts = {
             "4-bit weights cannot be trained: set model.load_in_4bit=false": self.load_in_4bit,
             "it trains no adapter: unset model.adapter": self.adapter is not None,
-            "Unsloth's vLLM engine follows adapters only: set model.backend=portable": self.backend
-            == "unsloth",
+            "Unsloth's vLLM engine follows adapters only: set model.backend=portable": self.backend == "unsloth",
         }
         for reason, applies in conflicts.items():
             if self.full_finetuning and applies:

@@ -44,11 +44,7 @@ class Torch:
 def probe_torch() -> Torch:
     try:
         answer = subprocess.run(
-            [sys.executable, "-P", "-c", _PROGRAM],
-            capture_output=True,
-            errors="replace",
-            timeout=_SECONDS,
-            check=False,
+            [sys.executable, "-P", "-c", _PROGRAM], capture_output=True, errors="replace", timeout=_SECONDS, check=False
         )
     except subprocess.TimeoutExpired:
         return Torch(error=f"no answer in {_SECONDS} s")

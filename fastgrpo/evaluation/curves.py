@@ -102,9 +102,7 @@ def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Record
 
 def _points(records: Records, key: str) -> list[Point]:
     values = [(record.get("step") or number, record.get(key)) for number, record in enumerate(records, 1)]
-    return [
-        (step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)
-    ]
+    return [(step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)]
 
 
 def _held_out(validation: Records, key: str) -> list[Point]:

@@ -83,17 +83,13 @@ class Examiner:
         groups = self.scorer.groups(prompts, completions)
         return [
             Outcome(
-                group.prompt.problem.question,
-                group.prompt.problem.answer,
-                [*map(Sample.of, group.attempts, lenient)],
+                group.prompt.problem.question, group.prompt.problem.answer, [*map(Sample.of, group.attempts, lenient)]
             )
             for group, lenient in zip(groups, self.scorer.lenient(groups), strict=True)
         ]
 
 
-def run_exams(
-    examiner: Examiner, exams: Sequence[Exam], policy: str, saved: Path
-) -> dict[str, list[Outcome]]:
+def run_exams(examiner: Examiner, exams: Sequence[Exam], policy: str, saved: Path) -> dict[str, list[Outcome]]:
     """The outcomes of the "base" or the "trained" policy, by task. Those in `saved` are not redone."""
     records = keep_records(saved, lambda record: True)
     stride = max(1, _BATCH // examiner.config.eval.samples)

@@ -50,9 +50,7 @@ def find_runs(path: Path) -> list[RunFolder]:
         raise UserError(f"There is no folder {path}.")
     for paths in ([path], sorted(path.glob("*/"))):
         folders = map(RunFolder, paths)
-        if found := [
-            run for run in folders if run.is_run or run.metrics.is_file() or run.evaluation.is_file()
-        ]:
+        if found := [run for run in folders if run.is_run or run.metrics.is_file() or run.evaluation.is_file()]:
             return found
     raise UserError(f"There is no run in {path}. Give a folder that `fastgrpo train` wrote.")
 
@@ -73,9 +71,7 @@ def _read(folder: RunFolder, name: str) -> _Run:
     try:
         metrics, validation = read_records(folder.metrics), read_records(folder.validation)
         facts = [settings.get("model.name", ""), *_facts(folder, settings, metrics, validation)]
-        alerts = [
-            f"Step {a['step']}: {a['text']}" for a in read_records(folder.alerts) if a["level"] != "info"
-        ]
+        alerts = [f"Step {a['step']}: {a['text']}" for a in read_records(folder.alerts) if a["level"] != "info"]
         examples = choose_examples(folder)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise UserError(f"Cannot read the .jsonl files in {folder.path}: {error!r:.200}") from error

@@ -112,9 +112,7 @@ def problem_metrics(outcomes: Sequence[Outcome]) -> list[Metrics]:
     return [_sample_means(outcome, from_gym) | _pass_rates(outcome) for outcome in outcomes]
 
 
-def _task_result(
-    exam: Exam, policies: Mapping[str, list[Outcome]], training_questions: set[str] | None
-) -> TaskResult:
+def _task_result(exam: Exam, policies: Mapping[str, list[Outcome]], training_questions: set[str] | None) -> TaskResult:
     rows = {policy: problem_metrics(outcomes) for policy, outcomes in policies.items()}
     base = policies["base"]
     answers = Counter(outcome.answer for outcome in base if outcome.answer is not None)

@@ -1,6 +1,5 @@
 """A stand-alone evaluation: of a bare model, an adapter, a checkpoint or a full fine-tune."""
 
-import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -24,7 +23,6 @@ from fastgrpo.problems.mix import open_mix
 from fastgrpo.problems.prompts import Renderer
 from fastgrpo.problems.task import Task
 from fastgrpo.rewards.scorer import Scorer
-from fastgrpo.textfiles import read_text
 
 if TYPE_CHECKING:
     from fastgrpo.backends.tokenizer import Tokenizer
@@ -168,11 +166,4 @@ def _base_model(weights: Path) -> str:
             f"{weights} is a whole model with no record of its base. "
             "Evaluate it with --model, or name its base with --set model.name=NAME."
         )
-    path = weights / "adapter_config.json"
-    try:
-        name = json.loads(read_text(path))["base_model_name_or_path"]
-    except (json.JSONDecodeError, KeyError, TypeError):
-        name = None
-    if not name:
-        raise UserError(f"{path} does not name a base model. Give it with --set model.name=NAME.")
-    return name
+    return runs.named_base(weights, "--set model.name=NAME")

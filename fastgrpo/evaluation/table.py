@@ -41,9 +41,7 @@ def format_result(result: "EvalResult") -> str:
         tables = [str(suite_table(result)), str(category_table(result))]
         return "\n\n".join([*tables, "\n".join(suite_notes(result))])
     return "\n\n".join(
-        "\n".join(
-            [f"{name}: {task.n} problems, 95% intervals in brackets", str(task_table(task)), *notes(task)]
-        )
+        "\n".join([f"{name}: {task.n} problems, 95% intervals in brackets", str(task_table(task)), *notes(task)])
         for name, task in result.tasks.items()
     )
 

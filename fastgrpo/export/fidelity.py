@@ -43,9 +43,7 @@ class Reference:
                 "Either the weights are broken, or they need the range of --precision bf16."
             )
         if error > _TOLERANCE.get(precision, math.inf):
-            raise RunError(
-                f"The export's logits are {error:.1%} off the trained model's, so it was not kept."
-            )
+            raise RunError(f"The export's logits are {error:.1%} off the trained model's, so it was not kept.")
         if not effect or error < effect / 2:
             return error
         remedy = "Take a finer --precision, or --format gguf-lora, which rounds nothing."

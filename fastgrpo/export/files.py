@@ -37,9 +37,7 @@ class GgufFile:
         try:
             return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
         except NotImplementedError as error:
-            raise UserError(
-                f"{self.path} holds {tensor.tensor_type.name} weights, which cannot be read."
-            ) from error
+            raise UserError(f"{self.path} holds {tensor.tensor_type.name} weights, which cannot be read.") from error
 
 
 @contextmanager

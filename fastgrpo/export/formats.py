@@ -47,13 +47,18 @@ def write_gguf_lora(trained: Trained, path: Path) -> float:
 
 
 def write_gguf(trained: Trained, path: Path) -> float:
-    precision = "f16" if trained.precision in K_QUANTS else trained.precision
-    pack(trained.take_merged(), trained.tokenizer, path, precision, trained.plan.output.stem)
-    error = _check_gguf(trained, path, precision)
-    if precision == trained.precision:
-        return error
-    log.info("Quantising to %s.", trained.precision)
-    _quantise(path, trained.precision)
+    model, name = trained.take_merged(), trained.plan.output.stem
+    # Quantising has no bound on its error, so the conversion is first proved in 16 bits.
+    exact = trained.precision if trained.precision in ("f16", "bf16") else "f16"
+    pack(model, trained.tokenizer, path, exact, name)
+    if trained.precision == "q8_0":
+        _check_gguf(trained, path, exact)
+        pack(model, trained.tokenizer, path, trained.precision, name)
+    del model
+    if trained.precision in K_QUANTS:
+        _check_gguf(trained, path, exact)
+        log.info("Quantising to %s.", trained.precision)
+        _quantise(path, trained.precision)
     return _check_gguf(trained, path, trained.precision)
 
 

@@ -60,9 +60,7 @@ def from_gguf_rows(name: str, weights: Tensor, shape: Any) -> Tensor:
 
 def check_architecture(name: str) -> None:
     if name not in ARCHITECTURES:
-        raise UserError(
-            f"GGUF is supported for the Llama, Qwen2 and Qwen3 architectures, and this model is {name}."
-        )
+        raise UserError(f"GGUF is supported for the Llama, Qwen2 and Qwen3 architectures, and this model is {name}.")
 
 
 def check_supported(shape: Any) -> None:

@@ -29,9 +29,7 @@ def write_adapter(model: Any, path: Path, precision: str = "f32") -> None:
         for name, layer in layers.items():
             down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight * (alphas[name] / alpha)
             if not (down.isfinite().all() and up.isfinite().all()):
-                raise RunError(
-                    f"The adapter for {name} holds values that are not numbers, so it was not saved."
-                )
+                raise RunError(f"The adapter for {name} holds values that are not numbers, so it was not saved.")
             add_tensor(writer, f"{name}.lora_a", down, precision)
             add_tensor(writer, f"{name}.lora_b", layout.to_gguf_rows(name, up, shape), precision)
 
@@ -67,17 +65,9 @@ def _lora_layers(model: Any) -> dict[str, Any]:
     """By the name of the GGUF tensor that each adapts."""
     settings, names = model.active_peft_config, layout.projection_names(model.config.num_hidden_layers)
     layers = {
-        name.removeprefix(_PREFIX): module
-        for name, module in model.named_modules()
-        if isinstance(module, LoraLayer)
+        name.removeprefix(_PREFIX): module for name, module in model.named_modules() if isinstance(module, LoraLayer)
     }
-    extras = (
-        "use_dora",
-        "lora_bias",
-        "modules_to_save",
-        "trainable_token_indices",
-        "alora_invocation_tokens",
-    )
+    extras = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "alora_invocation_tokens")
     beyond = [key for key in extras if getattr(settings, key, None)] + sorted(layers.keys() - names.keys())
     if getattr(settings, "bias", "none") != "none":
         beyond.append("bias")
@@ -99,9 +89,7 @@ def _read_pairs(file: GgufFile, shape: Any) -> dict[str, tuple[Tensor, Tensor]]:
             try:
                 pairs[module] = down, layout.from_gguf_rows(sides[1], up, shape)
             except RuntimeError as error:
-                raise UserError(
-                    f"{file.path} does not fit this model: {sides[1]} has another size."
-                ) from error
+                raise UserError(f"{file.path} does not fit this model: {sides[1]} has another size.") from error
     if unread:
         raise UserError(f"{file.path} does not fit this model, which has no place for {min(unread)}.")
     return pairs

@@ -1,6 +1,5 @@
 """What to export and where, checked before any weights are loaded."""
 
-import json
 import logging
 import shutil
 from dataclasses import dataclass
@@ -9,16 +8,11 @@ from pathlib import Path
 from fastgrpo import runs
 from fastgrpo.config import Config, load_config
 from fastgrpo.errors import UserError, suggest
-from fastgrpo.textfiles import read_text
 
 log = logging.getLogger(__name__)
 
 K_QUANTS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
-PRECISIONS = {
-    "merged": ("f16", "bf16"),
-    "gguf-lora": ("f32", "f16"),
-    "gguf": ("f16", "bf16", "q8_0", *K_QUANTS),
-}
+PRECISIONS = {"merged": ("f16", "bf16"), "gguf-lora": ("f32", "f16"), "gguf": ("f16", "bf16", "q8_0", *K_QUANTS)}
 
 
 @dataclass(frozen=True)
@@ -57,7 +51,7 @@ def plan_export(
     config = load_config(run.config) if run else None
     adapter = weights if weights and runs.is_adapter(weights) else None
     if adapter:
-        model = model or (config.model.name if config else _named_base(adapter))
+        model = model or (config.model.name if config else runs.named_base(adapter, "--model"))
     elif weights and model:
         raise UserError(f"{weights} is a whole model, so it has no base for --model to replace.")
     elif weights:
@@ -79,20 +73,7 @@ def _check_format(format: str, precision: str | None) -> None:
         choices = ", ".join(PRECISIONS[format])
         raise UserError(f"--format {format} has no --precision {precision}. Choose from: {choices}.")
     if precision in K_QUANTS and not shutil.which("llama-quantize"):
-        raise UserError(
-            f"--precision {precision} needs llama.cpp's llama-quantize on PATH. f16 and q8_0 are built in."
-        )
-
-
-def _named_base(adapter: Path) -> str:
-    path = adapter / "adapter_config.json"
-    try:
-        name = json.loads(read_text(path))["base_model_name_or_path"]
-    except (json.JSONDecodeError, KeyError, TypeError):
-        name = None
-    if not name:
-        raise UserError(f"{path} does not name a base model. Give it with --model.")
-    return str(name)
+        raise UserError(f"--precision {precision} needs llama.cpp's llama-quantize on PATH. f16 and q8_0 are built in.")
 
 
 def _check_output(plan: Plan, overwrite: bool) -> None:
@@ -117,12 +98,6 @@ def _check_output(plan: Plan, overwrite: bool) -> None:
 
 
 def _holds_only_a_model(folder: Path) -> bool:
-    patterns = (
-        "config.json",
-        "generation_config.json",
-        "model*.safetensors*",
-        "*token*",
-        "chat_template.jinja",
-    )
+    patterns = ("config.json", "generation_config.json", "model*.safetensors*", "*token*", "chat_template.jinja")
     ours = {file for pattern in patterns for file in folder.glob(pattern) if file.is_file()}
     return (folder / "config.json") in ours and ours == set(folder.iterdir())

@@ -8,12 +8,7 @@ _WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_ALIASES = {
-    "llama3": "llama-bpe",
-    "llama-v3": "llama-bpe",
-    "falcon3": "llama-bpe",
-    "deepseek-r1-qwen": "qwen2",
-}
+_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "falcon3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
 # Every two rules split this differently.
 _TELLING_TEXT = "We'LL pay  1234567 (or $89.5)?!\n\n\tnaïve camelCase 日本語 a/b  \r\n x"
 
@@ -21,9 +16,7 @@ _TELLING_TEXT = "We'LL pay  1234567 (or $89.5)?!\n\n\tnaïve camelCase 日本語
 def rules() -> dict[str, Any]:
     def by_pattern(digits: str) -> Any:
         words = pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
-        return pre_tokenizers.Sequence(
-            [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-        )
+        return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
     gpt2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return {

@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fastgrpo import hardware
-from fastgrpo.backends.hub import is_gguf
-from fastgrpo.backends.portable.loading import add_saved_adapter
+from fastgrpo.backends.hub import loadable
+from fastgrpo.backends.portable.loading import add_saved_adapter, four_bit
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.errors import UserError
 from fastgrpo.export import layout, vocabulary
 from fastgrpo.export.fidelity import PROBE, Reference, probe_logits
 from fastgrpo.export.plan import Plan
-from fastgrpo.export.unpack import unpacked
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 class Trained:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        location = str(unpacked(Path(plan.model))) if is_gguf(plan.model) else plan.model
+        location = loadable(plan.model)
         self.tokenizer = Tokenizer(location)
         if plan.adapter and (plan.adapter / "tokenizer_config.json").is_file():
             self.tokenizer.pretrained = AutoTokenizer.from_pretrained(plan.adapter)
@@ -37,15 +36,17 @@ class Trained:
         self.dtype = torch.bfloat16 if self.precision == "bf16" else torch.float16
 
         log.info("Loading %s.", plan.model)
-        self._model = self._load_base(location)
         ids = self.tokenizer.pretrained(PROBE)["input_ids"]
         before = None
+        if plan.config and not plan.adapter:  # a full fine-tune, whose run names what it started from
+            before = probe_logits(load_weights(loadable(plan.config.model.name)), ids)
+        self._model = self._load_base(location)
         if plan.adapter:
             before = probe_logits(self._model, ids)
             self._model = add_saved_adapter(self._model, plan.adapter, trainable=False)
         self.reference = Reference(ids, probe_logits(self._model, ids), before)
         if self.reference.effect == 0:
-            log.warning("This adapter changes nothing: the export acts like the base model.")
+            log.warning("Training changed nothing: the export acts like the base model.")
 
     def take(self) -> Any:
         """Hand the model over, so that its memory is free once the caller has done with it."""
@@ -74,10 +75,7 @@ class Trained:
             raise UserError("The base was in 4-bit, which needs bitsandbytes. Install the 4bit extra.")
         # An adapter has learnt to work with the rounded weights, so those are its true base.
         log.info("The base was in 4-bit, so its weights are rounded in the same way.")
-        rounding = BitsAndBytesConfig(
-            load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-        )
-        options = {} if stored else {"quantization_config": rounding}
+        options = {} if stored else {"quantization_config": four_bit(self.dtype)}
         return load_weights(location, dtype=self.dtype, **options).dequantize()
 
 

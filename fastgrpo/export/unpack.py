@@ -59,11 +59,7 @@ def unpack(path: Path, folder: Path) -> None:
 
 def _tensor_names(file: GgufFile) -> dict[str, str]:
     modules = layout.module_names(file[f"{file.architecture}.block_count"])
-    known = {
-        f"{theirs}.{kind}": f"{ours}.{kind}"
-        for ours, theirs in modules.items()
-        for kind in ("weight", "bias")
-    }
+    known = {f"{theirs}.{kind}": f"{ours}.{kind}" for ours, theirs in modules.items() for kind in ("weight", "bias")}
     if unknown := sorted(file.tensors.keys() - known.keys() - {rope.FACTORS}):
         raise UserError(f"{file.path} is not a plain {file.architecture} model: it has {unknown[0]}.")
     optional = ("output", *(() if file.architecture == "qwen3" else ("attn_q_norm", "attn_k_norm")))
@@ -77,9 +73,7 @@ def _shape(file: GgufFile, tokenizer: Any) -> Any:
     family, embeddings = file.architecture, file.tensors["token_embd.weight"]
     sizes = {setting: file[f"{family}.{key}"] for setting, key in layout.SIZES.items()}
     heads = sizes["num_attention_heads"]
-    biases = (
-        {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"} if family == "llama" else {}
-    )
+    biases = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"} if family == "llama" else {}
     return AutoConfig.for_model(
         family,
         **sizes,

@@ -125,7 +125,5 @@ def _sentencepiece(file: GgufFile, vocabulary: dict[str, int]) -> tokenizers.Tok
     core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
     prefix = [normalizers.Prepend(_SPACE)] if file.get(f"{_KEY}.add_space_prefix", True) else []
     core.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", _SPACE)])
-    core.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    )
+    core.decoder = decoders.Sequence([decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
     return core

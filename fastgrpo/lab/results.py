@@ -28,8 +28,7 @@ _DASHES = ("-", "--", ":", "-.")
 
 def write_json(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
     algorithms = {
-        name: {part: getattr(algorithm, part) for part in _PARTS}
-        for name, algorithm in settings.algorithms().items()
+        name: {part: getattr(algorithm, part) for part in _PARTS} for name, algorithm in settings.algorithms().items()
     }
     content = {
         "settings": settings.model_dump(exclude={"algorithm", "epsilon"}),
@@ -63,11 +62,7 @@ def write_plot(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
 def table(runs: Sequence[Run]) -> str:
     """The last round, as a mean over seeds."""
     rows = [
-        [
-            name,
-            f"{beta:g}",
-            *(f"{fmean(getattr(run.rounds[-1], key) for run in seeds):.3f}" for key in _SHOWN),
-        ]
+        [name, f"{beta:g}", *(f"{fmean(getattr(run.rounds[-1], key) for run in seeds):.3f}" for key in _SHOWN)]
         for (name, beta), seeds in _by_setting(runs).items()
     ]
     headers = ["algorithm", "beta", *_SHOWN.values()]

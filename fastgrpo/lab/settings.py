@@ -56,7 +56,5 @@ def parse(arguments: Mapping[str, Any]) -> LabSettings:
         raise UserError(f"{flag} {problem}, but is {first['input']!r:.80}.") from None
     runs = len(settings.seeds) * len(settings.betas) * len(settings.algorithms())
     if (updates := runs * settings.rounds * settings.updates) > _MOST_UPDATES:
-        raise UserError(
-            f"That makes {updates:,} updates; the limit is {_MOST_UPDATES:,}. Lower --rounds or --updates."
-        )
+        raise UserError(f"That makes {updates:,} updates; the limit is {_MOST_UPDATES:,}. Lower --rounds or --updates.")
     return settings

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from tqdm import tqdm
+
 from fastgrpo.config import TaskConfig
 from fastgrpo.errors import UserError
 from fastgrpo.gym import Gym, Item, Source, Verdict
@@ -48,11 +50,13 @@ class GymTask(Task):
 
     def held_out(self, split: HeldOut, size: int) -> list[Problem]:
         found, misses = self._held[split], 0
-        while len(found) < size and misses < _PATIENCE:
-            item, before = next(self._held_stream), len(found)
-            if (home := split_of(item.question)) != "train":
-                self._held[home].setdefault(item.question, self._problem(item))
-            misses = 0 if len(found) > before else misses + 1
+        with tqdm(desc=f"Held-out problems of {self.name}", total=size, initial=len(found), delay=5) as bar:
+            while len(found) < size and misses < _PATIENCE:
+                item, before = next(self._held_stream), len(found)
+                if (home := split_of(item.question)) != "train":
+                    self._held[home].setdefault(item.question, self._problem(item))
+                misses = 0 if len(found) > before else misses + 1
+                bar.update(len(found) - before)
         if len(found) < size and split == "eval":
             raise UserError(
                 f"{self.name} is too small to hold out {size} problems: only {len(found)} were found. "
@@ -62,15 +66,11 @@ class GymTask(Task):
 
     def first_items(self, size: int) -> list[Problem]:
         """The problems that reasoning-gym itself lists for this seed, held out or not."""
-        items = self._gym.generate(
-            Source(self.config.name, self.config.params, self.config.seed), range(size)
-        )
+        items = self._gym.generate(Source(self.config.name, self.config.params, self.config.seed), range(size))
         return [self._problem(item) for item in items if item]
 
     def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[Verdict]:
-        return self._gym.judge(
-            [(problem.evidence, answer) for problem, answer in zip(problems, answers, strict=True)]
-        )
+        return self._gym.judge([(problem.evidence, answer) for problem, answer in zip(problems, answers, strict=True)])
 
     def observe(self, groups: Sequence[Group]) -> dict[str, float]:
         level = self._curriculum.level
@@ -100,9 +100,7 @@ class GymTask(Task):
         seed = derive_seed(self.config.seed, self._run_seed, level)
         if level in self._streams:
             self._streams[level].pause()
-        self._streams[level] = ItemStream(
-            self._gym, Source(self.config.name, self._levels[level], seed), position
-        )
+        self._streams[level] = ItemStream(self._gym, Source(self.config.name, self._levels[level], seed), position)
 
     def _problem(self, item: Item, level: int | None = None) -> Problem:
         columns = {"question": item.question, "answer": item.answer, "task": item.task}

@@ -27,10 +27,7 @@ class Mix:
         return self.tasks[name].next_problem()
 
     def state(self) -> dict[str, Any]:
-        return {
-            "drawn": dict(self._drawn),
-            "tasks": {name: task.state() for name, task in self.tasks.items()},
-        }
+        return {"drawn": dict(self._drawn), "tasks": {name: task.state() for name, task in self.tasks.items()}}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._drawn = dict(state["drawn"])

@@ -1,5 +1,6 @@
 """The one place where a problem is rendered and tokenised."""
 
+import logging
 from collections.abc import Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from fastgrpo.records import Message, Problem, Prompt, Sampling
 if TYPE_CHECKING:
     from fastgrpo.backends.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 _ANSWER_INSTRUCTIONS = "Reply with only the final answer, inside <answer></answer> tags."
 
 
@@ -25,14 +28,14 @@ class Renderer:
     def __init__(self, config: Config, tokenizer: "Tokenizer") -> None:
         self._config = config
         self._tokenizer = tokenizer
-        self._context = min(
-            config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length
-        )
+        self._context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
         self._is_chat = config.prompt.chat_template and bool(tokenizer.pretrained.chat_template)
         self._instructions = config.prompt.system
         if self._instructions is None and config.prompt.style != "none":
             is_think = config.prompt.style == "think"
             self._instructions = gym_instructions()["DeepSeekZero"] if is_think else _ANSWER_INSTRUCTIONS
+        elif config.prompt.style == "think" and "<answer>" not in (self._instructions or ""):
+            log.warning("prompt.system does not ask for <answer> tags, and only tagged answers count.")
 
     def text(self, problem: Problem) -> str:
         messages = self._messages(problem)
@@ -101,9 +104,7 @@ class Renderer:
     def _apply_template(self, messages: list[Message]) -> str:
         remedy = "Try another prompt.role, such as user."
         try:
-            text = self._tokenizer.pretrained.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
-            )
+            text = self._tokenizer.pretrained.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         except TemplateError as error:
             raise UserError(f"The model's chat template refuses the prompt: {error}. {remedy}") from error
         if self._instructions and self._instructions.strip() not in text:

@@ -120,9 +120,7 @@ class _Trainer:
         self.result = Result()
         self.has_ended = False
         # In a session of its own, Ctrl-C reaches it once, from us.
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
-        )
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
         self._lines: queue.Queue[bytes] = queue.Queue()
         self._writer = ThreadPoolExecutor(1)
         threading.Thread(target=self._read, daemon=True).start()

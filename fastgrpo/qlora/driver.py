@@ -47,11 +47,7 @@ class DriverRenderer(Renderer):
 
     def render(self, problem: Problem) -> Prompt:
         """Refuses what does not fit: the protocol has no way to ask for another prompt."""
-        prompt = (
-            self._as_written(problem)
-            if problem.question.startswith(self._markers)
-            else super().render(problem)
-        )
+        prompt = self._as_written(problem) if problem.question.startswith(self._markers) else super().render(problem)
         if not prompt.ids:
             raise UserError("The prompt is empty.")
         if not self.fits(prompt):
@@ -65,9 +61,7 @@ class DriverRenderer(Renderer):
     def _as_written(self, problem: Problem) -> Prompt:
         """The driver has applied a template itself."""
         has_bos = adds_bos(self._pretrained) and problem.question.startswith(self._pretrained.bos_token)
-        return Prompt(
-            problem, tuple(self._pretrained(problem.question, add_special_tokens=not has_bos).input_ids), ""
-        )
+        return Prompt(problem, tuple(self._pretrained(problem.question, add_special_tokens=not has_bos).input_ids), "")
 
 
 @dataclass(frozen=True)
@@ -75,10 +69,7 @@ class DriverScorer(Scorer):
     channel: Channel
 
     def groups(
-        self,
-        prompts: Sequence[Prompt],
-        completions: Sequence[Sequence[Completion]],
-        trainer_state: Any = None,
+        self, prompts: Sequence[Prompt], completions: Sequence[Sequence[Completion]], trainer_state: Any = None
     ) -> list[Group]:
         (prompt,), (group,) = prompts, completions
         texts = [self.decode(completion.ids) for completion in group]

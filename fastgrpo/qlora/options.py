@@ -26,13 +26,7 @@ _FLAGS: list[tuple[str, type, Any, str | None, str]] = [
     ("--lora-targets", str, None, "lora.targets", "tensors to adapt, such as attn_q,ffn_up; else all seven"),
     ("--freeze-layers", int, 0, "lora.freeze_layers", "how many of the first layers get no adapter"),
     ("-c --ctx-size", int, 4096, "model.max_seq_length", "limit of prompt plus completion; 0: the model's"),
-    (
-        "-ngl --n-gpu-layers --gpu-layers",
-        str,
-        None,
-        None,
-        "0 keeps to the CPU; else a GPU is used if present",
-    ),
+    ("-ngl --n-gpu-layers --gpu-layers", str, None, None, "0 keeps to the CPU; else a GPU is used if present"),
     ("-lr --learning-rate", float, 1e-4, "train.learning_rate", "AdamW's constant learning rate"),
     ("--seed -s", int, 42, "train.seed", "seeds the adapter and the sampler"),
     ("--n-gen", int, 8, "rollout.num_generations", "completions for each prompt"),
@@ -99,12 +93,8 @@ def parser() -> argparse.ArgumentParser:
         flags.add_argument(name, action="store_true", help=text)
     for names, kind, default, _, text in _FLAGS:
         shown = text if default is None else f"{text} [{default}]"
-        flags.add_argument(
-            *names.split(), type=kind, default=default, help=shown, dest=_attribute(names), metavar="X"
-        )
-    flags.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="one of our config keys"
-    )
+        flags.add_argument(*names.split(), type=kind, default=default, help=shown, dest=_attribute(names), metavar="X")
+    flags.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="one of our config keys")
     return flags
 
 

@@ -67,9 +67,7 @@ def _train(options: Options, config: Config, backend: "Backend", channel: Channe
     mix, tokenizer = Mix([DriverTask(config.task, channel)]), backend.tokenizer
     scorer = DriverScorer(mix.tasks, "none", tokenizer.decode, channel)
     steps = Steps(options, channel, backend.model)
-    trainer = GRPOTrainer(
-        Collector(config, mix, DriverRenderer(config, tokenizer), backend, scorer), scratch, [steps]
-    )
+    trainer = GRPOTrainer(Collector(config, mix, DriverRenderer(config, tokenizer), backend, scorer), scratch, [steps])
     channel.send("READY")
     try:
         with suppress(Stop):
@@ -77,10 +75,8 @@ def _train(options: Options, config: Config, backend: "Backend", channel: Channe
                 trainer.train()
             finally:
                 channel.allow_stop(False)
-    except Exception:
+    finally:
         # With nothing learnt, an earlier run's adapter is worth more than ours.
         if steps.finished or not options.output.exists():
             steps.save(options.output)
-        raise
-    steps.save(options.output)
     return steps.loss

@@ -36,9 +36,7 @@ class Steps(TrainerCallback):
         if not math.isfinite(logs["loss"]):
             raise RunError(f"The loss of step {state.global_step} is not a number. Try a lower -lr.")
         self.finished, self.loss = state.global_step, logs["loss"]
-        self._channel.send(
-            "PROGRESS", f"step={self.finished}/{state.max_steps} loss={decimal(self.loss)} epoch=1/1"
-        )
+        self._channel.send("PROGRESS", f"step={self.finished}/{state.max_steps} loss={decimal(self.loss)} epoch=1/1")
         if self._options.save_every and self.finished % self._options.save_every == 0:
             path = self._options.checkpoint(self.finished)
             self.save(path)

@@ -50,10 +50,7 @@ class RewardFunctions:
         """Rate one made-up group, so that a broken function shows before the model loads."""
         self._final_state = _trainer_state(steps, steps)
         answer = problem.answer or "42"
-        layouts = {
-            "think": "<think>Let me see.</think>\n<answer>{}</answer>",
-            "answer": "<answer>{}</answer>",
-        }
+        layouts = {"think": "<think>Let me see.</think>\n<answer>{}</answer>", "answer": "<answer>{}</answer>"}
         text = layouts.get(config.prompt.style, "{}").format(answer)
         count, ids = config.rollout.num_generations, tuple(text.encode())
         try:
@@ -104,9 +101,7 @@ class RewardFunctions:
         self._metrics.clear()
         return means
 
-    def _arguments(
-        self, problems: Sequence[Problem], texts: Sequence[str], ids: Sequence[Tokens]
-    ) -> dict[str, Any]:
+    def _arguments(self, problems: Sequence[Problem], texts: Sequence[str], ids: Sequence[Tokens]) -> dict[str, Any]:
         prompts: list[Any] = [problem.question for problem in problems]
         completions: list[Any] = list(texts)
         if self._conversational or problems[0].messages:
@@ -115,12 +110,7 @@ class RewardFunctions:
             completions = [[{"role": "assistant", "content": text}] for text in texts]
         names = problems[0].columns.keys() - {"prompt", "completion"}
         columns = {name: [problem.columns[name] for problem in problems] for name in names}
-        return {
-            **columns,
-            "prompts": prompts,
-            "completions": completions,
-            "completion_ids": [*map(list, ids)],
-        }
+        return {**columns, "prompts": prompts, "completions": completions, "completion_ids": [*map(list, ids)]}
 
 
 def _accepted(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -152,9 +142,7 @@ def _blaming(name: str) -> Iterator[None]:
 def _checked(name: str, result: Any, count: int) -> list[float | None]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
-        raise RunError(
-            f"The reward '{name}' returned {values!r:.60}, not a list with a value per completion."
-        )
+        raise RunError(f"The reward '{name}' returned {values!r:.60}, not a list with a value per completion.")
     if len(values) != count:
         raise RunError(f"The reward '{name}' returned {len(values)} values for {count} completions.")
     for value in values:

@@ -8,9 +8,9 @@ from fastgrpo.config.schema import PromptStyle
 from fastgrpo.gym import Verdict
 from fastgrpo.problems.task import Task
 from fastgrpo.records import Attempt, Completion, Group, Prompt, Score, Tokens
-from fastgrpo.rewards.extraction import extract_answer, lenient_answer
-from fastgrpo.rewards.format import format_score
+from fastgrpo.rewards.extraction import lenient_answer
 from fastgrpo.rewards.functions import Rating
+from fastgrpo.rewards.reading import read_answer, read_format
 
 _CLOSING = "</answer>"
 
@@ -22,10 +22,7 @@ class Scorer:
     decode: Callable[[Tokens], str]
 
     def groups(
-        self,
-        prompts: Sequence[Prompt],
-        completions: Sequence[Sequence[Completion]],
-        trainer_state: Any = None,
+        self, prompts: Sequence[Prompt], completions: Sequence[Sequence[Completion]], trainer_state: Any = None
     ) -> list[Group]:
         attempts: list[list[Attempt]] = [[] for _ in prompts]
         for name, task in self.tasks.items():
@@ -37,7 +34,7 @@ class Scorer:
             ]
             problems = [prompts[number].problem for number, _ in rows]
             texts = [self._text(prompts[number], completion) for number, completion in rows]
-            answers = [self._answer(text) for text in texts]
+            answers = [read_answer(text, self.style) for text in texts]
             verdicts = task.judge(problems, answers)
             ratings = task.rewards.rate(problems, texts, [row[1].ids for row in rows], trainer_state)
             for at, (number, completion) in enumerate(rows):
@@ -51,9 +48,7 @@ class Scorer:
         rows = [(group.prompt.problem, attempt) for group in groups for attempt in group.attempts]
         answers = [None if a.score.correct else lenient_answer(a.text, problem.answer) for problem, a in rows]
         verdicts = self.tasks[rows[0][0].task].judge([problem for problem, _ in rows], answers)
-        right = iter(
-            a.score.correct or (verdicts[at].correct if verdicts else None) for at, (_, a) in enumerate(rows)
-        )
+        right = iter(a.score.correct or (verdicts[at].correct if verdicts else None) for at, (_, a) in enumerate(rows))
         return [[next(right) for _ in group.attempts] for group in groups]
 
     def _text(self, prompt: Prompt, completion: Completion) -> str:
@@ -64,29 +59,19 @@ class Scorer:
         before, closing, _ = text.partition(_CLOSING)
         return before + closing
 
-    def _answer(self, text: str) -> str | None:
-        return text.strip() or None if self.style == "none" else extract_answer(text)
-
-    def _score(
-        self, task: Task, text: str, answer: str | None, verdict: Verdict | None, rating: Rating
-    ) -> Score:
+    def _score(self, task: Task, text: str, answer: str | None, verdict: Verdict | None, rating: Rating) -> Score:
         parts: dict[str, float | None] = {}
         if verdict:
-            parts["accuracy"] = (
-                verdict.partial_credit if task.config.partial_credit else float(verdict.correct)
-            )
-        if self.style == "none":
-            tags = float(answer is not None)
-        else:
-            tags = parts["format"] = format_score(text, think=self.style == "think")
+            parts["accuracy"] = verdict.partial_credit if task.config.partial_credit else float(verdict.correct)
+        tags = read_format(text, self.style)
+        if self.style != "none":
+            parts["format"] = tags
         parts |= rating.values
         weights = {"accuracy": task.config.accuracy_weight, "format": task.config.format_weight}
         reward = _weighted_sum(parts, weights | task.rewards.weights)
         if verdict is None:
             return Score(answer, None, tags, parts, reward, extra=rating.extra)
-        return Score(
-            answer, verdict.correct, tags, parts, reward, verdict.gym_score, verdict.error, rating.extra
-        )
+        return Score(answer, verdict.correct, tags, parts, reward, verdict.gym_score, verdict.error, rating.extra)
 
 
 def _weighted_sum(parts: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:

@@ -92,9 +92,7 @@ class XMLReward:
                 presence=fmean(1 / count if count else 0 for count in (element.openings, element.closings)),
                 order=self._order(name, found),
                 nesting=float(is_nested),
-                content=fmean(
-                    contents[leaf] for leaf in self._leaves if name in {leaf, *self._parents[leaf]}
-                ),
+                content=fmean(contents[leaf] for leaf in self._leaves if name in {leaf, *self._parents[leaf]}),
             )
         inside = sum(_size(found[leaf].text) for leaf in self._leaves)
         total = _size(_TAG.sub(lambda tag: "" if tag[2] in found else tag[0], text))
@@ -140,9 +138,7 @@ def _elements(text: str) -> dict[str, _Element]:
 
 
 def _parents(element: _Element, elements: dict[str, _Element]) -> set[str]:
-    return {
-        name for name, other in elements.items() if other is not element and element.start in other.span()
-    }
+    return {name for name, other in elements.items() if other is not element and element.start in other.span()}
 
 
 def _crosses(element: _Element, elements: dict[str, _Element]) -> bool:

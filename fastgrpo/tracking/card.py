@@ -19,9 +19,7 @@ def model_card(config: Config, repo: str, steps: int, tasks: Mapping[str, Any]) 
         "pipeline_tag": "text-generation",
         "tags": sorted({"fastgrpo", "grpo", config.train.algorithm}),
     }
-    library, loader = (
-        ("transformers", "AutoModelForCausalLM") if is_whole else ("peft", "AutoPeftModelForCausalLM")
-    )
+    library, loader = ("transformers", "AutoModelForCausalLM") if is_whole else ("peft", "AutoPeftModelForCausalLM")
     rollout = config.rollout
     blocks = [
         f"---\n{yaml_files.dump(metadata)}---",

@@ -58,9 +58,7 @@ def _check_privacy(hub: HubConfig, name: str) -> None:
     from huggingface_hub import HfApi
 
     if hub.private and not HfApi().model_info(name, timeout=60).private:
-        raise UserError(
-            f"hub.repo: {name} is public. Set hub.private=false to push to it, or choose another."
-        )
+        raise UserError(f"hub.repo: {name} is public. Set hub.private=false to push to it, or choose another.")
 
 
 @contextmanager
@@ -91,9 +89,7 @@ class Repository:
         from huggingface_hub import HfApi
 
         with _explaining_refusals(self._name):
-            self._name = (
-                HfApi().create_repo(self._name, private=self._config.hub.private, exist_ok=True).repo_id
-            )
+            self._name = HfApi().create_repo(self._name, private=self._config.hub.private, exist_ok=True).repo_id
             _check_privacy(self._config.hub, self._name)
 
     def push_checkpoint(self, checkpoint: Path) -> None:
@@ -146,9 +142,7 @@ class Repository:
 
 
 def _matching(folder: Path, patterns: Sequence[str]) -> list[str]:
-    return sorted(
-        file.relative_to(folder).as_posix() for pattern in patterns for file in folder.glob(pattern)
-    )
+    return sorted(file.relative_to(folder).as_posix() for pattern in patterns for file in folder.glob(pattern))
 
 
 def _link(source: Path, target: Path) -> None:

@@ -34,9 +34,7 @@ def check(tracking: TrackingConfig) -> None:
         from huggingface_hub import get_token
 
         if not get_token():
-            raise UserError(
-                "tracking.space needs a Hugging Face login: run `hf auth login`, or set HF_TOKEN."
-            )
+            raise UserError("tracking.space needs a Hugging Face login: run `hf auth login`, or set HF_TOKEN.")
 
 
 @dataclass(frozen=True)
@@ -196,7 +194,5 @@ class Tracker:
             yield
         except Exception as error:
             if not self._has_warned:
-                log.warning(
-                    "%s failed, and the run goes on; its folder has every figure: %s", self._tool, error
-                )
+                log.warning("%s failed, and the run goes on; its folder has every figure: %s", self._tool, error)
             self._has_warned = True

@@ -51,6 +51,7 @@ def wanted_arguments(config: Config, backend: Backend, checkpoints: Path) -> dic
         "mask_truncated_completions": algorithm.mask_truncated,
         "num_iterations": algorithm.updates_per_batch,
         "beta": algorithm.beta,
+        "disable_dropout": True,  # sampling has none, and the update must see the same policy
         "use_bias_correction_kl": False,
         "vllm_importance_sampling_correction": False,
     }
@@ -69,9 +70,7 @@ def build_arguments(wanted: dict[str, Any]) -> Any:
 def check_arguments(arguments: Any, wanted: dict[str, Any]) -> None:
     if changed := _differences(arguments, wanted):
         listing = ", ".join(f"{name}={getattr(arguments, name, '?')} for {wanted[name]}" for name in changed)
-        raise RunError(
-            f"The trainer did not keep our settings: {listing}. Install the versions in constraints.txt."
-        )
+        raise RunError(f"The trainer did not keep our settings: {listing}. Install the versions in constraints.txt.")
 
 
 def _differences(arguments: Any, wanted: dict[str, Any]) -> list[str]:

@@ -24,9 +24,7 @@ class Journal(TrainerCallback):
             return
         if self._trainer.has_fresh_rollouts:
             append_records(self._folder.rollouts, self._rollout_records(state.global_step))
-        finite = {
-            key: value if math.isfinite(value) else None for key, value in logs.items() if key != "epoch"
-        }
+        finite = {key: value if math.isfinite(value) else None for key, value in logs.items() if key != "epoch"}
         append_records(self._folder.metrics, [{"step": state.global_step, **finite}])
 
     def _rollout_records(self, step: int) -> Iterator[dict[str, Any]]:

@@ -36,7 +36,7 @@ def run_loop(
         saver = Saver(trainer, Checkpoints(folder), stop)
         for callback in [
             *([Journal(trainer, folder)] if ranks.is_writer() else []),
-            *([Validation(examiner, validation, folder)] if validation else []),
+            *([Validation(examiner, validation, folder, before=saver.mark)] if validation else []),
             *(watch.callbacks() if ranks.is_writer() else []),
             saver,
         ]:

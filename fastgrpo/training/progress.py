@@ -12,11 +12,7 @@ _FIELDS = {
     "tokens_per_second": "{:.0f} tokens/s",
     "level": "level {:.0f}",
 }
-_COUNTS = {
-    "scorer_errors": "scorer errors",
-    "skipped_prompts": "prompts too long",
-    "skipped_steps": "steps skipped",
-}
+_COUNTS = {"scorer_errors": "scorer errors", "skipped_prompts": "prompts too long", "skipped_steps": "steps skipped"}
 
 
 class Progress(TrainerCallback):

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 # These say how a run is carried out and watched, not what it learns.
 _FREE_SECTIONS = {"eval", "tracking", "hub"}
 _FREE_KEYS = {
+    "model.backend",
     "model.gpu_memory_utilization",
     "model.gradient_checkpointing",
     "model.standby",
@@ -53,7 +55,7 @@ def check_unchanged(folder: RunFolder, config: Config) -> None:
     differences = [
         f"\n  {key}: {json.dumps(saved[key], default=str)} there, {json.dumps(value, default=str)} now"
         for key, value in wanted.items()
-        if key not in _FREE_KEYS | _LENGTH_KEYS and saved.get(key, value) != value
+        if key not in _FREE_KEYS | _LENGTH_KEYS and _comparable(key, saved.get(key, value)) != _comparable(key, value)
     ]
     if differences:
         raise UserError(
@@ -110,9 +112,7 @@ def _rewind(folder: RunFolder, step: int) -> None:
 def _has_begun(folder: RunFolder) -> bool:
     """A run that failed before its first step has nothing to lose, so any config may take its place."""
     has_steps = folder.metrics.exists() and folder.metrics.stat().st_size > 0
-    return folder.is_run and (
-        has_steps or has_weights(folder.path) or bool(Checkpoints(folder).newest_first())
-    )
+    return folder.is_run and (has_steps or has_weights(folder.path) or bool(Checkpoints(folder).newest_first()))
 
 
 def _saved(folder: RunFolder) -> dict[str, Any]:
@@ -126,6 +126,13 @@ def _flat(config: dict[str, Any]) -> dict[str, Any]:
         if isinstance(section, dict) and name not in _FREE_SECTIONS
         for key, value in section.items()
     }
+
+
+def _comparable(key: str, value: Any) -> Any:
+    """A task's files may move with their project. Its prompts have a checksum of their own."""
+    if key not in ("task.data", "task.rewards", "task.mix"):
+        return value
+    return re.sub(r'"/[^"]*/', '"', json.dumps(value, default=str))
 
 
 def _newest_whole(folder: RunFolder) -> Checkpoint | None:

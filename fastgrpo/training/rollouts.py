@@ -47,9 +47,7 @@ class Collector:
             idle = [place for place, group in enumerate(rollouts.kept) if not group.has_signal]
             if not idle:
                 break
-            for place, group in zip(
-                idle, self._sample(rollouts, len(idle), step, refill, trainer_state), strict=True
-            ):
+            for place, group in zip(idle, self._sample(rollouts, len(idle), step, refill, trainer_state), strict=True):
                 rollouts.discarded.append(rollouts.kept[place])
                 rollouts.kept[place] = group
         for name, task in self.mix.tasks.items():
@@ -57,18 +55,14 @@ class Collector:
             rollouts.task_metrics[name] = task.observe(own)
         return rollouts
 
-    def _sample(
-        self, rollouts: Rollouts, count: int, step: int, refill: int, trainer_state: Any
-    ) -> list[Group]:
+    def _sample(self, rollouts: Rollouts, count: int, step: int, refill: int, trainer_state: Any) -> list[Group]:
         started = time.perf_counter()
         prompts = [self._next_prompt(rollouts) for _ in range(count)]
         # A seed for each step leaves no sampler state to save, and none for an evaluation to disturb.
         seed = derive_seed(self.config.train.seed, step, refill)
         if ranks.index():
             seed = derive_seed(seed, ranks.index())
-        sampling = self.renderer.sampling(
-            self.config.rollout.num_generations, self.config.rollout.temperature, seed
-        )
+        sampling = self.renderer.sampling(self.config.rollout.num_generations, self.config.rollout.temperature, seed)
         # Every rank draws all the problems and sees all the scores, which keeps their curricula in step.
         own = ranks.share(prompts)
         completions = self.backend.sample([prompt.ids for prompt in own], sampling) if own else []

@@ -10,7 +10,6 @@ from typing import Any
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config
-from fastgrpo.errors import UserError
 from fastgrpo.evaluation.harness import Exam, Examiner, run_exams
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult, summarise
@@ -18,7 +17,7 @@ from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
 from fastgrpo.problems.prompts import Renderer
 from fastgrpo.records import Problem
 from fastgrpo.rewards.scorer import Scorer
-from fastgrpo.runs import RunFolder, is_adapter
+from fastgrpo.runs import RunFolder, check_starting_adapter
 from fastgrpo.textfiles import read_records
 from fastgrpo.training import ranks, resume
 from fastgrpo.training.failures import explaining_failures, releasing_memory
@@ -66,8 +65,7 @@ def _check(config: Config, folder: RunFolder) -> None:
         folder.check_available()
     backends.check_requirements(config, training=True)
     tracking.check(config)
-    if config.model.adapter and not is_adapter(Path(config.model.adapter)):
-        raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
+    check_starting_adapter(config)
 
 
 def _train_and_evaluate(
@@ -120,9 +118,7 @@ def _held_out(config: Config, mix: Mix) -> tuple[list[Exam], dict[str, list[Prob
     if not 0 < settings.every <= config.train.steps:
         return exams, {}
     size = min(settings.validation_size, settings.size)
-    return exams, {
-        name: found for name, task in mix.tasks.items() if (found := task.held_out("validation", size))
-    }
+    return exams, {name: found for name, task in mix.tasks.items() if (found := task.held_out("validation", size))}
 
 
 def _preview(mix: Mix) -> list[list[Problem]]:
@@ -138,18 +134,14 @@ def _evaluate(examiner: Examiner, exams: list[Exam], folder: RunFolder) -> None:
     set_seed(examiner.config.train.seed)  # a reward that draws numbers gets the same ones after a restart
     for stale in (folder.report, folder.eval_problems):  # the eval settings may have changed since
         stale.unlink(missing_ok=True)
-    outcomes = {
-        policy: run_exams(examiner, exams, policy, folder.eval_problems) for policy in ("base", "trained")
-    }
-    summarise(exams, outcomes["base"], outcomes["trained"], folder.training_questions()).save(
-        folder.evaluation
-    )
+    outcomes = {policy: run_exams(examiner, exams, policy, folder.eval_problems) for policy in ("base", "trained")}
+    summarise(exams, outcomes["base"], outcomes["trained"], folder.training_questions()).save(folder.evaluation)
 
 
 def _conclude(folder: RunFolder, watch: tracking.Watch) -> TrainResult:
     if not folder.report.exists():
-        folder.remove_leftovers()
         write_report([folder], folder.report)
     watch.publish()
+    folder.remove_leftovers()  # not earlier: a checkpoint may still be uploading from among them
     evaluation = EvalResult.load(folder.evaluation) if folder.evaluation.exists() else None
     return TrainResult(folder.path, read_records(folder.metrics), evaluation)

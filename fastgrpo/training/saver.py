@@ -40,6 +40,10 @@ class Saver(TrainerCallback):
         self._saved_step = state.global_step
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.mark()
+
+    def mark(self) -> None:
+        """Note that the steps so far are whole, for `rescue` to keep."""
         if ranks.count() == 1 and self._trainer.is_between_batches:
             self._before_step = self._place()
 

@@ -60,9 +60,7 @@ class Restore(TrainerCallback):
         self._checkpoint = checkpoint
         self._generators: list[dict[str, Any]] = []
 
-    def on_train_begin(
-        self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any
-    ) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, optimizer: Any, lr_scheduler: Any, **_: Any) -> None:
         state.global_step = self._checkpoint.step
         state.epoch = state.global_step / state.max_steps
         saved = torch.load(self._checkpoint.path / _TENSORS, map_location="cpu", weights_only=True)

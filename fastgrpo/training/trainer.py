@@ -35,9 +35,7 @@ class GRPOTrainer(trl.GRPOTrainer):
     rollouts: Rollouts
     update: Update
 
-    def __init__(
-        self, collector: Collector, checkpoints: Path, callbacks: Sequence[TrainerCallback] = ()
-    ) -> None:
+    def __init__(self, collector: Collector, checkpoints: Path, callbacks: Sequence[TrainerCallback] = ()) -> None:
         self.collector = collector
         self.config = collector.config
         self.backend = collector.backend
@@ -53,9 +51,7 @@ class GRPOTrainer(trl.GRPOTrainer):
             processing_class=self.backend.tokenizer.pretrained,
             args=arguments.build_arguments(wanted),
             reward_funcs=[collector.scorer.groups],
-            train_dataset=Dataset.from_dict(
-                {"prompt": [""]}
-            ),  # TRL demands one; the collector has the problems
+            train_dataset=Dataset.from_dict({"prompt": [""]}),  # TRL demands one; the collector has the problems
             callbacks=list(callbacks),
         )
         # On a 4-bit model TRL rounds the adapter to bfloat16, which loses small updates.
@@ -79,7 +75,8 @@ class GRPOTrainer(trl.GRPOTrainer):
         return self._batch_step is None or self.state.global_step % self.algorithm.updates_per_batch == 0
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        return DataLoader([{"step": step} for step in range(self.args.max_steps)], batch_size=None)  # type: ignore[arg-type]
+        steps: Any = [{"step": step} for step in range(self.args.max_steps)]
+        return DataLoader(steps, batch_size=None)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         step, metrics = self.state.global_step + 1, {"rollout_seconds": 0.0, "scoring_seconds": 0.0}
@@ -120,9 +117,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                         "Out of memory on a single row. Free the device's memory and run the same command, "
                         "or start a new run with a lower rollout.max_tokens or a smaller model."
                     ) from error
-            log.warning(
-                "Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens
-            )
+            log.warning("Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens)
             torch.cuda.empty_cache()
 
     def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
@@ -142,14 +137,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         metrics, self._step_metrics = self._step_metrics, {}
         if metrics:
             metrics["update_seconds"] = time.perf_counter() - self._update_started
-            metrics["seconds"] = sum(
-                metrics[f"{phase}_seconds"] for phase in ("rollout", "scoring", "update")
-            )
+            metrics["seconds"] = sum(metrics[f"{phase}_seconds"] for phase in ("rollout", "scoring", "update"))
             logs |= metrics
         super().log(logs, start_time)
-        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW + (
-            _SCALER_HALVINGS if self.accelerator.scaler else 0
-        ):
+        if self._skips_in_a_row >= _MOST_SKIPS_IN_A_ROW + (_SCALER_HALVINGS if self.accelerator.scaler else 0):
             raise RunError(
                 f"The gradient was NaN or infinite {self._skips_in_a_row} times in a row; none was applied. "
                 "Start a new run with model.dtype=bfloat16 or float32, or with a lower train.learning_rate."

@@ -20,24 +20,18 @@ class Update:
     Under torchrun each rank takes some of the groups. Their gradients and metrics add up to the batch's.
     """
 
-    def __init__(
-        self, groups: Sequence[Group], algorithm: Algorithm, rollout: RolloutConfig, backend: Backend
-    ) -> None:
+    def __init__(self, groups: Sequence[Group], algorithm: Algorithm, rollout: RolloutConfig, backend: Backend) -> None:
         self._algorithm = algorithm
         self._temperature = rollout.temperature
         self._backend = backend
-        rewards = [
-            [torch.nan if a.score.reward is None else a.score.reward for a in g.attempts] for g in groups
-        ]
+        rewards = [[torch.nan if a.score.reward is None else a.score.reward for a in g.attempts] for g in groups]
         self.advantages = objectives.group_advantages(
             torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards
         )
         """[groups, size]"""
 
         samples = [(group.prompt, attempt.completion) for group in groups for attempt in group.attempts]
-        lengths = torch.tensor(
-            [0 if c.truncated and algorithm.mask_truncated else len(c.ids) for _, c in samples]
-        )
+        lengths = torch.tensor([0 if c.truncated and algorithm.mask_truncated else len(c.ids) for _, c in samples])
         # Weights are set before rows are dropped, so that dropping them leaves the gradient as it was.
         weights = objectives.row_weights(lengths.double(), algorithm.average, rollout.max_tokens)
         kept = (lengths > 0) & ((self.advantages.flatten() != 0) | (algorithm.beta > 0))

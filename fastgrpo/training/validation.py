@@ -1,6 +1,6 @@
 """Evaluates during training, on problems apart from the final ones, and keeps the best weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -18,8 +18,9 @@ from fastgrpo.training.state import generators_untouched
 
 class Validation(TrainerCallback):
     def __init__(
-        self, examiner: Examiner, prompts: Mapping[str, Sequence[Prompt]], folder: RunFolder
+        self, examiner: Examiner, prompts: Mapping[str, Sequence[Prompt]], folder: RunFolder, before: Callable[[], None]
     ) -> None:
+        self._before = before
         self._examiner = examiner
         self._prompts = prompts
         self._folder = folder
@@ -27,6 +28,7 @@ class Validation(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
         if "seconds" not in logs or state.global_step % self._examiner.config.eval.every:
             return
+        self._before()
         with generators_untouched():
             tasks = {name: self._metrics(prompts) for name, prompts in self._prompts.items()}
         if ranks.is_writer():

@@ -49,6 +49,7 @@ def test_parts_inherit_what_they_do_not_give_and_can_use():
 def test_tags_are_off_by_default_only_where_own_rewards_are_the_judge():
     default = load_config().prompt.style
     assert load_config(task=TABLE).prompt.style == "none" != default
+    assert load_config("t4", TABLE).prompt.style == "none"
     assert load_config(task=TABLE | {"answer_column": "a"}).prompt.style == default
     assert load_config({"prompt": {"style": "think"}}, TABLE).prompt.style == "think"
     assert load_config(None, TABLE, {"prompt.style": "answer"}).prompt.style == "answer"
@@ -65,9 +66,7 @@ def test_titles_are_safe_folder_names(data, title):
 def test_paths_are_relative_to_their_file_and_the_resolved_config_works_from_anywhere(tmp_path, monkeypatch):
     project = tmp_path / "project"
     (project / "model").mkdir(parents=True)
-    (project / "task.yaml").write_text(
-        "mix: [gcd, {data: a.csv}, {data: owner/set}]\nrewards: [r.py:f]\nseed: 3"
-    )
+    (project / "task.yaml").write_text("mix: [gcd, {data: a.csv}, {data: owner/set}]\nrewards: [r.py:f]\nseed: 3")
     (project / "run.yaml").write_text("model: {name: model}\ntask: task.yaml")
     monkeypatch.chdir(tmp_path)
     config = load_config("project/run.yaml")
@@ -101,14 +100,7 @@ def test_different_objects_get_different_names():
     def holding(thing):
         return lambda: thing
 
-    alone = [
-        partial(round, ndigits=1),
-        partial(round, ndigits=2),
-        lambda: 1,
-        lambda: 2,
-        holding(1),
-        holding(2),
-    ]
+    alone = [partial(round, ndigits=1), partial(round, ndigits=2), lambda: 1, lambda: 2, holding(1), holding(2)]
     assert len({names(reward)[0] for reward in alone}) == 6
     assert len(set(names(holding(object()), holding(object())))) == 2
     assert load_config(task={"data": ["a"]}).task.data != load_config(task={"data": ["b"]}).task.data
@@ -153,13 +145,7 @@ def test_missing_presets_and_newer_files(tmp_path):
 
 def test_set_reads_values_by_their_key():
     typed = ["train.learning_rate=5e-6", "prompt.system=Say: 007", "task.label=007", "task.rewards=[r.py:f]"]
-    assert list(parse_settings([*typed, "task.data=null"]).values()) == [
-        5e-6,
-        "Say: 007",
-        "007",
-        ["r.py:f"],
-        None,
-    ]
+    assert list(parse_settings([*typed, "task.data=null"]).values()) == [5e-6, "Say: 007", "007", ["r.py:f"], None]
     with pytest.raises(UserError, match="KEY=VALUE"):
         parse_settings(["train.steps"])
 

@@ -1,9 +1,11 @@
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from fastgrpo.runs import find_weights
 from fastgrpo.textfiles import read_records
 from tests.tiny import quick_settings
 
@@ -49,6 +51,7 @@ def test_train_prints_results_on_stdout_and_progress_on_stderr(cli, tiny, tmp_pa
         (["train", "--set", "model.adapter=nowhere"], "nowhere"),
         (["train", "--set", "model.full_finetuning=true", "--set", "model.load_in_4bit=true"], "4-bit"),
         (["train", "--set", "model.backend=unsloth"], "portable"),
+        (["train", "--set", "model.attention=flash_attention_2"], "flash-attn"),
         (["eval", "--adapter", "nowhere"], "nowhere"),
         (["eval", "--adapter", "."], "no adapter"),
         (["eval"], "--adapter"),
@@ -64,9 +67,7 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, 
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize(
-    "arguments", [["--help"], ["train", "--set", "train.step=1"], ["eval", "--adapter", "x"]]
-)
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "--set", "train.step=1"], ["eval", "--adapter", "x"]])
 def test_help_and_config_errors_need_no_heavy_import(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "fastgrpo", *arguments]
     stderr = subprocess.run(command, capture_output=True, text=True, check=False).stderr
@@ -85,3 +86,16 @@ def test_a_full_fine_tune_and_a_starting_adapter(cli, tiny, trained_run, tmp_pat
         assert ["accuracy" in step for step in metrics] == [True, False, True, False]
         again = json.loads(cli("eval", "--adapter", tmp_path / name, "--json").stdout)
         assert again == json.loads((tmp_path / name / "eval.json").read_text())
+
+
+def test_a_readme_in_the_output_folder_is_not_overwritten(cli, tmp_path):
+    (tmp_path / "README.md").write_text("mine")
+    finished = cli("train", "--output", tmp_path)
+    assert finished.returncode == 2
+    assert "README.md" in finished.stderr
+
+
+def test_a_parent_gives_its_run_and_not_a_newer_export(trained_run, tiny, tmp_path):
+    shutil.copytree(trained_run.output, tmp_path / "run")
+    shutil.copytree(tiny(), tmp_path / "merged", copy_function=shutil.copyfile)
+    assert find_weights(tmp_path) == tmp_path / "run"

@@ -108,14 +108,8 @@ def test_our_objective_is_trls(open_trainer, algorithm):
         current = gradients.plain_logprobs(backend, groups, 0.8)
         truncated = torch.tensor([attempt.completion.truncated for g in groups for attempt in g.attempts])
         mask = (current != 0) & ~(truncated[:, None] & trainer.args.mask_truncated_completions)
-        inputs = dict.fromkeys(
-            ["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask.long()
-        )
-        inputs |= {
-            "old_per_token_logps": old,
-            "ref_per_token_logps": reference,
-            "num_items_in_batch": mask.sum(),
-        }
+        inputs = dict.fromkeys(["prompt_ids", "prompt_mask", "completion_ids", "completion_mask"], mask.long())
+        inputs |= {"old_per_token_logps": old, "ref_per_token_logps": reference, "num_items_in_batch": mask.sum()}
         inputs["advantages"] = update_of(trainer, groups).advantages.flatten()
         trainer._get_per_token_logps_and_entropies = lambda *_, **__: (current, torch.zeros_like(old), None)
         trainer.current_gradient_accumulation_steps = 1
@@ -178,3 +172,13 @@ def test_out_of_memory_is_retried_in_smaller_pieces(open_trainer, limit):
         else:
             assert relative_error(*compare_gradients(trainer, make_groups(SIGNAL))[:2]) < 1e-4
             assert trainer.backend.micro_batch_tokens < 64
+
+
+def test_16_bit_weights(open_trainer):
+    with open_trainer(model__dtype="bfloat16", train__micro_batch_tokens=30) as trainer:
+        assert relative_error(*compare_gradients(trainer, make_groups(SIGNAL))[:2]) < 0.05
+
+
+def test_dropout_is_off(open_trainer, tiny):
+    with open_trainer(tiny("gpt2", resid_pdrop=0.5), train__beta=0.3) as trainer:
+        assert trainer.compute_gradient(update_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10

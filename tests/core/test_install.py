@@ -24,30 +24,14 @@ def test_an_installed_wheel_trains_outside_the_checkout(tiny, tmp_path):
     site = tmp_path / "site"
     subprocess.run([uv, "build", "--quiet", "--wheel", "--out-dir", tmp_path, ROOT], check=True)
     [wheel] = tmp_path.glob("*.whl")
-    install = [
-        uv,
-        "pip",
-        "install",
-        "--quiet",
-        "--python",
-        sys.executable,
-        "--no-deps",
-        "--target",
-        site,
-        wheel,
-    ]
+    install = [uv, "pip", "install", "--quiet", "--python", sys.executable, "--no-deps", "--target", site, wheel]
     subprocess.run(install, check=True)
     assert {path.name for path in site.iterdir() if path.is_dir() and not path.suffix} == {"bin", "fastgrpo"}
 
     def run(*command):
         environment = {**os.environ, "PYTHONPATH": str(site)}
-        return subprocess.run(
-            command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True
-        )
+        return subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True)
 
     assert run(sys.executable, "-c", "import fastgrpo; print(fastgrpo.__file__)").stdout.startswith(str(site))
     settings = flags(quick_settings(tiny()))
-    assert (
-        "lenient"
-        in run(site / "bin/fastgrpo", "train", "--config", "cpu", "--task", "chain_sum", *settings).stdout
-    )
+    assert "lenient" in run(site / "bin/fastgrpo", "train", "--config", "cpu", "--task", "chain_sum", *settings).stdout

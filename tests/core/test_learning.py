@@ -49,13 +49,9 @@ def test_eval_finds_the_run_and_gives_the_same_figures(run, cli):
 
 
 def test_the_adapter_works_in_plain_peft(run, tiny):
-    model = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(tiny(), dtype=torch.float32), run.output
-    )
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny(), dtype=torch.float32), run.output)
     tokenizer = AutoTokenizer.from_pretrained(run.output)
-    saved = [
-        record for record in read_records(run.output / "eval_problems.jsonl") if record["policy"] == "trained"
-    ]
+    saved = [record for record in read_records(run.output / "eval_problems.jsonl") if record["policy"] == "trained"]
     for record in saved[:5]:
         chat = [{"role": "user", "content": record["question"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False) + "<answer>"

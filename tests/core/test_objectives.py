@@ -50,10 +50,7 @@ def test_a_missing_reward_is_left_out(group):
     [([1, 1.21], 2, 2.2), ([1, 4], 2, 2.4), ([1, 4], -2, -4), ([1, 0.25], 2, 1), ([1, 0.25], -2, -1.6)],
 )
 def test_the_default_is_gspo(ratios, advantage, expected):
-    current, old = (
-        double([[*map(math.log, ratios), math.nan]], requires_grad=True),
-        double([[0, 0, -math.inf]]),
-    )
+    current, old = (double([[*map(math.log, ratios), math.nan]], requires_grad=True), double([[0, 0, -math.inf]]))
     value = objective(current, old, torch.tensor([[1, 1, 0]]), double([advantage]))
     value.backward()
     assert value.item() == pytest.approx(expected)
@@ -75,8 +72,7 @@ def test_both_functions_are_differentiable(ratio):
 
 
 @pytest.mark.parametrize(
-    "change",
-    [{"advantages": torch.ones(2, 1)}, {"epsilon": -1}, {"ratio": "row"}, {"beta": 1}, {"clip": "weight"}],
+    "change", [{"advantages": torch.ones(2, 1)}, {"epsilon": -1}, {"ratio": "row"}, {"beta": 1}, {"clip": "weight"}]
 )
 def test_bad_arguments_are_refused(change):
     arguments = dict.fromkeys(["current", "old", "mask"], torch.ones(2, 3)) | {"advantages": torch.ones(2)}

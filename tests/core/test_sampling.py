@@ -14,7 +14,7 @@ from fastgrpo.backends import draws
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.portable import backend as portable
 from fastgrpo.config import load_config
-from fastgrpo.records import Sampling
+from fastgrpo.records import Row, Sampling
 from tests.core.test_gradient import counting_tokens
 from tests.gradients import nudge
 from tests.tiny import quick_settings
@@ -85,9 +85,7 @@ def test_each_distinct_token_is_computed_once(tiny):
     with counting_tokens(backend.model.get_input_embeddings()) as tokens:
         groups = backend.sample(prompts, replace(SAMPLING, temperature=0.1))
     prompt_nodes = {prompt[:end] for prompt in prompts for end in range(1, len(prompt) + 1)}
-    decoded = {
-        (n, c.ids[:end]) for n, group in enumerate(groups) for c in group for end in range(1, len(c.ids))
-    }
+    decoded = {(n, c.ids[:end]) for n, group in enumerate(groups) for c in group for end in range(1, len(c.ids))}
     assert sum(tokens) == len(prompt_nodes) + len(decoded)
     assert len(decoded) < sum(len(completion.ids) - 1 for group in groups for completion in group)
 
@@ -153,3 +151,19 @@ def test_draws_have_the_right_distribution(top_p, kept):
 def test_nan_logits_are_reported():
     with pytest.raises(RunError, match="not a number"):
         draws.draw(torch.tensor([[0.0, torch.nan]]), torch.zeros(1, 1), SAMPLING)
+
+
+def test_16_bit_decoding_keeps_its_attention_scores_exact(tiny):
+    """Qwen2's large query and key biases give scores that bfloat16 cannot tell apart."""
+    backend, prompts = load(tiny(), model__dtype="bfloat16"), make_prompts(4)
+    for name, parameter in backend.model.named_parameters():
+        if name.endswith(("q_proj.base_layer.bias", "k_proj.base_layer.bias")):
+            parameter.data[7::8] = 20
+    groups = backend.sample(prompts, SAMPLING)
+    samples = [(Row(prompt, c.ids), c.logprobs) for prompt, group in zip(prompts, groups, strict=True) for c in group]
+    gaps = [
+        (logprobs[: len(samples[row][1])] - torch.tensor(samples[row][1])).abs().mean()
+        for rows, batch in backend.logprobs([row for row, _ in samples], SAMPLING.temperature)
+        for row, logprobs in zip(rows, batch.detach(), strict=True)
+    ]
+    assert sum(gaps) / len(gaps) < 0.03

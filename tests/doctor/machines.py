@@ -36,9 +36,7 @@ class Machine:
         names, rows = [], []
         for index, (name, capability, memory) in enumerate(CARDS[card] for card in cards):
             names.append(f"GPU {index}: {name} (UUID: GPU-{index}abc)")
-            rows.append(
-                f"{index}, GPU-{index}abc, {name}, {driver}, {capability}, {memory}, {free or memory}"
-            )
+            rows.append(f"{index}, GPU-{index}abc, {name}, {driver}, {capability}, {memory}, {free or memory}")
         listing, table = "\n".join(names), "\n".join(rows)
         self.nvidia_smi(f'if [ "$1" = -L ]; then echo "{listing}"; else echo "{table}"; fi')
         self._monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)

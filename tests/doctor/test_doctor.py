@@ -50,14 +50,7 @@ def test_a_cpu_machine_passes_every_check(cli, machine):
     done = cli("doctor", "--json")
     findings = [json.loads(line) for line in done.stdout.splitlines()]
     assert done.returncode == 0
-    assert {finding["subject"] for finding in findings} == {
-        "Python",
-        "libraries",
-        "GPU",
-        "torch",
-        "memory",
-        "disk",
-    }
+    assert {finding["subject"] for finding in findings} == {"Python", "libraries", "GPU", "torch", "memory", "disk"}
 
 
 @pytest.mark.parametrize(

@@ -27,14 +27,7 @@ def test_card_and_driver_decide_the_build_and_the_recipe(machine, card, driver, 
 
 @pytest.mark.parametrize(
     ("visible", "name"),
-    [
-        ("0,1", "Tesla T4"),
-        ("1,0", "NVIDIA L4"),
-        ("GPU-1a", "NVIDIA L4"),
-        ("", None),
-        ("-1", None),
-        ("7", None),
-    ],
+    [("0,1", "Tesla T4"), ("1,0", "NVIDIA L4"), ("GPU-1a", "NVIDIA L4"), ("", None), ("-1", None), ("7", None)],
 )
 def test_the_first_visible_card_is_the_one_described(machine, monkeypatch, visible, name):
     machine.cards("t4", "l4")

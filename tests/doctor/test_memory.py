@@ -101,17 +101,12 @@ def test_standby_and_checkpointing_lower_the_peak(tiny):
 
     assert peak(GPU) < peak(GPU, model__standby=False)
     assert peak(GPU) < peak(GPU, model__gradient_checkpointing=False)
-    assert (
-        peak(memory.Target(False, False, memory=1))
-        == peak(CPU, model__gradient_checkpointing=True)
-        < peak(CPU)
-    )
+    assert peak(memory.Target(False, False, memory=1)) == peak(CPU, model__gradient_checkpointing=True) < peak(CPU)
 
 
 def test_more_prompts_raise_the_peak_but_not_the_least(tiny):
     few, many = (
-        estimate(load_config(settings=quick_settings(tiny(), rollout__prompts_per_step=n)))
-        for n in (1, 10_000)
+        estimate(load_config(settings=quick_settings(tiny(), rollout__prompts_per_step=n))) for n in (1, 10_000)
     )
     assert few.least == many.least < many.peak
 
@@ -119,13 +114,7 @@ def test_more_prompts_raise_the_peak_but_not_the_least(tiny):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_each_recipe_leaves_a_quarter_of_its_card_free(tmp_path, recipe):
     shape, published, card = RECIPES[recipe]
-    names = (
-        "hidden_size",
-        "intermediate_size",
-        "num_hidden_layers",
-        "num_attention_heads",
-        "num_key_value_heads",
-    )
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     sizes = dict(zip(names, shape, strict=True))
     Qwen2Config(**sizes, tie_word_embeddings=recipe == "t4").save_pretrained(tmp_path)
     config = load_config(recipe, settings={"model.name": str(tmp_path)})

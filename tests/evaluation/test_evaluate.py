@@ -245,9 +245,7 @@ def test_a_suite_gets_the_context_it_needs_and_names_what_the_model_cannot_hold(
 
 def test_a_table_without_answers_is_evaluated_by_its_rewards(tiny):
     Path("topics.csv").write_text("prompt\n" + "".join(f"topic {number}\n" for number in range(20)))
-    Path("rewards.py").write_text(
-        "def size(completions, **_):\n    return [len(text) for text in completions]\n"
-    )
+    Path("rewards.py").write_text("def size(completions, **_):\n    return [len(text) for text in completions]\n")
     task = {"data": "topics.csv", "rewards": ["rewards.py:size"]}
     run = fastgrpo.train(task=task, output="run", settings=quick_settings(tiny(), train__steps=1))
     result = fastgrpo.evaluate("run", output="results")

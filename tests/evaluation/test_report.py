@@ -59,9 +59,7 @@ def test_a_run_ends_with_a_report_that_needs_nothing_else(trained_run):
 
 def test_text_from_the_model_and_the_user_stays_text(tmp_path):
     answers = outcomes(sample(False, MARKUP + "\ud800", **{MARKUP: 1.0}), answers=[MARKUP])
-    run = make_run(
-        tmp_path / "<img src=x>", [{"step": 1, f"reward/{MARKUP}": 1}], answers, answers, note=MARKUP
-    )
+    run = make_run(tmp_path / "<img src=x>", [{"step": 1, f"reward/{MARKUP}": 1}], answers, answers, note=MARKUP)
     append_records(run.alerts, [{"step": 1, "level": "warning", "text": MARKUP}])
     for page in (page_of(run), page_of(run, make_run(tmp_path / "other", STEPS))):
         assert not {"script", "img"} & set(page.tags)

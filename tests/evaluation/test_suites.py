@@ -78,14 +78,7 @@ def entries(name):
     ("text", "expected"),
     [
         (LOCAL, {"gcd": (3, 0, {"max_value": 50})}),
-        (
-            API,
-            {
-                "gcd": (2, 9, {}),
-                "gcd#2": (3, 0, {"max_value": 50}),
-                "syllogism": (2, 9, {"allow_some": False}),
-            },
-        ),
+        (API, {"gcd": (2, 9, {}), "gcd#2": (3, 0, {"max_value": 50}), "syllogism": (2, 9, {"allow_some": False})}),
         (OLDER, {"gcd": (2, 7, {}), "acre": (2, 7, {})}),
     ],
     ids=["local", "api", "older"],

@@ -43,9 +43,7 @@ def make_tokenizer(kind):
         core.pre_tokenizer = pre_tokenizers.Metaspace()
     else:
         core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    trainer = trainers.BpeTrainer(
-        vocab_size=len(alphabet) + 70, initial_alphabet=alphabet, max_token_length=5
-    )
+    trainer = trainers.BpeTrainer(vocab_size=len(alphabet) + 70, initial_alphabet=alphabet, max_token_length=5)
     core.train_from_iterator([TEXT.replace("日本語", ""), "1234 1234 1234"], trainer)
     if kind == "sentencepiece":
         core = _with_byte_fallback(core)
@@ -55,9 +53,7 @@ def make_tokenizer(kind):
     core.add_tokens(["<think>"])
     has_bos = kind in ("llama-bpe", "sentencepiece")
     if has_bos:
-        core.post_processor = processors.TemplateProcessing(
-            "<s> $A", None, [("<s>", core.token_to_id("<s>"))]
-        )
+        core.post_processor = processors.TemplateProcessing("<s> $A", None, [("<s>", core.token_to_id("<s>"))])
     template = "{{ bos_token }}" * has_bos + CHAT_TEMPLATE
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="<|im_end|>", chat_template=template

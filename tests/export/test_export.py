@@ -6,10 +6,12 @@ import yaml
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, BitsAndBytesConfig
 
+import fastgrpo
 from fastgrpo import RunError, UserError
 from fastgrpo.export import export_model, formats, layout
 from fastgrpo.export.unpack import unpacked
 from tests.export.models import distance, encode, load, logits, make_adapter
+from tests.tiny import quick_settings
 
 FORMATS = ["merged", "gguf-lora", "gguf"]
 
@@ -56,9 +58,7 @@ def test_instructions_stay_text_in_the_modelfile(family, tmp_path):
 def test_an_adapter_trained_in_4bit_is_merged_into_the_rounded_weights(family, format, tmp_path):
     base, adapter = family()
     run = as_run(adapter, tmp_path / "run", model={"name": str(base), "load_in_4bit": True})
-    rounding = BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
-    )
+    rounding = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     ids = encode(base)
     rounded = logits(load(base, adapter, quantization_config=rounding, device_map="cpu"), ids)
     original = logits(load(base, adapter), ids)
@@ -67,9 +67,7 @@ def test_an_adapter_trained_in_4bit_is_merged_into_the_rounded_weights(family, f
         path = tmp_path / str(original_base)
         export_model(run, format=format, output=path, original_base=original_base)
         merged = load(path if format == "merged" else unpacked(path))
-        assert (
-            distance(logits(merged, ids), expected) < 0.04
-        )  # on some CPUs bitsandbytes computes in bfloat16
+        assert distance(logits(merged, ids), expected) < 0.04  # on some CPUs bitsandbytes computes in bfloat16
 
 
 def test_an_adapter_can_be_merged_into_a_gguf_base(family, tmp_path):
@@ -77,9 +75,7 @@ def test_an_adapter_can_be_merged_into_a_gguf_base(family, tmp_path):
     file = export_model(base, format="gguf", precision="q8_0", output=tmp_path / "base.gguf").output
     export_model(adapter, model=file, format="merged", output=tmp_path / "merged")
     ids = encode(base)
-    assert (
-        distance(logits(load(tmp_path / "merged"), ids), logits(load(unpacked(file), adapter), ids)) < 0.005
-    )
+    assert distance(logits(load(tmp_path / "merged"), ids), logits(load(unpacked(file), adapter), ids)) < 0.005
 
 
 def test_a_full_fine_tune_is_exported_and_not_its_base(family, tmp_path):
@@ -102,6 +98,19 @@ def test_a_wrong_conversion_is_caught_and_the_old_file_stays(family, format, tmp
     with pytest.raises(RunError, match="off the trained model"):
         export_model(family("llama3")[1], format=format, output=tmp_path / "model.gguf", overwrite=True)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_wrong_conversion_is_caught_before_quantising(family, tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "to_gguf_rows", lambda name, weights, shape: weights)
+    with pytest.raises(RunError, match="off the trained model"):
+        export_model(family("llama3")[1], format="gguf", precision="q8_0", output=tmp_path / "model.gguf")
+
+
+def test_a_full_fine_tune_that_rounding_erases_is_caught(tiny, tmp_path):
+    settings = quick_settings(tiny(), model__full_finetuning=True, train__learning_rate=1e-7, eval__size=0)
+    run = fastgrpo.train(output=tmp_path / "run", settings=settings)
+    with pytest.raises(RunError, match="erases the training"):
+        export_model(run.output, format="merged", precision="bf16", output=tmp_path / "merged")
 
 
 def test_training_that_rounding_erases_is_caught(family, tmp_path):
@@ -147,12 +156,7 @@ def test_overwrite_spares_inputs_and_other_files(family, tmp_path):
     base, adapter = family()
     other = shutil.copytree(base, tmp_path / "other")
     (other / "notes.txt").write_text("mine")
-    refusals = {
-        base: "would replace",
-        adapter: "would replace",
-        adapter.parent: "would replace",
-        other: "holds more",
-    }
+    refusals = {base: "would replace", adapter: "would replace", adapter.parent: "would replace", other: "holds more"}
     for output, message in refusals.items():
         with pytest.raises(UserError, match=message):
             export_model(adapter, format="merged", output=output, overwrite=True)

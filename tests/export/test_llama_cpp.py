@@ -59,9 +59,7 @@ def test_rslora_and_mixed_ranks_keep_their_scale(family, tmp_path):
 
 @pytest.mark.parametrize(("precision", "kind"), [("bf16", "BF16"), ("q8_0", "Q8_0"), ("Q4_K_M", "Q4_K")])
 def test_other_precisions_run_as_we_read_them(precision, kind, tmp_path):
-    base = make_model(
-        tmp_path / "base", "qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.05
-    )
+    base = make_model(tmp_path / "base", "qwen2", hidden_size=256, intermediate_size=256, initializer_range=0.05)
     result = export_model(base, format="gguf", precision=precision, output=tmp_path / "model.gguf")
     assert kind in {tensor.tensor_type.name for tensor in gguf.GGUFReader(result.output).tensors}
     assert result.error < 0.3

@@ -11,17 +11,7 @@ from fastgrpo.export import export_model, splitting
 from fastgrpo.export.files import GgufFile
 from fastgrpo.export.lora import unpack_adapter
 from fastgrpo.export.unpack import unpack, unpacked
-from tests.export.models import (
-    FAMILIES,
-    TEXT,
-    distance,
-    encode,
-    llama3_rope,
-    load,
-    logits,
-    make_adapter,
-    make_model,
-)
+from tests.export.models import FAMILIES, TEXT, distance, encode, llama3_rope, load, logits, make_adapter, make_model
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -37,9 +27,7 @@ def test_model_and_tokenizer_come_back(family, name, tmp_path):
     assert reread.stop_ids == set(original.convert_tokens_to_ids(["<|im_end|>", "<|endoftext|>"]))
     assert reread.decode(ids).removeprefix("<s>").lstrip() == TEXT
 
-    @given(
-        st.lists(st.sampled_from([*TEXT.split(" "), " ", "<think>", "<|im_end|>"]) | st.text()).map("".join)
-    )
+    @given(st.lists(st.sampled_from([*TEXT.split(" "), " ", "<think>", "<|im_end|>"]) | st.text()).map("".join))
     def same_tokens(text):
         if name != "llama2" or "<think>" not in text:  # which llama.cpp follows with a space
             assert reread.pretrained(text).input_ids == original(text).input_ids
@@ -48,9 +36,7 @@ def test_model_and_tokenizer_come_back(family, name, tmp_path):
 
 
 def test_llama3_scaling_is_recognised_for_the_backends_that_know_it_by_name(tmp_path):
-    base = make_model(
-        tmp_path / "base", "llama3", rope_parameters=llama3_rope(8192), max_position_embeddings=2**17
-    )
+    base = make_model(tmp_path / "base", "llama3", rope_parameters=llama3_rope(8192), max_position_embeddings=2**17)
     file = export_model(base, format="gguf", output=tmp_path / "model.gguf").output
     assert AutoConfig.from_pretrained(unpacked(file)).rope_parameters == llama3_rope(8192)
 
@@ -60,8 +46,7 @@ def test_every_splitting_rule_is_told_from_the_others():
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [{"layers_to_transform": [1]}, {"target_modules": ["0.self_attn.k_proj", "1.mlp.up_proj"]}],
+    "settings", [{"layers_to_transform": [1]}, {"target_modules": ["0.self_attn.k_proj", "1.mlp.up_proj"]}]
 )
 def test_a_partial_adapter_comes_back(family, settings, tmp_path):
     base, _ = family("llama3")

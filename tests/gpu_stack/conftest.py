@@ -23,9 +23,7 @@ def pytest_configure(config):
 
     on_gpu = config.getoption("--real-gpu")
     if on_gpu and not hardware.has_nvidia_gpu():
-        raise pytest.UsageError(
-            "--real-gpu needs an NVIDIA GPU, and none is visible. Run `make test-gpu-stack`."
-        )
+        raise pytest.UsageError("--real-gpu needs an NVIDIA GPU, and none is visible. Run `make test-gpu-stack`.")
     if not hardware.is_installed("unsloth"):
         raise pytest.UsageError("These tests need the gpu extra. Run `make test-gpu-stack`.")
     scratch = TemporaryDirectory(prefix="fastgrpo-stack-")

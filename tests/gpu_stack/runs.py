@@ -67,9 +67,7 @@ def sampling(backend, samples=4, temperature=0.8, seed=0, stop_text=None):
 @torch.no_grad()
 def sampler_gap(backend, groups, temperature=0.8):
     """The mean distance of the sampler's log-probs from the trainer's, with the weights as they are now."""
-    samples = [
-        (prompt, completion) for prompt, group in zip(PROMPTS, groups, strict=True) for completion in group
-    ]
+    samples = [(prompt, completion) for prompt, group in zip(PROMPTS, groups, strict=True) for completion in group]
     gaps = [
         abs(sampled - float(trained))
         for rows, batch in backend.logprobs([Row(prompt, c.ids) for prompt, c in samples], temperature)

@@ -33,14 +33,10 @@ def loaded(qwen):
         yield backend
         model = backend.model
         weights = [
-            StorageWeakRef(weight.untyped_storage())
-            for weight in model.parameters()
-            if not weight.requires_grad
+            StorageWeakRef(weight.untyped_storage()) for weight in model.parameters() if not weight.requires_grad
         ]
     gc.collect()
-    assert all(weight.expired() for weight in weights), (
-        "closing should free the weights, whoever holds the model"
-    )
+    assert all(weight.expired() for weight in weights), "closing should free the weights, whoever holds the model"
     assert all(os.environ.get(name) == environment.get(name) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"))
 
 
@@ -112,9 +108,7 @@ def test_the_base_model_is_sampled_without_the_adapter(backend):
 
 def test_a_seed_decides_the_samples_and_each_has_its_own(backend):
     def draw(seed):
-        return [
-            c.ids for group in backend.sample(PROMPTS[:1] * 2, sampling(backend, seed=seed)) for c in group
-        ]
+        return [c.ids for group in backend.sample(PROMPTS[:1] * 2, sampling(backend, seed=seed)) for c in group]
 
     first = draw(1)
     assert first == draw(1)
@@ -208,9 +202,7 @@ def gradient_error(trainer, groups, *, off_policy=False):
         old = plain - (after - before)
         metrics = trainer.compute_gradient(update)
     found = gradients.gradient(backend)
-    expected = gradients.gradient_of(
-        backend, gradients.plain_loss(trainer, groups, old, reference) * _LOSS_SCALE
-    )
+    expected = gradients.gradient_of(backend, gradients.plain_loss(trainer, groups, old, reference) * _LOSS_SCALE)
     return gradients.relative_error(found, expected), metrics
 
 
@@ -234,9 +226,7 @@ def test_every_preset_off_policy(make_trainer, algorithm):
 def test_without_signal_nothing_runs_and_the_gradient_is_zero(make_trainer, backend):
     trainer, calls = make_trainer(), []
     with backend.model.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1)):
-        trainer.compute_gradient(
-            Update(make_groups(NO_SIGNAL), trainer.algorithm, trainer.config.rollout, backend)
-        )
+        trainer.compute_gradient(Update(make_groups(NO_SIGNAL), trainer.algorithm, trainer.config.rollout, backend))
     assert not calls
     assert not gradients.gradient(backend).any()
 

@@ -53,9 +53,7 @@ def test_stopping_at_the_closing_tag_is_no_truncation(run):
 
 
 def test_the_adapter_is_float32_and_names_our_model(run, qwen):
-    assert {tensor.dtype for tensor in load_file(run / "adapter_model.safetensors").values()} == {
-        torch.float32
-    }
+    assert {tensor.dtype for tensor in load_file(run / "adapter_model.safetensors").values()} == {torch.float32}
     assert json.loads((run / "adapter_config.json").read_text())["base_model_name_or_path"] == str(qwen)
 
 

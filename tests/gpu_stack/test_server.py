@@ -41,14 +41,10 @@ def environments(real_gpu, plain_environment):
 @pytest.fixture(scope="module")
 def server(qwen, environments, tmp_path_factory):
     port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
-    options = (
-        f"--model {qwen} --host 127.0.0.1 --port {port} --dtype float16 --max-model-len 1024 --enforce-eager"
-    )
+    options = f"--model {qwen} --host 127.0.0.1 --port {port} --dtype float16 --max-model-len 1024 --enforce-eager"
     command = [sys.executable, "-m", "trl.scripts.vllm_serve", *options.split()]
     with log.open("w") as output:
-        process = subprocess.Popen(
-            command, env=environments[0], stdout=output, stderr=output, start_new_session=True
-        )
+        process = subprocess.Popen(command, env=environments[0], stdout=output, stderr=output, start_new_session=True)
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 900
         while not is_up(url):

@@ -20,14 +20,7 @@ GRIDS = {
     *("arc_agi", "binary_matrix", "kakurasu", "manipulate_matrix", "mini_sudoku", "n_queens", "pool_matrix"),
     *("rearc", "rotate_matrix", "sudoku", "survo"),
 }
-SPACED_LISTS = {
-    "arc_1d",
-    "path_star",
-    "spiral_matrix",
-    "string_splitting",
-    "string_synthesis",
-    "shortest_path",
-}
+SPACED_LISTS = {"arc_1d", "path_star", "spiral_matrix", "string_splitting", "string_synthesis", "shortest_path"}
 CODE = ["open('marker','w')", "__import__('os').abort()", "exit()", "[print(1) for _ in iter(int,1)]"]
 HUGE = ["9**9**9**9", "9^9^9^9", "1e999999999", "[0]*10**12", "R99999999", "A+999999999999", "9" * 5000]
 
@@ -118,9 +111,7 @@ NOTATIONS = {
     "simple_equations": lambda a, m: f"{m['variable']} = {a}",
     "simple_geometry": lambda a, _: f"{a}°",
     "simple_integration": _printed,
-    "time_intervals": lambda a, _: (
-        re.sub(r"\b0(\d:)", r"\1", a, count=1) if a[0] == "0" else a.replace(",", "")
-    ),
+    "time_intervals": lambda a, _: re.sub(r"\b0(\d:)", r"\1", a, count=1) if a[0] == "0" else a.replace(",", ""),
 }
 
 OTHER_SOLUTIONS = {
@@ -131,9 +122,7 @@ OTHER_SOLUTIONS = {
     "jugs": _edit_json(lambda moves: ["fill B", "empty B", *moves]),
     "knights_knaves": lambda a, _: ", ".join(re.findall(r"\w+ is an? \w+", a)[::-1]),
     "n_queens": lambda _, m: m["valid_answers"][-1],
-    "palindrome_generation": lambda a, _: (
-        a[: len(a) // 2][::-1] + a[len(a) // 2] * (len(a) % 2) + a[: len(a) // 2]
-    ),
+    "palindrome_generation": lambda a, _: a[: len(a) // 2][::-1] + a[len(a) // 2] * (len(a) % 2) + a[: len(a) // 2],
     "palindrome_partitioning": _edit_json(lambda partitions: partitions[::-1]),
     "polynomial_equations": lambda a, _: ", ".join(a.split(", ")[::-1]),
     "puzzle24": lambda a, _: f"-(-({a}))",

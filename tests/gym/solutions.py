@@ -21,8 +21,7 @@ def solution(item):
 
 def boxnet(item):
     state = {
-        tuple(map(float, square.split("_"))): list(things)
-        for square, things in metadata(item)["initial_state"].items()
+        tuple(map(float, square.split("_"))): list(things) for square, things in metadata(item)["initial_state"].items()
     }
     boxes = [(square, thing) for square, things in state.items() for thing in things if "box" in thing]
     plan = []
@@ -79,11 +78,7 @@ def rush_hour(item):
             first, last = board.index(car), board.rindex(car)
             stride = 1 if last - first < 6 else 6
             for sign, entered, left in (("+", last + stride, first), ("-", first - stride, last)):
-                if (
-                    0 <= entered < 36
-                    and board[entered] == "."
-                    and (stride == 6 or entered // 6 == first // 6)
-                ):
+                if 0 <= entered < 36 and board[entered] == "." and (stride == 6 or entered // 6 == first // 6):
                     cells = list(board)
                     cells[entered], cells[left] = car, "."
                     if (after := "".join(cells)) not in seen:
@@ -92,6 +87,4 @@ def rush_hour(item):
     raise AssertionError("the puzzle has no solution")
 
 
-SOLVERS = {
-    solver.__name__: solver for solver in (boxnet, graph_color, propositional_logic, rubiks_cube, rush_hour)
-}
+SOLVERS = {solver.__name__: solver for solver in (boxnet, graph_color, propositional_logic, rubiks_cube, rush_hour)}

@@ -70,10 +70,7 @@ def test_no_answer_needs_the_time_or_memory_limit(trials):
 def test_the_lenient_reading_accepts_every_right_answer(gym, trials):
     right = [each for each in trials if each.is_right]
     pairs = [(each.item, lenient_answer(f"<answer>{each.text}</answer>", each.item.answer)) for each in right]
-    assert (
-        brief(each for each, verdict in zip(right, gym.judge(pairs), strict=True) if not verdict.correct)
-        == []
-    )
+    assert brief(each for each, verdict in zip(right, gym.judge(pairs), strict=True) if not verdict.correct) == []
 
 
 def test_the_docs_list_where_the_library_differs(trials):
@@ -81,9 +78,7 @@ def test_the_docs_list_where_the_library_differs(trials):
     for trial in trials:
         if trial.kind != "Markup" and (trial.verdict.gym_score == 1) != trial.is_right:
             differing[trial.kind].add(trial.item.task)
-    tables = (
-        DOCS.read_text(encoding="utf-8").partition("## Where the library differs")[2].partition("\n## ")[0]
-    )
+    tables = DOCS.read_text(encoding="utf-8").partition("## Where the library differs")[2].partition("\n## ")[0]
     rows = re.findall(r"^\| (.+) \| ([a-z0-9_, ]+) \|$", tables, re.MULTILINE)
     assert dict(rows) == {kind: ", ".join(sorted(tasks)) for kind, tasks in differing.items()}
 

@@ -9,8 +9,7 @@ from fastgrpo.gym import Gym, Source, Verdict
 
 
 @pytest.mark.parametrize(
-    ("task", "params"),
-    [("chain_sum", {"max_terms": 3}), ("acre", {}), ("acre", {"size": 50}), ("gsm_symbolic", {})],
+    ("task", "params"), [("chain_sum", {"max_terms": 3}), ("acre", {}), ("acre", {"size": 50}), ("gsm_symbolic", {})]
 )
 def test_items_are_the_librarys(gym, task, params):
     dataset = reasoning_gym.create_dataset(task, seed=9, **params)
@@ -27,14 +26,7 @@ def test_far_indices_give_new_items(gym, task):
 
 
 def test_items_depend_on_neither_process_nor_order_and_a_hang_costs_one(gym):
-    tasks = [
-        "decimal_chain_sum",
-        "isomorphic_strings",
-        "ransom_note",
-        "list_functions",
-        "codeio",
-        "word_ladder",
-    ]
+    tasks = ["decimal_chain_sum", "isomorphic_strings", "ransom_note", "list_functions", "codeio", "word_ladder"]
     expected = {task: gym.generate(Source(task, {}, 3), range(5)) for task in tasks}
     with Gym(generate_seconds=1) as other:
         items = other.generate(Source("number_sequence", {}, 42), [120, 121, 122])
@@ -91,11 +83,7 @@ def test_mistakes_are_named(gym, task, params, message):
     ("task", "params", "sign"),
     [
         ("word_sorting", {"transformation": "uppercase"}, lambda item: item.answer.isupper()),
-        (
-            "aiw",
-            {"task_types": ["friends"], "task_type_weights": [1]},
-            lambda item: "friends" in item.question,
-        ),
+        ("aiw", {"task_types": ["friends"], "task_type_weights": [1]}, lambda item: "friends" in item.question),
         ("countdown", {"operators": ["+"]}, lambda item: "-" not in item.answer),
         (
             "time_intervals",

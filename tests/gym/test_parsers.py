@@ -37,9 +37,7 @@ def test_spellings_of_a_number_read_the_same(value, template):
     assert spelling.number(template.format(value)) == Fraction(value)
 
 
-@pytest.mark.parametrize(
-    "text", ["1,2", "12,34", "0,123", "1 000", "1_000", "nan", "14/2", "0x7", "--7", "1e9999"]
-)
+@pytest.mark.parametrize("text", ["1,2", "12,34", "0,123", "1 000", "1_000", "nan", "14/2", "0x7", "--7", "1e9999"])
 def test_what_is_no_number(text):
     with pytest.raises(ValueError):
         spelling.number(text)

@@ -47,10 +47,10 @@ def test_files_as_windows_saves_them(score, encoding):
 def test_styles(score):
     results = score(
         ROW | {"style": "answer", "completion": "<answer>7</answer>"},
-        ROW | {"style": "none", "completion": "4 + 3 = 7"},
+        ROW | {"style": "none", "completion": " 7\n"},
         ROW | {"completion": "4 + 3 = 7"},
     )
-    assert [(each["correct"], each["format"]) for each in results] == [(True, 1), (True, 0), (False, 0)]
+    assert [(each["correct"], each["format"]) for each in results] == [(True, 1), (True, 1), (False, 0)]
 
 
 @pytest.mark.parametrize(

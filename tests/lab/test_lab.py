@@ -31,17 +31,15 @@ def test_the_default_lab_learns_and_beta_holds_it_back(cli, tmp_path):
         "updates": 3,
         "learning_rate": 0.5,
     }
-    assert {
-        name: (a["ratio"], a["epsilon"], a["epsilon_high"]) for name, a in saved["algorithms"].items()
-    } == {"gspo": ("sequence", 0.2, 0.2)}
+    assert {name: (a["ratio"], a["epsilon"], a["epsilon_high"]) for name, a in saved["algorithms"].items()} == {
+        "gspo": ("sequence", 0.2, 0.2)
+    }
     last = {(run["beta"], run["seed"]): run["rounds"][19] for run in saved["runs"]}
     for seed in range(3):
         assert last[0, seed]["exact_reward"] > 0.9 > last[1, seed]["exact_reward"] > 0.6
         assert last[0, seed]["exact_kl"] > 5 * last[1, seed]["exact_kl"] > 0
     for run in saved["runs"]:
-        assert all(
-            one["first_ratio_error"] < 1e-15 and one["old_logprob_drift"] == 0 for one in run["rounds"]
-        )
+        assert all(one["first_ratio_error"] < 1e-15 and one["old_logprob_drift"] == 0 for one in run["rounds"])
     assert f"{fmean(last[0, seed]['exact_reward'] for seed in range(3)):.3f}" in result.stdout
     assert imread(tmp_path / "lab" / "lab.png").std() > 0
 
@@ -54,9 +52,7 @@ def test_a_seed_alone_decides_a_run():
 
 
 def test_one_round_matches_the_gradient_worked_by_hand():
-    choices = (
-        torch.rand(64, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64) < 0.5
-    ).double()
+    choices = (torch.rand(64, 2, generator=torch.Generator().manual_seed(0), dtype=torch.float64) < 0.5).double()
     rewards = choices.mean(1).reshape(8, 8)
     advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
     # A fair coin's log-prob has the slope (choice - 1/2), and GSPO's ratio averages the two tokens.
@@ -70,9 +66,7 @@ def test_one_round_matches_the_gradient_worked_by_hand():
 
 def test_the_penalty_balances_the_reward_where_theory_says():
     # Dr. GRPO's expected slope is p(1 - p)(1 - 1/8)/4 and the KL's is p(1 - p) x logit.
-    last = rounds_of(algorithm=["dr_grpo"], betas=[0.5], groups=256, updates=1, learning_rate=4, rounds=30)[
-        -1
-    ]
+    last = rounds_of(algorithm=["dr_grpo"], betas=[0.5], groups=256, updates=1, learning_rate=4, rounds=30)[-1]
     assert logit(last.exact_reward) == pytest.approx(7 / 8 / 4 / 0.5, abs=0.02)
 
 

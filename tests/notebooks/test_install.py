@@ -68,9 +68,7 @@ def test_without_a_repository_the_notebook_says_what_to_set(monkeypatch, tmp_pat
         (None, None, "2.13.0+cpu", False, None, "4bit", "no NVIDIA GPU"),
     ],
 )
-def test_the_installer_follows_the_driver(
-    installer, machine, card, driver, torch, replaces, index, extra, says
-):
+def test_the_installer_follows_the_driver(installer, machine, card, driver, torch, replaces, index, extra, says):
     if card:
         machine.cards(card, driver=driver)
     explanation, commands = installer["plan"](hardware.first_gpu(), torch)

@@ -90,11 +90,7 @@ def test_a_mix_keeps_its_proportions_and_restores(task, table):
         return Mix([task(weight=3, size=7), task(name="leg_counting"), table(None, rows, weight=2)])
 
     first, second = mix(), mix()
-    assert Counter(first.next_problem().task for _ in range(12)) == {
-        "chain_sum": 6,
-        "leg_counting": 2,
-        "dataset": 4,
-    }
+    assert Counter(first.next_problem().task for _ in range(12)) == {"chain_sum": 6, "leg_counting": 2, "dataset": 4}
     second.restore(json.loads(json.dumps(first.state())))
     assert draw(second, 30) == draw(first, 30)
 

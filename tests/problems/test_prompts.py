@@ -68,9 +68,7 @@ def test_a_template_that_opens_the_thinking():
     assert renderer(template, style="answer").text(PROBLEM).endswith("<think>\n\n</think>\n<answer>")
 
 
-@pytest.mark.parametrize(
-    "template", ["{{ raise_exception('no system role') }}", "{{ messages[-1].content }}"]
-)
+@pytest.mark.parametrize("template", ["{{ raise_exception('no system role') }}", "{{ messages[-1].content }}"])
 def test_a_template_that_refuses_or_drops_the_instructions(template):
     with pytest.raises(UserError, match=r"Try another prompt\.role"):
         renderer(template).text(PROBLEM)

@@ -148,8 +148,7 @@ def test_a_folder_laid_out_as_on_the_hub_has_configs_and_splits(table, tmp_path,
     datasets.Dataset.from_list(RECORDS).to_parquet(folder / "hard.parquet")
     datasets.Dataset.from_list(RECORDS[:1]).to_parquet(folder / "easy.parquet")
     configs = [
-        {"config_name": name, "data_files": [{"split": "test", "path": f"{name}.parquet"}]}
-        for name in ("easy", "hard")
+        {"config_name": name, "data_files": [{"split": "test", "path": f"{name}.parquet"}]} for name in ("easy", "hard")
     ]
     (folder / "README.md").write_text(f"---\n{json.dumps({'configs': configs})}\n---\n")
     assert rows_of(table(None, folder, data_config="hard", split="test[:2]", held_out=0)) == sorted(ROWS[:2])

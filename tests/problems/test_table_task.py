@@ -25,11 +25,7 @@ def draw(task, count):
 )
 def test_split_sizes(table, rows, held_out, sizes):
     task = table(None, sums(rows), held_out=held_out)
-    assert (
-        len(task.held_out("eval", 9999)),
-        len(task.held_out("validation", 9999)),
-        task.epoch_size,
-    ) == sizes
+    assert (len(task.held_out("eval", 9999)), len(task.held_out("validation", 9999)), task.epoch_size) == sizes
 
 
 def test_no_copy_of_a_held_out_question_is_trained_on(table):

@@ -87,12 +87,8 @@ def test_the_users_exception_is_raised_after_the_trainer_has_saved(tmp_path):
 def test_a_copy_works_with_the_standard_library_alone(tmp_path):
     shutil.copy(client.__file__, tmp_path)
     command = trainer(ONE_STEP + 'print("[QLORA:DONE] final_loss=0.0")')
-    script = (
-        f"import client; print(client.train({command!r}, lambda _: 'a\\nb', lambda _, t: len(t)).returncode)"
-    )
-    assert (
-        subprocess.check_output([sys.executable, "-S", "-E", "-c", script], cwd=tmp_path, text=True) == "0\n"
-    )
+    script = f"import client; print(client.train({command!r}, lambda _: 'a\\nb', lambda _, t: len(t)).returncode)"
+    assert subprocess.check_output([sys.executable, "-S", "-E", "-c", script], cwd=tmp_path, text=True) == "0\n"
 
 
 @pytest.fixture
@@ -101,9 +97,7 @@ def on_path(monkeypatch):
 
 
 def test_a_mistake_is_one_line_on_stdout(on_path):
-    done = subprocess.run(
-        ["fastgrpo-qlora", "--grpo-mode", "-b", "8"], capture_output=True, text=True, check=False
-    )
+    done = subprocess.run(["fastgrpo-qlora", "--grpo-mode", "-b", "8"], capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (1, "[QLORA:ERROR] Give the base model with --model.\n")
     assert "-b 8" in done.stderr
 

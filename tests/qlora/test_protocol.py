@@ -10,22 +10,7 @@ from fastgrpo import UserError
 from fastgrpo.qlora.client import escape, normalise, parse_message, unescape
 from fastgrpo.qlora.protocol import Channel, Stop, decimal, parse_prompt, parse_rewards
 
-LOOKALIKES = [
-    "\n",
-    "\r",
-    "\\",
-    "\\n",
-    "n",
-    "r",
-    " ",
-    "]",
-    "\u2028",
-    "\x85",
-    "\x00",
-    "STOP",
-    "PROMPT ",
-    "REWARD 1",
-]
+LOOKALIKES = ["\n", "\r", "\\", "\\n", "n", "r", " ", "]", "\u2028", "\x85", "\x00", "STOP", "PROMPT ", "REWARD 1"]
 LOOKALIKES += ["[QLORA:DONE] final_loss=0", "[QLORA:ERROR] no", "[QLORA:GEN:1/2] "]
 texts = st.lists(st.text() | st.sampled_from(LOOKALIKES)).map("".join)
 rewards = st.lists(st.floats(-1e38, 1e38), min_size=2, max_size=16)
@@ -68,9 +53,7 @@ def test_any_line_is_read_or_refused(raw):
     assert values == [float(word) for word in raw.split(b"\n")[0].decode().split()[1:]]
 
 
-@pytest.mark.parametrize(
-    "word", ["nan", "inf", "-Infinity", "1e999", "1e300", "1_0", "\u0661", "0,5", "None"]
-)
+@pytest.mark.parametrize("word", ["nan", "inf", "-Infinity", "1e999", "1e300", "1_0", "\u0661", "0,5", "None"])
 def test_a_reward_must_be_a_finite_number(word):
     with pytest.raises(UserError, match="finite number"):
         parse_rewards(f"REWARD 1 {word}", 2)

@@ -78,11 +78,7 @@ def test_the_messages_are_the_protocols(two_steps):
     assert driver.status == 0
     for pattern, line in zip(expected, driver.lines, strict=True):
         assert re.fullmatch(r"\[QLORA:" + pattern, line)
-    assert sorted(path.name for path in output.parent.iterdir()) == [
-        "out.ckpt1.gguf",
-        "out.ckpt2.gguf",
-        "out.gguf",
-    ]
+    assert sorted(path.name for path in output.parent.iterdir()) == ["out.ckpt1.gguf", "out.ckpt2.gguf", "out.gguf"]
     assert not torch.equal(weights(output), weights(output.with_name("out.ckpt1.gguf")))
 
 
@@ -113,9 +109,10 @@ def test_an_early_end_saves_the_training_so_far(base, two_steps, tmp_path, numbe
     assert torch.allclose(weights(tmp_path / "out.gguf"), weights(two_steps[0].with_name("out.ckpt1.gguf")))
 
 
-def test_a_failure_before_any_step_spares_an_earlier_adapter(base, tmp_path):
+@pytest.mark.parametrize(("reply", "status"), [(b"HELLO\n", 1), (b"STOP\n", 0)])
+def test_an_end_before_any_step_spares_an_earlier_adapter(base, tmp_path, reply, status):
     (tmp_path / "out.gguf").write_text("earlier")
-    assert run(base, tmp_path / "out.gguf", driver=Driver({1: b"HELLO\n"})).status == 1
+    assert run(base, tmp_path / "out.gguf", driver=Driver({1: reply})).status == status
     assert (tmp_path / "out.gguf").read_text() == "earlier"
 
 
@@ -134,9 +131,7 @@ def test_it_starts_from_an_adapter_which_equal_rewards_leave_alone(base, two_ste
 
 def test_a_transformers_model_with_chosen_targets(tiny, tmp_path):
     run(tiny(), tmp_path / "new/out.gguf", "--lora-targets", "attn_v", "--freeze-layers", 1, "-c", 0)
-    assert set(GgufFile(tmp_path / "new/out.gguf").tensors) == {
-        f"blk.1.attn_v.weight.lora_{side}" for side in "ab"
-    }
+    assert set(GgufFile(tmp_path / "new/out.gguf").tensors) == {f"blk.1.attn_v.weight.lora_{side}" for side in "ab"}
 
 
 @pytest.mark.parametrize(

@@ -34,9 +34,7 @@ def train(tiny, output):
 @pytest.fixture(scope="session")
 def undisturbed(tiny, tmp_path_factory):
     """The folder that `train()` gives when it is left alone."""
-    return fastgrpo.train(
-        output=tmp_path_factory.mktemp("undisturbed"), settings=table_settings(tiny())
-    ).output
+    return fastgrpo.train(output=tmp_path_factory.mktemp("undisturbed"), settings=table_settings(tiny())).output
 
 
 @pytest.fixture

@@ -42,9 +42,7 @@ class AtRandom(TrainerCallback):
             sys.addaudithook(lambda _, details: self.touches(details) and next(operations) == 0 and die())
 
     def touches(self, details):
-        return (
-            bool(details) and isinstance(details[0], str | Path) and str(details[0]).startswith(self.output)
-        )
+        return bool(details) and isinstance(details[0], str | Path) and str(details[0]).startswith(self.output)
 
     def on_step_begin(self, *_, **__):
         if next(self.steps) == 3:
@@ -57,9 +55,7 @@ def main(model, folder):
         fastgrpo.train(output=output, settings=table_settings(model, **more), callbacks=callbacks)
 
     def train_until(path):
-        sys.addaudithook(
-            lambda event, details: event == "os.rename" and str(details[1]) == str(path) and die()
-        )
+        sys.addaudithook(lambda event, details: event == "os.rename" and str(details[1]) == str(path) and die())
         train(output)
 
     def attempt(work):

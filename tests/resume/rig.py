@@ -81,8 +81,7 @@ def outcome(path):
         "weights": weights(path),
         "best": weights(folder.best) if folder.best.exists() else None,
         "metrics": [
-            {key: value for key, value in line.items() if "second" not in key}
-            for line in read_records(folder.metrics)
+            {key: value for key, value in line.items() if "second" not in key} for line in read_records(folder.metrics)
         ],
         "rollouts": read_records(folder.rollouts),
         "validation": read_records(folder.validation),

@@ -47,9 +47,7 @@ def test_the_best_follows_the_run_back_to_any_checkpoint(events, keep, data):
                 checkpoints.rotate(keep)
             assert len(list(run.checkpoints.glob("*"))) <= 2 * keep + 1
 
-        step = data.draw(
-            st.sampled_from([0, *(checkpoint.step for checkpoint in checkpoints.newest_first())])
-        )
+        step = data.draw(st.sampled_from([0, *(checkpoint.step for checkpoint in checkpoints.newest_first())]))
         checkpoints.rewind(step)
         found = int((run.best / "weights").read_text()) if run.best.exists() else None
         assert found == max((best for best in bests if best <= step), default=None)

@@ -53,9 +53,7 @@ def hub(tiny):
             first = int(self.headers.get("Range", "bytes=0-")[6:].partition("-")[0])
             is_cut = faults.get(name) == (file.name, "cut")
             tag = hashlib.sha256(content).hexdigest()
-            return self.answer(
-                206 if first else 200, content[first:], is_cut, ETag=tag, X_Repo_Commit="1" * 40
-            )
+            return self.answer(206 if first else 200, content[first:], is_cut, ETag=tag, X_Repo_Commit="1" * 40)
 
         do_HEAD = do_GET
 
@@ -80,9 +78,7 @@ def hub(tiny):
 @pytest.mark.slow
 def test_a_failed_download_says_to_try_again_and_that_works(hub, tmp_path, pytestconfig):
     environment = {
-        key: value
-        for key, value in os.environ.items()
-        if not key.startswith("HF_") and "proxy" not in key.lower()
+        key: value for key, value in os.environ.items() if not key.startswith("HF_") and "proxy" not in key.lower()
     }
     environment |= {"HF_ENDPOINT": hub, "HF_HOME": str(tmp_path / "cache")}
     switches = ("HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_XET", "DISABLE_SAFETENSORS_CONVERSION")

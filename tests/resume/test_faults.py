@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from fastgrpo import RunError
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.head import Head
+from fastgrpo.evaluation.harness import Examiner
 from tests.resume.rig import During, Steps, checkpoint_names, interrupt, outcome, weights
 
 
@@ -37,9 +38,7 @@ def test_nan_gradients_in_a_row_stop_the_run(train, output):
     with pytest.raises(RunError, match=r"5 times in a row.*model\.dtype"):
         train(Poison(range(3, 99)), steps := Steps(), train__steps=20)
     assert steps.run[-1] == 7
-    assert all(
-        tensor.isfinite().all() for tensor in load(weights(output / "checkpoints/checkpoint-6")).values()
-    )
+    assert all(tensor.isfinite().all() for tensor in load(weights(output / "checkpoints/checkpoint-6")).values())
 
 
 def test_the_loss_scaler_may_skip_more_and_resumes_at_its_scale(train, output, tmp_path, monkeypatch):
@@ -103,6 +102,13 @@ def test_a_step_that_cannot_be_done_loses_none_before_it(train, output, undistur
     assert outcome(output) == outcome(undisturbed)
 
 
+def test_a_validation_that_fails_loses_no_step(train, output, monkeypatch):
+    monkeypatch.setattr(Examiner, "examine", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(eval__size=2, eval__every=3)
+    assert checkpoint_names(output) == ["checkpoint-2", "checkpoint-3"]
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 @pytest.mark.parametrize("name", ["tokenizer.json", "training_state.pt"])
 def test_a_full_disk_loses_nothing(train, output, undisturbed, monkeypatch, name):
@@ -121,9 +127,7 @@ def test_a_full_disk_loses_nothing(train, output, undisturbed, monkeypatch, name
 @pytest.mark.parametrize("cut", ["log", "weights"])
 def test_a_write_that_is_cut_short_loses_nothing(train, output, undisturbed, capsys, cut):
     def limit_file_size():
-        room = (
-            (output / "rollouts.jsonl").stat().st_size + 50 if cut == "log" else len(weights(undisturbed)) - 1
-        )
+        room = (output / "rollouts.jsonl").stat().st_size + 50 if cut == "log" else len(weights(undisturbed)) - 1
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
 
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -50,9 +50,7 @@ def signal_on_even_problems(prompts):
 
 def test_dynamic_sampling_replaces_groups_without_signal(train, output):
     result = train(task__rewards=[signal_on_even_problems], rollout__dynamic_sampling=20)
-    assert [line["rows_updated"] for line in result.metrics] == [
-        4
-    ] * 6  # a group's middle row has no advantage
+    assert [line["rows_updated"] for line in result.metrics] == [4] * 6  # a group's middle row has no advantage
     assert fmean(line["signal"] for line in result.metrics) < 1  # of the groups drawn first
     for line in result.metrics:
         rollouts = [rollout for rollout in outcome(output)["rollouts"] if rollout["step"] == line["step"]]

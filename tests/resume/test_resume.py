@@ -5,9 +5,11 @@ import threading
 import pytest
 from peft import AutoPeftModelForCausalLM
 
+import fastgrpo
 from fastgrpo import UserError
 from fastgrpo.runs import RunFolder, find_weights
 from tests.resume.rig import Crash, During, Steps, checkpoint_names, crash, files, interrupt, outcome, weights
+from tests.tiny import quick_settings
 
 VALIDATED = {"eval__size": 3, "eval__every": 1}
 
@@ -31,9 +33,7 @@ def test_a_resumed_run_equals_one_left_alone(train, tiny, output, tmp_path, arch
     assert weights(output) != weights(output / "checkpoints/checkpoint-4")
 
 
-@pytest.mark.parametrize(
-    ("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
-)
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
 def test_a_signal_saves_and_says_how_to_go_on(train, output, undisturbed, capfd, number, ending):
     handler = signal.getsignal(number)
     with pytest.raises(ending):
@@ -179,3 +179,13 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(train, finished):
     with pytest.raises(UserError, match="no whole checkpoint"):
         train(train__steps=8)
     assert files(finished) == before
+
+
+def test_a_project_that_has_moved_goes_on(tiny, tmp_path, monkeypatch):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/sums.csv").write_text("prompt,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(9)))
+    settings = quick_settings(tiny(), eval__size=0)
+    monkeypatch.chdir(tmp_path / "old")
+    fastgrpo.train(task="sums.csv", settings=settings)
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    assert len(fastgrpo.train(task="sums.csv", settings=settings | {"train.steps": 4}).metrics) == 4

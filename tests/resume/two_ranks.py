@@ -42,9 +42,7 @@ class Ending(TrainerCallback):
 def main(model, folder):
     def train(name, *callbacks, **more):
         more = {"rollout__prompts_per_step": 3, "eval__size": 3, "eval__every": 2} | more
-        return fastgrpo.train(
-            output=folder / name, settings=table_settings(model, **more), callbacks=callbacks
-        )
+        return fastgrpo.train(output=folder / name, settings=table_settings(model, **more), callbacks=callbacks)
 
     gc.freeze()
     ranks.join()

@@ -11,8 +11,7 @@ from fastgrpo.problems.mix import open_mix
 from fastgrpo.rewards.xml import XMLReward
 
 palindrome, rewrite = (
-    runpy.run_path(presets.find("tasks", name).with_suffix(".py"))["score"]
-    for name in ("palindrome", "query_refiner")
+    runpy.run_path(presets.find("tasks", name).with_suffix(".py"))["score"] for name in ("palindrome", "query_refiner")
 )
 
 REAL = [
@@ -82,18 +81,12 @@ def test_each_step_towards_the_structure_pays():
 )
 def test_the_breakdown_names_the_fault(text, aspects):
     result = XMLReward(LAYOUT).breakdown(text)
-    assert {
-        name for tag in result.tags.values() for name, value in tag._asdict().items() if value < 1
-    } == aspects
+    assert {name for tag in result.tags.values() for name, value in tag._asdict().items() if value < 1} == aspects
     assert result.score < 1
     assert f"score {result.score:.2f}" in str(result)
 
 
-@given(
-    st.lists(
-        st.sampled_from([*(f"<{end}{tag}>" for tag in "abcdx" for end in ("", "/")), "<c/>", "hi ", "<"])
-    )
-)
+@given(st.lists(st.sampled_from([*(f"<{end}{tag}>" for tag in "abcdx" for end in ("", "/")), "<c/>", "hi ", "<"])))
 def test_any_text_scores_from_0_to_1(pieces):
     assert 0 <= XMLReward(LAYOUT).breakdown("".join(pieces)).score <= 1
 
@@ -117,8 +110,4 @@ def test_the_presets_open_from_any_folder_and_their_recipes_share_them(name, wei
     config, recipe = load_config(task=name), load_config(f"{name}-gpu")
     with open_mix(config) as mix:
         assert (mix.tasks[name].rewards.weights, mix.tasks[name].epoch_size) == (weights, 56)
-    assert (recipe.task.title, recipe.task.rewards, recipe.prompt) == (
-        name,
-        config.task.rewards,
-        config.prompt,
-    )
+    assert (recipe.task.title, recipe.task.rewards, recipe.prompt) == (name, config.task.rewards, config.prompt)

@@ -99,10 +99,7 @@ def test_logged_values_are_kept_from_training_only():
         return [getattr(trainer_state, "global_step", -1)] * len(completions)
 
     scores, metrics = score(["a", "b"], state=object(), rewards=[logging])
-    assert ([each.extra for each in scores], metrics) == (
-        [{"upper": "A"}, {"upper": "B"}],
-        {"extra/count": 2},
-    )
+    assert ([each.extra for each in scores], metrics) == ([{"upper": "A"}, {"upper": "B"}], {"extra/count": 2})
     [evaluated], metrics = score(["a"], rewards=[logging])
     assert (evaluated.reward, metrics) == (load_config().train.steps, {})
 

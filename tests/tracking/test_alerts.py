@@ -74,11 +74,7 @@ def test_the_noise_of_a_long_plateau_raises_no_warning(seed):
             "no tags",
         ),
         ({"accuracy": 0.0, "format": 0.0, "reward/format": 0.0}, ["no tags", "prompt.style"], "cut off"),
-        (
-            {"accuracy": 0.0, "truncated": 0.9, "format": 0.0, "reward/format": 0.0},
-            ["cut off", "no tags"],
-            "all wrong",
-        ),
+        ({"accuracy": 0.0, "truncated": 0.9, "format": 0.0, "reward/format": 0.0}, ["cut off", "no tags"], "all wrong"),
         ({"accuracy": 0.0, "format": 0.0, "reward/format": None}, ["all wrong"], "no tags"),
         ({"accuracy": 0.0, "scorer_errors": 64}, ["scorer fails"], "all wrong"),
         ({"accuracy": None}, ["task.rewards"], "all wrong"),

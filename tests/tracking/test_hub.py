@@ -29,9 +29,7 @@ def test_a_run_pushes_its_checkpoints_and_a_model_that_loads(hub, tiny, tmp_path
 
     repo = hub.repos["ada/sums"]
     assert repo.private
-    assert {"adapter_model.safetensors", "checkpoints/checkpoint-2/adapter_model.safetensors"} <= {
-        *repo.files
-    }
+    assert {"adapter_model.safetensors", "checkpoints/checkpoint-2/adapter_model.safetensors"} <= {*repo.files}
     for name, content in repo.files.items():
         assert content == (result.output / name).read_bytes()
         (tmp_path / "clone" / name).parent.mkdir(parents=True, exist_ok=True)
@@ -151,10 +149,7 @@ def test_the_card_states_the_measured_figures_and_escapes_names():
         "n": 200,
         "base": {"accuracy": 0.03, "reward": 0.1},
         "trained": {"accuracy": 0.56, "reward": 0.76},
-        "gain": {
-            "accuracy": {"value": 0.53, "ci95": [0.46, 0.6]},
-            "reward": {"value": 0.66, "ci95": [0.6, 0.7]},
-        },
+        "gain": {"accuracy": {"value": 0.53, "ci95": [0.46, 0.6]}, "reward": {"value": 0.66, "ci95": [0.6, 0.7]}},
         "ci95": {"base": {"accuracy": [0.014, 0.064]}, "trained": {"accuracy": [0.491, 0.627]}},
         "training_overlap": 2,
     }

@@ -86,9 +86,7 @@ def read_tensorboard(folder, project):
         events = EventAccumulator(str(run), {"scalars": 0, "tensors": 0}).Reload()
         for name in events.Tags()["scalars"]:
             for event in events.Scalars(name):
-                assert event.step not in stored.series[name], (
-                    "a resume must replace the steps that it repeats"
-                )
+                assert event.step not in stored.series[name], "a resume must replace the steps that it repeats"
                 stored.add(event.step, {name: event.value})
         texts += [(event, name) for name in events.Tags()["tensors"] for event in events.Tensors(name)]
     for event, name in sorted(texts, key=lambda text: text[0].wall_time):
@@ -192,9 +190,7 @@ def test_real_training_that_is_interrupted_stays_one_tracker_run(tool, tiny, tmp
 @pytest.mark.parametrize("tool", READERS)
 def test_a_missing_extra_is_refused_before_the_model_is_sought(tool, cli, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, tool, None)
-    refused = cli(
-        "train", "--model", "no/such", "--output", tmp_path / "run", "--set", f"tracking.tool={tool}"
-    )
+    refused = cli("train", "--model", "no/such", "--output", tmp_path / "run", "--set", f"tracking.tool={tool}")
     assert refused.returncode == 2
     assert f"fastgrpo[{tool}]" in refused.stderr
     assert not (tmp_path / "run").exists()

@@ -28,11 +28,7 @@ def test_a_real_run_without_signal_is_told_why(tiny, tmp_path, capfd):
     )
     fastgrpo.train(output=tmp_path, settings=settings)
     start, alert, end = read_records(RunFolder(tmp_path).alerts)
-    assert [(a["step"], a["kind"]) for a in (start, alert, end)] == [
-        (0, "start"),
-        (3, "no_signal"),
-        (3, "end"),
-    ]
+    assert [(a["step"], a["kind"]) for a in (start, alert, end)] == [(0, "start"), (3, "no_signal"), (3, "end")]
     assert "rollout.max_tokens" in alert["text"]
     assert "no tags" in alert["text"]
     assert capfd.readouterr().err.count(alert["text"]) == 1

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 from torch import Tensor
 
+from fastgrpo import hardware
 from fastgrpo.backends.base import ACTIVATIONS, Backend, MicroBatch, choose_dtype
 from fastgrpo.backends.head import agree
-from fastgrpo.backends.portable import loading
+from fastgrpo.backends.portable import cache, loading
 from fastgrpo.backends.portable.decode import SharedDecode
 from fastgrpo.backends.portable.projections import Projections
 from fastgrpo.backends.portable.tree import ATTENTION, Tree
@@ -29,6 +29,8 @@ _DECODE_ROWS = {"cpu": 64, "cuda": 512}
 class PortableBackend(Backend):
     def __init__(self, config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool) -> None:
         on_gpu = torch.cuda.is_available()
+        if hardware.has_nvidia_gpu() and not on_gpu:
+            log.warning("torch cannot use this machine's GPU, so the CPU runs. `fastgrpo doctor` says why.")
         dtype = choose_dtype(config.model.dtype, on_gpu)
         trains_all = trainable and config.model.full_finetuning
         # Weights that are trained stay in float32: 16 bits would round small updates away.
@@ -54,17 +56,10 @@ class PortableBackend(Backend):
         if trainable and self._wants_checkpointing(config):
             self._enable_checkpointing()
 
-    def sample(
-        self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True
-    ) -> list[list[Completion]]:
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling, *, trained: bool = True) -> list[list[Completion]]:
         if not (self.shares_prefixes and prompts):
             return super().sample(prompts, sampling, trained=trained)
-        with (
-            self._inference(trained),
-            self._projections.for_decoding(),
-            torch.inference_mode(),
-            self.autocast(),
-        ):
+        with self._inference(trained), self._projections.for_decoding(), torch.inference_mode(), self.autocast():
             return SharedDecode(self, prompts, sampling).run()
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
@@ -82,7 +77,7 @@ class PortableBackend(Backend):
         shape = self._causal_lm.config.get_text_config()
         heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
         head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
-        row_bytes = 2 * shape.num_hidden_layers * heads * head_size * tokens * self.dtype.itemsize
+        row_bytes = 2 * shape.num_hidden_layers * heads * head_size * tokens * cache.DTYPE.itemsize
         return min(_DECODE_ROWS[self.device.type], self._free_bytes() // 2 // row_bytes)
 
     def use_less_memory(self, longest_row: int) -> bool:
@@ -125,7 +120,7 @@ class PortableBackend(Backend):
         tree = Tree(rows)
         hidden = tree.run(self.decoder, keep_key_values=True)
         shapes = {part.shape for pair in tree.key_values.values() for part in pair}
-        is_uniform = len(tree.key_values) == shape.num_hidden_layers and len(shapes) == 1
+        is_uniform = set(tree.key_values) == set(range(shape.num_hidden_layers)) and len(shapes) == 1
         if is_uniform and agree(hidden[self.tensor(tree.paths[1])], expected[1]):
             return True
         model.set_attn_implementation("sdpa")
@@ -146,6 +141,6 @@ class PortableBackend(Backend):
 
     def _free_bytes(self) -> int:
         if self.device.type == "cpu":
-            return psutil.virtual_memory().available
+            return hardware.free_memory()
         reusable = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + reusable

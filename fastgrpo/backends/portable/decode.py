@@ -50,9 +50,7 @@ class SharedDecode:
             hidden += self._admit()
             self._place(self._draw(torch.cat(hidden)))
         samples = range(self._sampling.samples)
-        return [
-            [self._finished[prompt, sample] for sample in samples] for prompt in range(len(self._prompts))
-        ]
+        return [[self._finished[prompt, sample] for sample in samples] for prompt in range(len(self._prompts))]
 
     def _compute_prefix(self) -> Prefix:
         length = shared_stem(self._prompts)
@@ -68,9 +66,7 @@ class SharedDecode:
     def _advance(self) -> Tensor:
         positions = [self._last_position(branch) for branch in self._branches]
         attend = self._cache.step([position - self._prefix.length for position in positions])
-        return forward(
-            self._backend.decoder, [branch.ids[-1] for branch in self._branches], positions, attend
-        )
+        return forward(self._backend.decoder, [branch.ids[-1] for branch in self._branches], positions, attend)
 
     def _admit(self) -> list[Tensor]:
         """Start waiting prompts. That takes a pass over the weights, so it waits for a fair number of slots."""
@@ -97,15 +93,11 @@ class SharedDecode:
         padded = torch.tensor([row + [0.0] * (widest - len(row)) for row in quantiles], device=hidden.device)
         tokens, logprobs = draws.draw(self._backend.head.logits(hidden), padded, self._sampling)
         successors = []
-        for branch, drawn, drawn_logprobs in zip(
-            self._branches, tokens.tolist(), logprobs.tolist(), strict=True
-        ):
+        for branch, drawn, drawn_logprobs in zip(self._branches, tokens.tolist(), logprobs.tolist(), strict=True):
             children: dict[int, _Branch] = {}
             for sample, token, logprob in zip(branch.quantiles, drawn, drawn_logprobs, strict=False):
                 if token not in children:
-                    children[token] = _Branch(
-                        branch.prompt, {}, (*branch.ids, token), (*branch.logprobs, logprob)
-                    )
+                    children[token] = _Branch(branch.prompt, {}, (*branch.ids, token), (*branch.logprobs, logprob))
                 children[token].quantiles[sample] = branch.quantiles[sample]
             successors.append([child for child in children.values() if not self._finish(child)])
         return successors

@@ -13,18 +13,20 @@ from fastgrpo.config import Config
 from fastgrpo.errors import UserError
 
 
+def four_bit(dtype: torch.dtype) -> BitsAndBytesConfig:
+    """As Unsloth quantises, so that an adapter meets the same weights on both backends and in an export."""
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+
+
 def load_model(config: Config, device: torch.device, dtype: torch.dtype) -> Any:
     # Left unset, sdpa gives way to eager attention in the architectures that lack it.
     options: dict[str, Any] = {
         "attn_implementation": None if config.model.attention == "sdpa" else config.model.attention
     }
     if config.model.load_in_4bit:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=dtype,
-        )
+        options["quantization_config"] = four_bit(dtype)
     download_weights(config.model.name)
     try:
         model = AutoModelForCausalLM.from_pretrained(
@@ -39,9 +41,7 @@ def load_model(config: Config, device: torch.device, dtype: torch.dtype) -> Any:
     if config.model.liger:
         from transformers.integrations.liger import apply_liger_kernel
 
-        apply_liger_kernel(
-            model, {"fused_linear_cross_entropy": False}
-        )  # our own head computes the log-probs
+        apply_liger_kernel(model, {"fused_linear_cross_entropy": False})  # our own head computes the log-probs
     return model.requires_grad_(False)
 
 

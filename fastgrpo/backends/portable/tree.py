@@ -31,9 +31,7 @@ def _attention(
     attend: Attend | None = options.pop("attend", None)
     if attend is None:
         return sdpa_attention_forward(module, query, key, value, mask, **options)
-    return attend(
-        module.layer_idx, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5
-    ), None
+    return attend(module.layer_idx, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
 
 
 AttentionInterface.register(ATTENTION, _attention)
@@ -93,9 +91,7 @@ class Tree:
             if keep_key_values:
                 key_values.setdefault(layer, (key, value))  # checkpointing calls us a second time
             if query.is_cuda:  # there, the kernel that takes a mask wants a key head for every query head
-                key, value = (
-                    part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value)
-                )
+                key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
             output = scaled_dot_product_attention(
                 query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
             )

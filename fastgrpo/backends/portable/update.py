@@ -23,9 +23,7 @@ class SharedUpdate:
 
     def micro_batches(self) -> Iterator[MicroBatch]:
         if self._rows:
-            order = sorted(
-                range(len(self._rows)), key=lambda i: (self._rows[i].prompt, self._rows[i].completion)
-            )
+            order = sorted(range(len(self._rows)), key=lambda i: (self._rows[i].prompt, self._rows[i].completion))
             yield from self._visit(order, NO_PREFIX)
 
     def _visit(self, batch: list[int], prefix: Prefix) -> Iterator[MicroBatch]:
@@ -40,9 +38,7 @@ class SharedUpdate:
             is_one_prompt = prompts[0] == prompts[-1]
             branches = [
                 list(branch)
-                for _, branch in groupby(
-                    batch, lambda i: self._rows[i] if is_one_prompt else self._rows[i].prompt
-                )
+                for _, branch in groupby(batch, lambda i: self._rows[i] if is_one_prompt else self._rows[i].prompt)
             ]
             for run in pack([self._size(branch, stem) for branch in branches], budget):
                 part = [index for branch in run for index in branches[branch]]
@@ -59,9 +55,7 @@ class SharedUpdate:
         with self._backend.autocast():
             hidden = tree.run(self._backend.decoder)
         sources = [path[-len(row.completion) :] for row, path in zip(rows, tree.paths, strict=True)]
-        return self._backend.head.logprobs(
-            hidden, sources, [row.completion for row in rows], self._temperature
-        )
+        return self._backend.head.logprobs(hidden, sources, [row.completion for row in rows], self._temperature)
 
     @contextmanager
     def _extended(self, prefix: Prefix, tokens: Tokens) -> Iterator[Prefix]:
@@ -73,10 +67,7 @@ class SharedUpdate:
         with self._backend.autocast():
             tree.run(self._backend.decoder, keep_key_values=True)
         leaves = {
-            layer: (
-                key.detach().requires_grad_(key.requires_grad),
-                value.detach().requires_grad_(value.requires_grad),
-            )
+            layer: (key.detach().requires_grad_(key.requires_grad), value.detach().requires_grad_(value.requires_grad))
             for layer, (key, value) in tree.key_values.items()
         }
         yield Prefix(len(tokens), leaves)

@@ -33,9 +33,7 @@ def levels(task: str, params_json: str) -> list[dict[str, Any]]:
     for level in range(max(len(attribute.levels) for attribute in attributes)):
         curriculum.set_global_level(level)
         config = curriculum.generate_configuration()
-        params = json.loads(params_json) | {
-            name: to_jsonable_python(getattr(config, name)) for name in controlled
-        }
+        params = json.loads(params_json) | {name: to_jsonable_python(getattr(config, name)) for name in controlled}
         if params not in found and not find_mistake(task, json.dumps(params)):
             found.append(params)
     return found

@@ -33,8 +33,7 @@ def make_config(task: str, params: Mapping[str, Any], seed: int) -> Any:
     config_class = TASKS[task][1]
     hints = typing.get_type_hints(config_class)
     types = {
-        field.name: _TRUE_TYPES.get((task, field.name), hints[field.name])
-        for field in dataclasses.fields(config_class)
+        field.name: _TRUE_TYPES.get((task, field.name), hints[field.name]) for field in dataclasses.fields(config_class)
     }
     values = {}
     for name, value in params.items():

@@ -54,17 +54,13 @@ def antiderivative(answer: str, problem: Problem) -> bool:
 def expanded_polynomial(answer: str, problem: Problem) -> bool:
     """sympy sorts and collects terms but multiplies nothing out, so the question itself does not match."""
     symbols = {spelling: sympy.Symbol(name) for name in ascii_lowercase for spelling in (name, name.upper())}
-    given, expected = (
-        formulas.to_sympy(formulas.read(text), symbols) for text in (answer, problem.reference)
-    )
+    given, expected = (formulas.to_sympy(formulas.read(text), symbols) for text in (answer, problem.reference))
     return given == expected
 
 
 def polynomial_roots(answer: str, problem: Problem) -> bool:
     """In any order. The question can be read as asking to round or to cut off, so both count."""
-    given = sorted(
-        number(each) for each in items(re.sub(rf"\b{problem.metadata['variable']} ?=", "", answer))
-    )
+    given = sorted(number(each) for each in items(re.sub(rf"\b{problem.metadata['variable']} ?=", "", answer)))
     if given == [Fraction(str(root)) for root in problem.metadata["real_solutions"]]:
         return True
     polynomial = sympy.Poly(sympy.parse_expr(problem.metadata["polynomial_expr"]))  # the library's own text

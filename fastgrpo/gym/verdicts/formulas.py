@@ -18,9 +18,7 @@ _OPERATORS = {
 }
 _FUNCTIONS = {
     **{name: getattr(sympy, name) for name in ("exp", "log", "ln", "sqrt", "Abs", "sin", "cos", "tan")},
-    **{
-        prefix + name: getattr(sympy, "a" + name) for prefix in ("a", "arc") for name in ("sin", "cos", "tan")
-    },
+    **{prefix + name: getattr(sympy, "a" + name) for prefix in ("a", "arc") for name in ("sin", "cos", "tan")},
     "abs": sympy.Abs,
 }
 _CONSTANTS = {"E": sympy.E, "e": sympy.E, "pi": sympy.pi}

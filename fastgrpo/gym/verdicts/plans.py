@@ -112,9 +112,7 @@ def sokoban(answer: str, problem: Problem) -> bool:
 
 def tower_of_hanoi(answer: str, problem: Problem) -> bool:
     lines = [" ".join(line.lower().split()) for line in answer.split("\n") if line.strip()]
-    moves = [
-        whole(r"move disk (\d+) from peg (\d+) to peg (?!\2\b)(\d+)\.?", line).groups() for line in lines
-    ]
+    moves = [whole(r"move disk (\d+) from peg (\d+) to peg (?!\2\b)(\d+)\.?", line).groups() for line in lines]
     if any(not 1 <= int(peg) <= problem.metadata["num_pegs"] for move in moves for peg in move[1:]):
         return False
     text = "\n".join("Move disk {} from Peg {} to Peg {}".format(*move) for move in moves)

@@ -41,8 +41,7 @@ def survo(answer: str, problem: Problem) -> bool:
     cells = [pair for both in zip(rows, puzzle, strict=True) for pair in zip(*both, strict=True)]
     return (
         all(given == clue for given, clue in cells if clue)
-        and sorted(given for given, clue in cells if not clue)
-        == sorted(problem.metadata["candidate_numbers"])
+        and sorted(given for given, clue in cells if not clue) == sorted(problem.metadata["candidate_numbers"])
         and all(sum(line[:-1]) == line[-1] for line in [*rows, *zip(*rows, strict=True)])
     )
 

@@ -20,9 +20,7 @@ def is_rounding(given: Fraction, exact: Fraction | float, places: int) -> bool:
 
 
 def are_roundings(given: Sequence[Fraction], exact: Sequence[Fraction | float], places: int) -> bool:
-    return len(given) == len(exact) and all(
-        is_rounding(*pair, places) for pair in zip(given, exact, strict=True)
-    )
+    return len(given) == len(exact) and all(is_rounding(*pair, places) for pair in zip(given, exact, strict=True))
 
 
 def _has_digits(given: Fraction, exact: Fraction, significant: int) -> bool:

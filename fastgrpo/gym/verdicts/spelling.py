@@ -7,15 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 _LOOKALIKES = str.maketrans("\u2212\u2018\u2019\u201c\u201d\u00a0", "-''\"\" ")
-_MARKUP = [
-    ("**", "**"),
-    ("`", "`"),
-    ("$", "$"),
-    ("\\(", "\\)"),
-    ("\\[", "\\]"),
-    ("\\boxed{", "}"),
-    ("\\text{", "}"),
-]
+_MARKUP = [("**", "**"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ("\\boxed{", "}"), ("\\text{", "}")]
 _FENCE = re.compile(r"```(?:[a-z]*\n)?(.*)```", re.DOTALL)
 _NUMBER = re.compile(
     r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+))"

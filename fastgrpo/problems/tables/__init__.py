@@ -87,8 +87,7 @@ def _load_dataset(source: str, task: TaskConfig) -> Any:
     except Exception as error:  # each of the library's loaders raises its own kinds
         reason = " ".join(str(error.__cause__ or error).split()).rstrip(".")
         raise UserError(
-            f"Cannot load the dataset {source}: {reason:.400}. "
-            "Check task.data, task.data_config and task.split."
+            f"Cannot load the dataset {source}: {reason:.400}. Check task.data, task.data_config and task.split."
         ) from error
 
 

@@ -48,9 +48,7 @@ def read_answers(table: Table, column: str, task: TaskConfig) -> list[Answer]:
     for row, text in enumerate(texts):
         value = None if task.match == "auto" and _CODE.fullmatch(text) else _number(text.translate(swap))
         if value is None and task.match == "numeric":
-            raise UserError(
-                f"{table.place(row)}: the answer {text!r:.60} is not a number. Set task.match=auto."
-            )
+            raise UserError(f"{table.place(row)}: the answer {text!r:.60} is not a number. Set task.match=auto.")
         answers.append(Answer(text, value, caseless=isinstance(cells[row], bool)))
     return answers
 

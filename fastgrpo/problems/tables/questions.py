@@ -34,9 +34,7 @@ def _chat(cell: Any) -> Chat:
         _check_encodable(str(cell))
         return ()
     if not isinstance(cell, list | tuple) or not all(map(_is_message, cell)):
-        raise ValueError(
-            f"a prompt is text, or a list of messages with a role and text content, not {cell!r:.60}"
-        )
+        raise ValueError(f"a prompt is text, or a list of messages with a role and text content, not {cell!r:.60}")
     if cell[-1]["role"] != "user":
         raise ValueError(f"the conversation should end with the user's turn, not with '{cell[-1]['role']}'")
     for message in cell:
@@ -45,9 +43,7 @@ def _chat(cell: Any) -> Chat:
 
 
 def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and all(
-        isinstance(message.get(key), str) for key in ("role", "content")
-    )
+    return isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
 
 
 def _check_encodable(text: str) -> None:

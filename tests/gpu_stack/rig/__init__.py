@@ -32,9 +32,7 @@ _ON_CPU = {
 
 def keep_to(folder: Path) -> None:
     """No telemetry, and the libraries' generated files go to `folder`."""
-    os.environ.update(
-        QUIET, UNSLOTH_COMPILE_LOCATION=str(folder / "unsloth"), VLLM_CACHE_ROOT=str(folder / "vllm")
-    )
+    os.environ.update(QUIET, UNSLOTH_COMPILE_LOCATION=str(folder / "unsloth"), VLLM_CACHE_ROOT=str(folder / "vllm"))
 
 
 def hide_cuda() -> None:

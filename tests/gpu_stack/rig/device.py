@@ -17,12 +17,7 @@ def install():
         "get_device_capability": (7, 5),
         "get_device_name": _NAME,
         "get_device_properties": SimpleNamespace(
-            name=_NAME,
-            major=7,
-            minor=5,
-            total_memory=16 * _GIB,
-            multi_processor_count=40,
-            is_integrated=False,
+            name=_NAME, major=7, minor=5, total_memory=16 * _GIB, multi_processor_count=40, is_integrated=False
         ),
         "is_bf16_supported": False,
         "mem_get_info": (15 * _GIB, 16 * _GIB),

@@ -40,18 +40,14 @@ def install():
     )
 
     def set_attribute(self, name, value):
-        torch.nn.Module.__setattr__(
-            self, name, _OnePerDevice(value) if name.startswith("multi_gpu") else value
-        )
+        torch.nn.Module.__setattr__(self, name, _OnePerDevice(value) if name.startswith("multi_gpu") else value)
 
     LlamaRotaryEmbedding.__setattr__ = set_attribute
 
 
 def replace(**values):
     """In every module of Unsloth's that has imported these names."""
-    modules = [
-        vars(module) for name, module in list(sys.modules.items()) if module and name.startswith("unsloth")
-    ]
+    modules = [vars(module) for name, module in list(sys.modules.items()) if module and name.startswith("unsloth")]
     for name, value in values.items():
         holders = [module for module in modules if name in module]
         assert holders, f"Unsloth no longer has {name}"
