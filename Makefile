@@ -12,7 +12,9 @@ DEV := .venv/.installed-dev
 # Unsloth and vLLM need torch's CUDA build even on a CPU, so their tests get an environment of their own.
 STACK := .venv-gpu/.installed
 PEER := .venv-peer/.installed
-INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
+INSTALL := $(BIN)/uv pip install --quiet
+# uv compiles nothing unless asked, and without bytecode each import of torch takes twice as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install train eval test test-slow test-gpu-stack gpu-check lint bench
 
@@ -52,7 +54,7 @@ $(BIN)/uv:
 # Without a GPU, torch comes through pip, whose settings may offer the far smaller CPU build.
 $(INSTALLED): pyproject.toml constraints.txt | $(BIN)/uv
 	$(if $(GPU),,$(BIN)/pip install --quiet -c constraints.txt torch)
-	$(INSTALL) --python $(BIN)/python -c constraints.txt -e ".[$(EXTRAS)]"
+	$(INSTALL) --python $(BIN)/python --compile-bytecode -c constraints.txt -e ".[$(EXTRAS)]"
 	@touch $@
 
 $(DEV): $(INSTALLED)

@@ -30,7 +30,8 @@ class Job:
         import psutil
         import torch
 
-        helpers = sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+        # Forked workers share most of their pages, which the proportional size counts once.
+        helpers = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
         # Not getrusage, whose peak starts at the parent's.
         status = Path("/proc/self/status").read_text()
         peak = 1024 * int(status.partition("VmHWM:")[2].split()[0])

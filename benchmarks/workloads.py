@@ -52,13 +52,13 @@ class Workload:
     steps: int
     """Timed steps. One more runs first, to warm up."""
     peer_micro_batch: int
-    """The fastest of the sizes tried for TRL; see docs/performance.md."""
+    """Rows per pass for TRL on a CPU: about 450 tokens, where it was fastest and smallest."""
     endless: bool = False
     """No row stops before max_tokens."""
 
 
 WORKLOADS = {
-    "think": Workload(4, 64, "think", last_integer, steps=8, peer_micro_batch=8),
+    "think": Workload(4, 64, "think", last_integer, steps=8, peer_micro_batch=2),
     "short": Workload(8, 16, "answer", tagged_answer, steps=6, peer_micro_batch=8),
-    "long": Workload(1, 256, "think", all_different, steps=2, peer_micro_batch=4, endless=True),
+    "long": Workload(1, 256, "think", all_different, steps=2, peer_micro_batch=1, endless=True),
 }

@@ -93,7 +93,7 @@ def _shape(file: GgufFile, tokenizer: Any) -> Any:
 
 def _save_weights(file: GgufFile, names: dict[str, str], shape: Any, folder: Path) -> None:
     """A file for each layer, so that only one is in memory."""
-    index = {}
+    index: dict[str, str] = {}
     for number, (_, layer) in enumerate(groupby(names, key=lambda name: name.split(".")[:2])):
         shard, tensors = f"model-{number:05}.safetensors", {}
         for name in layer:

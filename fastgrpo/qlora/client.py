@@ -91,7 +91,8 @@ def _converse(
     ready_timeout: float,
     timeout: float,
 ) -> None:
-    question, completions, rewards, patience = "", [], [0.0], ready_timeout
+    completions: list[str] = []
+    question, rewards, patience = "", [0.0], ready_timeout
     while not trainer.has_ended and (message := trainer.receive(patience)):
         (kind, argument, text), patience = message, timeout
         if kind == "PROMPT_REQ":

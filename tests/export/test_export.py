@@ -85,7 +85,7 @@ def test_a_full_fine_tune_is_exported_and_not_its_base(family, tmp_path):
     AutoTokenizer.from_pretrained(base).save_pretrained(tmp_path / "weights")
     run = as_run(tmp_path / "weights", tmp_path / "run", model={"name": str(base), "full_finetuning": True})
     result, ids = export_model(run, format="gguf", output=tmp_path / "tuned.gguf"), encode(base)
-    assert result.effect is None
+    assert result.error < result.effect / 10
     assert distance(logits(load(unpacked(result.output)), ids), logits(tuned, ids)) < 0.005
     with pytest.raises(UserError, match="no adapter to export"):
         export_model(run, format="gguf-lora", output=tmp_path / "lora.gguf")

@@ -37,6 +37,7 @@ def test_refusals(monkeypatch, model, has_gpu, missing, message):
 
 def test_a_server_takes_one_rank(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("LOCAL_RANK", "0")
     with pytest.raises(UserError, match="without torchrun"):
         backends.check_requirements(config_of(vllm_server=URL), training=True)
 

@@ -20,8 +20,8 @@ _UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number nea
 
 class Projections:
     def __init__(self, model: nn.Module) -> None:
-        self._linears = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
-        self._adapted = [module for module in model.modules() if _is_plain_lora(module)]
+        self._linears: list[Any] = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
+        self._adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
 
     @contextmanager
     def for_decoding(self) -> Iterator[None]:
