@@ -13,6 +13,7 @@ from fastgrpo.evaluation.harness import Examiner
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.problems.prompts import Renderer
 from fastgrpo.rewards.scorer import Scorer
+from fastgrpo.training.metrics import is_step
 from fastgrpo.training.run import run_training
 
 
@@ -57,7 +58,7 @@ def train(job: Job, config: Config) -> None:
             self._started = time.perf_counter()
 
         def on_log(self, *_: Any, logs: dict[str, Any], **__: Any) -> None:
-            if "seconds" in logs:
+            if is_step(logs):
                 step = steps[-1]
                 step.rollout, step.scoring = logs["rollout_seconds"], logs["scoring_seconds"]
                 step.update = time.perf_counter() - self._started - step.rollout - step.scoring

@@ -11,7 +11,7 @@ from fastgrpo.backends import adapters
 from fastgrpo.backends.base import ACTIVATIONS, MICRO_BATCH_TOKENS
 from fastgrpo.backends.head import CHUNK_LOGITS
 from fastgrpo.backends.hub import loadable
-from fastgrpo.backends.portable.cache import DTYPE
+from fastgrpo.backends.portable.cache import DTYPE, numbers_per_token
 from fastgrpo.config import Config
 from fastgrpo.errors import UserError
 from fastgrpo.hardware import GIB
@@ -134,11 +134,9 @@ def _copy_bytes(config: Config, size: Size, target: Target, width: int) -> int:
 
 def _cache_numbers(config: Config, shape: Any, prompt_tokens: int) -> int:
     """A group's rows share their prompt."""
-    heads = getattr(shape, "num_key_value_heads", None) or getattr(shape, "num_attention_heads", 0)
-    head_size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads)
     rollout = config.rollout
     tokens = rollout.prompts_per_step * (prompt_tokens + rollout.num_generations * rollout.max_tokens)
-    return 2 * shape.num_hidden_layers * heads * head_size * tokens
+    return numbers_per_token(shape) * tokens
 
 
 def _activation_bytes(

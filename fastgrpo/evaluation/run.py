@@ -61,7 +61,7 @@ class Plan:
 
 def final_size(config: Config) -> int:
     """A run that turned evaluation off can still be evaluated afterwards."""
-    return config.eval.size or EvalConfig.model_fields["size"].default
+    return config.eval.size or EvalConfig().size
 
 
 def plan_evaluation(

@@ -12,6 +12,7 @@ from fastgrpo.errors import RunError
 from fastgrpo.export.lora import write_adapter
 from fastgrpo.qlora.options import Options
 from fastgrpo.qlora.protocol import Channel, decimal
+from fastgrpo.training.metrics import is_step
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ class Steps(TrainerCallback):
         self._channel.allow_stop(False)  # or half of the weights would be a step ahead
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "seconds" not in logs:  # the closing summary
+        if not is_step(logs):
             return
         if not math.isfinite(logs["loss"]):
             raise RunError(f"The loss of step {state.global_step} is not a number. Try a lower -lr.")

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import TrainerCallback
 
+from fastgrpo.training.metrics import is_step
+
 if TYPE_CHECKING:
     from fastgrpo.tracking.watch import Watch
 
@@ -16,7 +18,7 @@ class WatchCallback(TrainerCallback):
         self._watch.begin(state.global_step)
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "seconds" in logs:  # not the closing summary
+        if is_step(logs):
             self._watch.observe(state.global_step, logs)
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:

@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 from fastgrpo.records import Group
 from fastgrpo.runs import RunFolder
 from fastgrpo.textfiles import append_records
+from fastgrpo.training.metrics import is_step
 
 if TYPE_CHECKING:
     from fastgrpo.training.trainer import GRPOTrainer
@@ -20,7 +21,7 @@ class Journal(TrainerCallback):
         self._folder = folder
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "seconds" not in logs:  # the closing summary
+        if not is_step(logs):
             return
         if self._trainer.has_fresh_rollouts:
             append_records(self._folder.rollouts, self._rollout_records(state.global_step))

@@ -1,10 +1,15 @@
 """What a batch of rollouts says about the run: the numbers in metrics.jsonl."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from fastgrpo.records import Group
 from fastgrpo.training.rollouts import Rollouts
+
+
+def is_step(logs: Mapping[str, object]) -> bool:
+    """The trainer logs each step's metrics, and then a closing summary."""
+    return "seconds" in logs
 
 
 def rollout_metrics(rollouts: Rollouts) -> dict[str, float]:

@@ -11,6 +11,7 @@ from transformers import TrainerCallback
 from fastgrpo.errors import RunError
 from fastgrpo.training import ranks
 from fastgrpo.training.checkpoints import Checkpoints
+from fastgrpo.training.metrics import is_step
 from fastgrpo.training.signals import StopRequest
 from fastgrpo.training.state import Place, generators, save_state
 
@@ -51,7 +52,7 @@ class Saver(TrainerCallback):
         self._before_step = None
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "seconds" not in logs:  # the closing summary
+        if not is_step(logs):
             return
         # Clocks, signals and callbacks differ between ranks, and all must decide alike.
         own = control.should_save or self._is_time(state.global_step), control.should_training_stop

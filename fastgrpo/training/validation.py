@@ -13,6 +13,7 @@ from fastgrpo.runs import RunFolder
 from fastgrpo.textfiles import append_records, read_records
 from fastgrpo.training import ranks
 from fastgrpo.training.checkpoints import Checkpoints
+from fastgrpo.training.metrics import is_step
 from fastgrpo.training.state import generators_untouched
 
 
@@ -26,7 +27,7 @@ class Validation(TrainerCallback):
         self._folder = folder
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
-        if "seconds" not in logs or state.global_step % self._examiner.config.eval.every:
+        if not is_step(logs) or state.global_step % self._examiner.config.eval.every:
             return
         self._before()
         with generators_untouched():

@@ -75,9 +75,7 @@ class PortableBackend(Backend):
     def decode_rows(self, tokens: int) -> int:
         """How many rows of so many tokens to decode at once."""
         shape = self._causal_lm.config.get_text_config()
-        heads = getattr(shape, "num_key_value_heads", None) or shape.num_attention_heads
-        head_size = getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
-        row_bytes = 2 * shape.num_hidden_layers * heads * head_size * tokens * cache.DTYPE.itemsize
+        row_bytes = cache.numbers_per_token(shape) * tokens * cache.DTYPE.itemsize
         return min(_DECODE_ROWS[self.device.type], self._free_bytes() // 2 // row_bytes)
 
     def use_less_memory(self, longest_row: int) -> bool:
