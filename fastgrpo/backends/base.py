@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fastgrpo.backends import generate
-from fastgrpo.backends.head import Head
+from fastgrpo.backends.head import Head, take
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
 from fastgrpo.records import Completion, Row, Sampling, Tokens
@@ -71,7 +71,7 @@ class Backend(ABC):
             logprobs = self.head.logprobs(
                 hidden.flatten(0, 1), sources, [row.completion for row in distinct], temperature
             )
-            yield batch, logprobs[[distinct[rows[index]] for index in batch]]
+            yield batch, take(logprobs, self.tensor([distinct[rows[index]] for index in batch]))
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
         """Longest rows first, so that padding is small and a lack of memory shows at once."""

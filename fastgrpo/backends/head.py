@@ -54,7 +54,8 @@ class Head:
         return pad_sequence(list(flat.split([len(row) for row in targets])), batch_first=True)
 
     def _select(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        return (self.logits(hidden) / temperature).log_softmax(-1)[owners, tokens]
+        logprobs = (self.logits(hidden) / temperature).log_softmax(-1)
+        return take(logprobs.flatten(), owners * logprobs.shape[1] + tokens)
 
     def _select_with_gradient(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         """d log p(token) / d hidden is W[token] - E[W]. Found now, no logits need be kept or recomputed."""
@@ -63,12 +64,17 @@ class Head:
             logprobs = self.logits(hidden).div_(temperature).log_softmax(-1)
             values = logprobs[owners, tokens]
             # Measured from one target's row of W, or 16 bits would round a confident token's slope away.
-            anchors = tokens.new_zeros(len(hidden)).scatter_(0, owners, tokens)
+            anchors = tokens.new_zeros(len(hidden)).scatter_reduce_(0, owners, tokens, "amax")
             residual = logprobs.exp_().scatter_add_(1, anchors[:, None], logprobs.new_full((len(hidden), 1), -1))
             expected = residual.to(weight.dtype) @ weight
             slope = weight[tokens].to(values.dtype) - weight[anchors[owners]] - expected[owners]
             slope *= self.scale / temperature
-        return values + ((hidden - hidden.detach())[owners] * slope).sum(-1)
+        return values + (take(hidden - hidden.detach(), owners) * slope).sum(-1)
+
+
+def take(rows: Tensor, places: Tensor) -> Tensor:
+    """`rows[places]`, but repeatable: with brackets, a CPU's threads add a repeated row's gradients in any order."""
+    return rows.index_select(0, places)
 
 
 def agree(first: Tensor, second: Tensor) -> bool:

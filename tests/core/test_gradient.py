@@ -1,6 +1,8 @@
 """The trainer's gradient equals the plain computation's, however the work is shared, split or skipped."""
 
+import random
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -182,3 +184,29 @@ def test_16_bit_weights(open_trainer):
 def test_dropout_is_off(open_trainer, tiny):
     with open_trainer(tiny("gpt2", resid_pdrop=0.5), train__beta=0.3) as trainer:
         assert trainer.compute_gradient(update_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("settings", [{}, {"model__attention": "eager"}, {"model__full_finetuning": True}], ids=str)
+def test_threads_give_the_same_gradient_bit_for_bit(open_trainer, settings):
+    """With thousands of rows that repeat each other, for torch splits only large sums between threads."""
+    rng = random.Random(0)
+    (group,) = make_groups(SIGNAL[:1])
+    attempts = [replace(a, score=replace(a.score, reward=rng.random())) for a in group.attempts * 1500]
+    groups = [replace(group, attempts=tuple(attempts))]
+    with open_trainer(**settings) as trainer:
+        found = set()
+        for _ in range(4):
+            trainer.model.zero_grad()
+            trainer.compute_gradient(update_of(trainer, groups))
+            assert gradients.gradient(trainer.backend).any()
+            found.add(gradients.gradient(trainer.backend).numpy().tobytes())
+    assert len(found) == 1
