@@ -11,10 +11,11 @@ from fastgrpo.backends import adapters
 from fastgrpo.backends.base import ACTIVATIONS, MICRO_BATCH_TOKENS
 from fastgrpo.backends.head import CHUNK_LOGITS
 from fastgrpo.backends.hub import loadable
-from fastgrpo.backends.portable.cache import DTYPE, numbers_per_token
+from fastgrpo.backends.portable.cache import DTYPE
 from fastgrpo.config import Config
 from fastgrpo.errors import UserError
 from fastgrpo.hardware import GIB
+from fastgrpo.shapes import cached_per_token
 
 # Four bits, a byte for every 64 weights, and a float for every 256 of those bytes.
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / (64 * 256)
@@ -136,7 +137,7 @@ def _cache_numbers(config: Config, shape: Any, prompt_tokens: int) -> int:
     """A group's rows share their prompt."""
     rollout = config.rollout
     tokens = rollout.prompts_per_step * (prompt_tokens + rollout.num_generations * rollout.max_tokens)
-    return numbers_per_token(shape) * tokens
+    return cached_per_token(shape) * tokens
 
 
 def _activation_bytes(

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastgrpo.errors import UserError
+from fastgrpo.shapes import head_size
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp call these by the same names
 
@@ -43,10 +44,6 @@ def projection_names(layers: int) -> dict[str, str]:
 
 def module_names(layers: int) -> dict[str, str]:
     return _ENDS | _in_each_layer(PROJECTIONS | _NORMS, layers)
-
-
-def head_size(shape: Any) -> int:
-    return getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads
 
 
 def to_gguf_rows(name: str, weights: Tensor, shape: Any) -> Tensor:

@@ -8,6 +8,7 @@ import gguf
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.export import layout, rope, vocabulary
 from fastgrpo.export.files import add_tensor, writing
+from fastgrpo.shapes import head_size
 
 
 def pack(model: Any, tokenizer: Tokenizer, path: Path, precision: str, title: str) -> None:
@@ -21,8 +22,8 @@ def pack(model: Any, tokenizer: Tokenizer, path: Path, precision: str, title: st
         for setting, key in layout.SIZES.items():
             writer.add_uint32(f"{shape.model_type}.{key}", getattr(shape, setting))
         writer.add_head_count_kv(shape.num_key_value_heads)
-        writer.add_key_length(layout.head_size(shape))
-        writer.add_value_length(layout.head_size(shape))
+        writer.add_key_length(head_size(shape))
+        writer.add_value_length(head_size(shape))
         writer.add_layer_norm_rms_eps(shape.rms_norm_eps)
         rope.write(writer, shape)
         vocabulary.write(writer, tokenizer, len(model.get_input_embeddings().weight))

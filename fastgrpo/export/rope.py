@@ -10,7 +10,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fastgrpo.errors import UserError
 from fastgrpo.export.files import GgufFile, add_tensor
-from fastgrpo.export.layout import head_size
+from fastgrpo.shapes import head_size
 
 FACTORS = "rope_freqs.weight"
 """What each frequency is divided by, which is how a GGUF file holds Llama 3's scaling."""

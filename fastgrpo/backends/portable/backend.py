@@ -19,6 +19,7 @@ from fastgrpo.backends.portable.update import SharedUpdate
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
 from fastgrpo.records import Completion, Row, Sampling, Tokens
+from fastgrpo.shapes import cached_per_token
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ class PortableBackend(Backend):
     def decode_rows(self, tokens: int) -> int:
         """How many rows of so many tokens to decode at once."""
         shape = self._causal_lm.config.get_text_config()
-        row_bytes = cache.numbers_per_token(shape) * tokens * cache.DTYPE.itemsize
+        row_bytes = cached_per_token(shape) * tokens * cache.DTYPE.itemsize
         return min(_DECODE_ROWS[self.device.type], self._free_bytes() // 2 // row_bytes)
 
     def use_less_memory(self, longest_row: int) -> bool:

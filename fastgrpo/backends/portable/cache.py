@@ -1,7 +1,6 @@
 """The key-value cache for decoding: one shared prefix, and a slot for each row's own tokens."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,13 +9,6 @@ from fastgrpo.backends.portable.tree import Attend, Prefix, Tree
 
 # The update's attention kernel keeps its scores in 32 bits, and sampling has to agree with it.
 DTYPE = torch.float32
-
-
-def numbers_per_token(shape: Any) -> int:
-    """In the keys and values of all layers; none for a model without attention heads."""
-    heads = getattr(shape, "num_key_value_heads", None) or getattr(shape, "num_attention_heads", 0)
-    head_size = heads and (getattr(shape, "head_dim", None) or shape.hidden_size // shape.num_attention_heads)
-    return 2 * shape.num_hidden_layers * heads * head_size
 
 
 class SlotCache:
