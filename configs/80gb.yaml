@@ -6,6 +6,7 @@ task:
   # Longer sums for a larger model: a group that is all right teaches nothing.
   params: {min_terms: 6, max_terms: 12, min_digits: 6, max_digits: 10}
 prompt: {style: think}
-rollout: {prompts_per_step: 12, max_tokens: 1024}
+# The cache holds two steps' rollouts at their longest, but not three.
+rollout: {prompts_per_step: 12, max_tokens: 1024, steps_ahead: 2}
 train: {steps: 250, learning_rate: 1e-5, optimizer: adamw, micro_batch_tokens: 8192}
 warm_start: {learning_rate: 2e-4}
