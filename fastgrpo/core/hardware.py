@@ -21,6 +21,7 @@ DEFAULT_BUILD = "cu130"
 TORCH_BUILDS = {DEFAULT_BUILD: (580, (7, 5), (12, 9)), "cu126": (525, (5, 0), (9, 0)), "cu129": (525, (7, 5), (12, 9))}
 # Cards report a little less than the size on their box.
 RECIPES = {"80gb": 70 * GIB, "24gb": 21 * GIB, "t4": 0}
+_BFLOAT16_UNITS = {"amx_bf16", "avx512_bf16"}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -49,6 +50,15 @@ class Gpu:
 @cache
 def has_nvidia_gpu() -> bool:
     return not gpus_are_hidden() and nvidia_smi("-L").startswith("GPU ")
+
+
+@cache
+def cpu_dtype() -> str:
+    """What this processor multiplies fastest in. Without units for it, bfloat16 is many times slower than float32."""
+    with suppress(OSError):  # only Linux has the file
+        if _BFLOAT16_UNITS & set(Path("/proc/cpuinfo").read_text().split()):
+            return "bfloat16"
+    return "float32"
 
 
 def is_installed(package: str) -> bool:
