@@ -1,4 +1,4 @@
-"""Runs the real Unsloth and vLLM on a CPU that answers like a T4, an L4 or an A100.
+"""Runs the real Unsloth and vLLM on a CPU that answers like a T4, an L4, an A100 or an H100.
 
 Only compiled kernels and questions to the device are replaced, and only once the code under test imports
 the library itself. switches.py lists each switch that this takes.

@@ -25,6 +25,7 @@ CARDS = {
     "t4": Card("Tesla T4", (7, 5), 15360, 40),
     "l4": Card("NVIDIA L4", (8, 9), 23034, 58),
     "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 81920, 108),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 81559, 132),
 }
 
 

@@ -18,8 +18,8 @@ VARIABLES = {
     "CUDA_VISIBLE_DEVICES": Switch(
         cards.UUID,
         "No real card is used, so torch.cuda.is_available() is false. Faked, a root Unsloth would run ldconfig.",
-        "Unsloth's branches behind that question: merging the adapter by default, moving the embedding and compiling "
-        "blocks, which fastgrpo turns off; xformers; pinning FlashAttention; offloading activations; several cards.",
+        "Unsloth's branches behind that question: moving the embedding and compiling blocks, which fastgrpo turns "
+        "off; its kernel for merging; xformers; pinning FlashAttention; offloading activations; several cards.",
     ),
     "TORCHDYNAMO_DISABLE": Switch(
         "1",

@@ -19,8 +19,8 @@ def rewrite_trl():
 
 
 def install():
-    import unsloth_zoo.vllm_utils  # noqa: F401
     from unsloth.models.llama import LlamaRotaryEmbedding
+    from unsloth_zoo import vllm_utils
 
     replace(
         ALLOW_BITSANDBYTES=True,
@@ -32,6 +32,8 @@ def install():
         _BNB_GEMM_4BIT=False,
         _fast_dequantize_bnb=_dequantize,
         _fast_gemv_bnb=_multiply_4bit,
+        _merged_rollout_auto_platform=lambda: None,
+        _prepare_merged_rollout_locked=_with_a_copy(vllm_utils._prepare_merged_rollout_locked),
         fast_rms_layernorm=_rms_norm,
         fast_rope_embedding=_rotate,
         _run_flex=_attend,
@@ -59,6 +61,16 @@ def replace(**values):
         assert holders, f"Unsloth no longer has {name}"
         for module in holders:
             module[name] = value
+
+
+def _with_a_copy(prepare):
+    """Left to choose, Unsloth merges only with its CUDA kernel. Told to, it merges with torch and keeps a copy."""
+
+    def prepare_as_if_told(model):
+        with patch("unsloth_zoo.vllm_utils._merged_rollout_automatic", lambda: False):
+            return prepare(model)
+
+    return prepare_as_if_told
 
 
 class _OnePerDevice(list):

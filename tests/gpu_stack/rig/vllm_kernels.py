@@ -5,25 +5,29 @@ from unittest.mock import patch
 
 import torch
 
-from tests.gpu_stack.rig import cards, switches
+from tests.gpu_stack.rig import cards, switches, vllm_lora
 
 _ARGUMENTS = switches.values(switches.ENGINE_ARGUMENTS)
+_LEAST_CACHED_TOKENS = 2**14  # a pretrained model needs more bytes for these than the switch gives
 
 
 def install():
     from vllm import _custom_ops
     from vllm.engine.arg_utils import EngineArgs
     from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.layers import utils as layers
     from vllm.model_executor.models import registry
     from vllm.platforms.cpu import CpuPlatform
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.worker.block_table import BlockTable
     from vllm.v1.worker.cpu_worker import CPUWorker
 
+    vllm_lora.install()
     CustomOp.enabled = classmethod(lambda _: False)
     CustomOp.dispatch_forward = lambda self, *_, **__: self.forward_native
     torch.ops._C.silu_and_mul = None  # looked up, never called
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    layers.check_cpu_sgl_kernel = lambda *_: False  # with AMX, it would choose a compiled product
     BlockTable.compute_slot_mapping = _find_slots
     _custom_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _custom_ops.cpu_attn_reshape_and_cache = _store
@@ -38,11 +42,20 @@ def install():
 
     def create_without_compiling(self, *arguments, **named):
         vars(self).update(_ARGUMENTS, compilation_config=type(self.compilation_config)(mode=0))
-        return create(self, *arguments, **named)
+        config = create(self, *arguments, **named)
+        least = _LEAST_CACHED_TOKENS * _bytes_per_token(config)
+        config.cache_config.kv_cache_memory_bytes = max(_ARGUMENTS["kv_cache_memory_bytes"], least)
+        return config
 
     EngineArgs.create_engine_config = create_without_compiling
     start = CPUWorker.init_device
-    CPUWorker.init_device = lambda self: (_choose_sampler_as_on_the_card(), start(self))
+    CPUWorker.init_device = lambda self: (_choose_sampler_as_on_the_card(), start(self), _warm_up_as_on_the_card(self))
+
+
+def _bytes_per_token(config):
+    model, parallel = config.model_config, config.parallel_config
+    heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+    return 2 * heads * model.get_head_size() * model.dtype.itemsize
 
 
 def _choose_sampler_as_on_the_card():
@@ -61,6 +74,15 @@ def _choose_sampler_as_on_the_card():
         patch.object(torch.accelerator, "current_device_index", lambda: 0),
     ):
         topk_topp_sampler.flashinfer_sampler_supported()
+
+
+def _warm_up_as_on_the_card(worker):
+    """The branch of the GPU worker's `kernel_warmup` that tunes FlashInfer, as far as its import."""
+    from vllm.utils.flashinfer import has_flashinfer
+
+    is_wanted = worker.vllm_config.kernel_config.enable_flashinfer_autotune is not False
+    if is_wanted and has_flashinfer() and cards.current().capability >= (9, 0):
+        import flashinfer.autotuner  # noqa: F401
 
 
 @torch.inference_mode()
