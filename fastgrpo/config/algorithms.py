@@ -9,6 +9,8 @@ Ratio = Literal["token", "sequence"]
 Clip = Literal["objective", "weight"]
 Average = Literal["sequence", "token", "constant"]
 
+_ROUNDING = 0.01  # about how far two 16-bit computations of one log-prob are apart
+
 
 @dataclass(frozen=True)
 class Algorithm:
@@ -25,6 +27,11 @@ class Algorithm:
     updates_per_batch: int = 1
     sampler_correction: bool | None = None
     """None: wherever the backend's sampler differs from its trainer."""
+
+    @property
+    def clips_rounding(self) -> bool:
+        """Whether the bounds are so narrow, as GSPO's are, that a 16-bit sampler's rounding alone would cross them."""
+        return self.clip == "objective" and self.epsilon < _ROUNDING
 
 
 PRESETS: dict[AlgorithmName, Algorithm] = {

@@ -74,15 +74,26 @@ def cross_entropy(logprobs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[st
 
 
 def accumulate_gradient(
-    learner: Learner, batch: Batch, loss: Loss, backward: Callable[[Tensor], None], *, temperature: float, with_kl: bool
+    learner: Learner,
+    batch: Batch,
+    loss: Loss,
+    backward: Callable[[Tensor], None],
+    *,
+    temperature: float,
+    with_kl: bool,
+    clips_to_sampler: bool = True,
 ) -> Metrics:
-    """Add the gradient of this rank's rows to the learner's. The metrics add up over ranks too."""
+    """Add the gradient of this rank's rows to the learner's. The metrics add up over ranks too.
+
+    A batch that was sampled ahead takes the sampler's log-probs for the old ones. Without `clips_to_sampler` it
+    takes those of its own first update, like any other, and the sampler correction makes up for its age.
+    """
     if not batch.rows:
         return {"loss": 0.0}
     if with_kl and batch.reference_logprobs is None:
         with learner.reference_policy():
             batch.reference_logprobs = fixed_logprobs(learner, batch.rows, temperature)
-    inputs = _loss_inputs(batch, learner.device)
+    inputs = _loss_inputs(batch, learner.device, clips_to_sampler)
     current = torch.zeros_like(inputs.sampled_logprobs)
     sums: dict[str, Tensor] = {}  # kept on the device: reading a number would wait for the GPU
     for rows, logprobs in learner.logprobs(batch.rows, temperature):
@@ -95,13 +106,14 @@ def accumulate_gradient(
     if batch.reference_logprobs is not None:
         sums["kl"] = objectives.kl_estimate(current, batch.reference_logprobs, inputs.mask).sum()
     if inputs.old_logprobs is None and batch.groups:
-        # The first update is on-policy, so its log-probs are the old ones and need no pass of their own.
+        # The first update's log-probs are the old ones, which so need no pass of their own.
         batch.old_logprobs = current
-        sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs().sum()
+        if not batch.is_off_policy:
+            sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs().sum()
     return {"loss": float(sums.pop("loss"))} | {name: float(total) / batch.tokens for name, total in sums.items()}
 
 
-def _loss_inputs(batch: Batch, device: torch.device) -> LossInputs:
+def _loss_inputs(batch: Batch, device: torch.device, clips_to_sampler: bool) -> LossInputs:
     def at_targets(values: Callable[[Row], Sequence[float]]) -> Tensor:
         lines = [torch.tensor(list(compress(values(row), row.mask))) for row in batch.rows]
         return pad_sequence(lines, batch_first=True).to(device)
@@ -112,7 +124,7 @@ def _loss_inputs(batch: Batch, device: torch.device) -> LossInputs:
         advantages=at_targets(lambda row: row.advantages),
         weights=torch.tensor([[row.weight] for row in batch.rows], device=device),
         sampled_logprobs=sampled,
-        old_logprobs=sampled if batch.is_off_policy else batch.old_logprobs,
+        old_logprobs=sampled if batch.is_off_policy and clips_to_sampler else batch.old_logprobs,
         reference_logprobs=batch.reference_logprobs,
     )
 

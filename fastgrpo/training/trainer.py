@@ -51,6 +51,7 @@ def keeping_precision(model: Any) -> Iterator[None]:
 class GRPOTrainer(trl.GRPOTrainer):
     control: TrainerControl
     _skips_in_a_row = 0
+    _clips_to_sampler = True
 
     def __init__(
         self, config: Config, backend: Backend, output: Path, callbacks: Sequence[TrainerCallback] = ()
@@ -59,7 +60,10 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.backend = backend
         self.algorithm = algorithms.resolve(config.train)
         corrects = self.algorithm.sampler_correction
-        self.loss: Loss = PolicyLoss(self.algorithm, backend.sampler_differs if corrects is None else corrects)
+        if corrects is None:
+            corrects = backend.sampler_differs
+        self.loss: Loss = PolicyLoss(self.algorithm, corrects)
+        self._clips_to_sampler = not (corrects and self.algorithm.clips_rounding)
         self.steps_per_epoch = config.train.steps
         wanted = arguments.wanted_arguments(config, backend, output)
         with keeping_precision(backend.model):
@@ -182,7 +186,13 @@ class GRPOTrainer(trl.GRPOTrainer):
                 parameter.grad = torch.zeros_like(parameter)
             try:
                 return accumulate_gradient(
-                    self.backend, batch, self.loss, backward, temperature=temperature, with_kl=with_kl
+                    self.backend,
+                    batch,
+                    self.loss,
+                    backward,
+                    temperature=temperature,
+                    with_kl=with_kl,
+                    clips_to_sampler=self._clips_to_sampler,
                 )
             except torch.OutOfMemoryError as error:
                 if not self.backend.use_less_memory(max(len(row.inputs) for row in batch.rows)):
