@@ -5,9 +5,12 @@ A value that the user has set stays, unless the run would then fail or be wrong.
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
 
+MERGE = "UNSLOTH_VLLM_MERGED_ROLLOUT"
 _DEFAULTS = {
     # Unsloth's download for its statistics can hold a start for two minutes, and then raise.
     "UNSLOTH_DISABLE_STATISTICS": "1",
@@ -21,19 +24,37 @@ def apply() -> None:
     """For the whole process."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    os.environ.update(_insist("UNSLOTH_VLLM_MERGED_ROLLOUT", "0", "16-bit weights would round a merged adapter away"))
+    if os.environ.get(MERGE, "").strip().lower() in ("attention", "attn"):
+        log.warning("Ignoring %s=%s: vLLM could then never keep the adapter apart.", MERGE, os.environ.pop(MERGE))
+
+
+def allows_merging() -> bool:
+    """Whether the user has left Unsloth free to merge the adapter for rollouts."""
+    return os.environ.get(MERGE, "").strip().lower() in ("", "auto", "1")
 
 
 def flashinfer(capability: tuple[int, int], takes_images: bool) -> dict[str, str]:
-    """For loading a model. Unsloth would force FlashInfer's sampler, which is compiled at the start and never used."""
+    """For loading a model. vLLM would compile FlashInfer's sampler at the start, and seeded requests never use it."""
     name = "UNSLOTH_VLLM_NO_FLASHINFER"
-    if capability < (8, 0):
-        return _insist(name, "1", "vLLM does not start with FlashInfer on this GPU")
     # On newer cards the switch also pins FlashAttention, which vLLM refuses for models such as Gemma 3 4B.
-    return {} if takes_images or name in os.environ else {name: "1"}
+    is_refused = takes_images and capability >= (8, 0)
+    return {} if is_refused or name in os.environ else {name: "1"}
 
 
-def _insist(name: str, value: str, reason: str) -> dict[str, str]:
-    if os.environ.get(name, value) != value:
-        log.warning("Ignoring %s=%s: %s.", name, os.environ[name], reason)
-    return {name: value}
+@contextmanager
+def environment(**values: str | None) -> Iterator[None]:
+    """Set these variables for as long as the context lasts. None unsets one."""
+
+    def assign(settings: dict[str, str | None]) -> None:
+        for name, value in settings.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+    before = {name: os.environ.get(name) for name in values}
+    assign(values)
+    try:
+        yield
+    finally:
+        assign(before)

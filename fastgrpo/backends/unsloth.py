@@ -2,37 +2,34 @@
 
 import logging
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from itertools import accumulate
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 from unsloth import FastLanguageModel
 
-from fastgrpo.backends import adapters, packing, switches, targets
-from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
+from fastgrpo.backends import adapters, packing, room, switches, targets
+from fastgrpo.backends.base import ACTIVATIONS, Backend, MicroBatch, choose_dtype
 from fastgrpo.backends.head import CHUNK_LOGITS, agree
-from fastgrpo.backends.hub import WEIGHTS, download, loadable
+from fastgrpo.backends.merging import AdapterRequests
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.backends.vllm_engine import Engine, can_stand_by, read_plain_lora, refuse_experts, slots
+from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, check_precision, drop_tensors, exactly, load_model
+from fastgrpo.backends.vllm_engine import Engine, read_plain_lora, refuse_experts, slots
 from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core.errors import RunError
 from fastgrpo.core.records import Completion, Row, Sampling, Tokens
 from fastgrpo.core.shapes import attends_to_everything
 
 log = logging.getLogger(__name__)
 
-_WITHOUT_VLLM = "Set model.vllm=false to go on without vLLM; sampling is then much slower."
 # Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
 _LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
-_MARGIN = 2  # the estimate is rough, and some of what torch has cached cannot be reused
+_MARGIN = 2  # the estimate of activations is rough, and some of what torch has cached cannot be reused
 
 
 class UnslothBackend(Backend):
@@ -51,27 +48,26 @@ class UnslothBackend(Backend):
             refuse_experts(config, "Set model.backend=portable")
         dtype = choose_dtype(config.model.dtype, on_gpu=True)
         self._checkpointing = False if config.model.gradient_checkpointing is False else "unsloth"
-        self._always_checkpoints = bool(config.model.gradient_checkpointing)
+        self._recomputes = config.model.gradient_checkpointing
         context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
         with ExitStack() as cleanup:
-            cleanup.enter_context(_environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
-            self._scratch = cleanup.enter_context(TemporaryDirectory(prefix="fastgrpo-"))
+            cleanup.enter_context(switches.environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
             rank = saved["r"] if saved else config.lora.rank
             rows = slots(config, trainable, torch.cuda.mem_get_info()[1])
-            model = _load_model(config.model, dtype, context, rank, rows)
+            model = load_model(config.model, dtype, context, rank, rows)
             self._engine = Engine(model.vllm_engine) if config.model.vllm else None
             if self._engine:
                 cleanup.callback(self._engine.close)
                 self._engine.check_room(context)
-            cleanup.callback(_drop_tensors, model)
-            _check_precision(model, config.model, dtype)
+            cleanup.callback(drop_tensors, model)
+            check_precision(model, config.model, dtype)
             if adapter or trainable:
                 settings = saved or targets.lora_settings(config.lora, model)
                 if earlier := adapter or checkpoint:
                     settings |= adapters.saved_targets(earlier, model)
                 model = FastLanguageModel.get_peft_model(
                     model,
-                    **_exactly(settings),
+                    **exactly(settings),
                     use_gradient_checkpointing=self._checkpointing,
                     random_state=config.train.seed,
                 )
@@ -81,6 +77,7 @@ class UnslothBackend(Backend):
             elif trainable and not config.lora.targets:
                 targets.report_left_out(model.get_base_model())
             super().__init__(config, tokenizer, model, dtype)
+            self._requests = cleanup.enter_context(closing(AdapterRequests(model)))
             # Where float16 overflows, as in Gemma 3, Unsloth keeps parts in float32 and refuses a loss scale.
             if getattr(model, "_unsloth_forced_float32", False):
                 self.mixed_precision = None
@@ -91,10 +88,10 @@ class UnslothBackend(Backend):
     @classmethod
     def around(cls, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> Self:
         backend = cls.__new__(cls)
-        backend._checkpointing, backend._always_checkpoints = "unsloth", False
+        backend._checkpointing, backend._recomputes = "unsloth", None
         backend._engine = Engine(model.vllm_engine) if config.model.vllm else None
         backend._cleanup = ExitStack()
-        backend._scratch = backend._cleanup.enter_context(TemporaryDirectory(prefix="fastgrpo-"))
+        backend._requests = backend._cleanup.enter_context(closing(AdapterRequests(model)))
         Backend.__init__(backend, config, tokenizer, model, dtype)
         backend._prepare_updates(config, config.model.max_seq_length)
         return backend
@@ -115,17 +112,14 @@ class UnslothBackend(Backend):
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
         if self._engine is None:
             return super().sample(prompts, sampling)
-        # Without a request vLLM samples the base model. Each request has a new id, so nothing cached
-        # under older weights is reused.
-        wanted = self.has_adapter and sampling.trained
-        request = self.model.load_lora(self._scratch, load_tensors=True) if wanted else None
-        return self._engine.sample(prompts, sampling, request)
+        if not (self.has_adapter and sampling.trained):
+            return self._engine.sample(prompts, sampling, adapter=None)
+        with self._requests.current(may_merge=sampling.is_corrected) as request:
+            return self._engine.sample(prompts, sampling, request)
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
-        if self._engine and rows and not self._has_room(rows):
-            self._engine.stand_by()
-        # Asked again, because standby may have made the room.
-        recomputes = torch.is_grad_enabled() and (self._always_checkpoints or not self._has_room(rows))
+        self._plan = self._make_room(rows)
+        recomputes = self._plan.recomputes and torch.is_grad_enabled()
         # `train()` alone would leave gradient checkpointing off after `for_inference()`.
         self.model.for_training(use_gradient_checkpointing=recomputes and self._checkpointing)
         return super().logprobs(rows, temperature)
@@ -139,7 +133,7 @@ class UnslothBackend(Backend):
         if self._calls_decoder:
             return super().hidden_states(inputs)
         # Calling the decoder directly would skip the causal mask that the outer forward sets for xformers.
-        with _environment(UNSLOTH_RETURN_HIDDEN_STATES="1"):
+        with switches.environment(UNSLOTH_RETURN_HIDDEN_STATES="1"):
             return self.model(input_ids=inputs, use_cache=False, **layout).logits
 
     def close(self) -> None:
@@ -149,14 +143,39 @@ class UnslothBackend(Backend):
         except Exception as error:  # the results, or the error that brought us here, matter more
             log.warning("The model did not shut down, so its memory may stay in use: %s", error)
 
-    def _has_room(self, rows: Sequence[Row]) -> bool:
-        """Whether an update on these rows should fit in the memory that is free now, with every activation kept."""
+    def _make_room(self, rows: Sequence[Row]) -> room.Plan:
+        """The quickest plan that should fit. vLLM sleeps only if none does, since waking it takes time."""
+        plans = list(room.plans(self.micro_batch_tokens, self._recomputes))
+        if not rows:
+            return plans[0]
+        plan = None if self._has_run_out else self._first_that_fits(plans, rows)
+        if plan:
+            return plan
+        if self._engine:
+            self._engine.stand_by()
+        if self._has_run_out:
+            return room.Plan(self.micro_batch_tokens, recomputes=True)
+        return self._first_that_fits(plans, rows) or plans[-1]
+
+    def _first_that_fits(self, plans: Sequence[room.Plan], rows: Sequence[Row]) -> room.Plan | None:
+        free = self._free_bytes()
+        return next((plan for plan in plans if self._needed_bytes(plan, rows) < free), None)
+
+    def _needed_bytes(self, plan: room.Plan, rows: Sequence[Row]) -> int:
+        """Roughly what an update on these rows adds to the memory that is in use."""
         lengths = [len(row.inputs) for row in rows]
-        tokens = max([min(sum(lengths), self.micro_batch_tokens), *lengths])
+        tokens = max(min(sum(lengths), plan.tokens), *lengths)
+        activations = self._activation_bytes(tokens)
+        if plan.recomputes:  # each layer's input, and everything of one layer
+            layers = self.causal_lm.config.get_text_config().num_hidden_layers
+            activations = activations * (layers + ACTIVATIONS) // (layers * ACTIVATIONS)
         logits = 3 * 4 * CHUNK_LOGITS[self.device.type]
-        moments = 2 * sum(parameter.nbytes for parameter in self.trainable_parameters)  # Adam makes them late
-        needed = self._activation_bytes(tokens) + logits + moments
-        return not self._has_run_out and _MARGIN * needed < self._free_bytes()
+        # Adam makes its moments in the first step, once the activations are gone.
+        moments = 2 * sum(parameter.nbytes for parameter in self.trainable_parameters)
+        return max(_MARGIN * activations + logits, moments)
+
+    def _free_bytes(self) -> int:
+        return room.free_gpu_bytes(self.device) if self.device.type == "cuda" else super()._free_bytes()
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[int]]:
         return self._forward_packed(rows, self.shares_prompts) if self.packs_rows else super()._forward(rows)
@@ -177,9 +196,9 @@ class UnslothBackend(Backend):
 
     def _how_many_fit(self, rows: Sequence[Row]) -> int:
         if not self.packs_rows:
-            return super()._how_many_fit(rows)
+            return min(super()._how_many_fit(rows), self._plan.tokens // len(rows[0].inputs))
         totals = accumulate(packing.added_tokens(rows, self.shares_prompts))
-        return sum(total <= self.micro_batch_tokens for total in totals)
+        return sum(total <= self._plan.tokens for total in totals)
 
     def _can_pack(self, context: int) -> bool:
         """Whether a packed row gives what it gives alone. Only Unsloth's own attention is trusted with this."""
@@ -226,89 +245,11 @@ class UnslothBackend(Backend):
         probe = self.tensor(range(1, 9))[None]
         with torch.no_grad(), self.autocast():
             try:
-                with _environment(UNSLOTH_RETURN_HIDDEN_STATES="0", UNSLOTH_RETURN_LOGITS="1"):
+                with switches.environment(UNSLOTH_RETURN_HIDDEN_STATES="0", UNSLOTH_RETURN_LOGITS="1"):
                     logits = self.model(input_ids=probe, use_cache=False).logits
             except RuntimeError as error:  # as when it cannot find a layer's weights among vLLM's
-                remedy = _WITHOUT_VLLM if settings.vllm else "Try model.backend=portable."
+                remedy = WITHOUT_VLLM if settings.vllm else "Try model.backend=portable."
                 raise RunError(f"Unsloth loaded {settings.name}, but cannot run it: {error}\n{remedy}") from error
             # Unsloth's forward is not in place if this process built the architecture before, as a dry run does.
             self._calls_decoder = self.hidden_states(probe).shape == logits.shape
             self.head.check(self.hidden_states(probe), logits)
-
-
-def _load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int, rows: int) -> Any:
-    download(settings.name, *WEIGHTS)
-    name = loadable(settings.name)
-    engine = {"max_lora_rank": rank, "max_num_seqs": rows, "gpu_memory_utilization": settings.gpu_memory_utilization}
-    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(settings.vllm and settings.standby and can_stand_by()))
-    shape = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
-    takes_images = hasattr(shape, "vision_config")
-    try:
-        with _environment(**switches.flashinfer(torch.cuda.get_device_capability(), takes_images)):
-            model, _ = FastLanguageModel.from_pretrained(
-                name,
-                use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
-                trust_remote_code=settings.trust_remote_code,
-                max_seq_length=context,
-                dtype=dtype,
-                load_in_4bit=settings.load_in_4bit,
-                offload_embedding=False,  # the backend takes the embedding's device for the model's
-                fast_inference=settings.vllm,
-                **(engine if settings.vllm else {}),
-            )
-    except Exception as error:
-        if settings.vllm:
-            raise RunError(f"Unsloth could not start vLLM with {settings.name}: {error}\n{_WITHOUT_VLLM}") from error
-        raise RunError(f"Unsloth could not load {settings.name}: {error}\nTry model.backend=portable.") from error
-    if settings.vllm and getattr(model, "vllm_engine", None) is None:  # Unsloth only prints a line
-        raise RunError(f"Unsloth did not start vLLM, which is missing or does not support this GPU. {_WITHOUT_VLLM}")
-    return model
-
-
-def _exactly(settings: dict[str, Any]) -> dict[str, Any]:
-    """PEFT's arguments in a form that Unsloth does not change.
-
-    It would add the experts. For the families without kernels of their own, it would also drop a listed module
-    that is in neither attention nor an MLP; a pattern it leaves alone.
-    """
-    settings = settings | {"target_parameters": settings.get("target_parameters") or []}
-    names = settings["target_modules"]
-    if os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1" and not isinstance(names, str):
-        settings["target_modules"] = rf".*\.({'|'.join(map(re.escape, names))})"
-    return settings
-
-
-def _check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> None:
-    """Where Unsloth cannot give the precision that was asked for, it prints a line and takes another."""
-    if settings.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
-        raise RunError(
-            "Unsloth loaded the model in 16-bit because bitsandbytes does not work here. "
-            "Repair bitsandbytes, or set model.load_in_4bit=false."
-        )
-    if dtype == torch.bfloat16 and model.get_input_embeddings().weight.dtype == torch.float16:
-        raise UserError("This GPU has no bfloat16. Unset model.dtype.")
-
-
-def _drop_tensors(model: Any) -> None:
-    """vLLM cannot free the shared weights while a trainer, a traceback or bitsandbytes holds a layer."""
-    for module in model.modules():
-        for name, _ in list(module.named_parameters(recurse=False)):
-            module.register_parameter(name, torch.nn.Parameter())
-        vars(module).pop("quant_state", None)
-
-
-@contextmanager
-def _environment(**values: str | None) -> Iterator[None]:
-    def assign(settings: dict[str, str | None]) -> None:
-        for name, value in settings.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in values}
-    assign(values)
-    try:
-        yield
-    finally:
-        assign(before)

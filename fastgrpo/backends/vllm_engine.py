@@ -6,7 +6,8 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -50,16 +51,38 @@ class Engine:
         from vllm import SamplingParams
 
         self.wake()
-        results = self._llm.generate(
-            [{"prompt_token_ids": list(prompt)} for prompt in prompts],
-            sampling_params=[SamplingParams(**parameters(sampling, at)) for at in range(len(prompts))],
-            lora_request=adapter,
-            use_tqdm=False,
-        )
+        with self._whole_vocabulary_logprobs(sampling):
+            results = self._llm.generate(
+                [{"prompt_token_ids": list(prompt)} for prompt in prompts],
+                sampling_params=[SamplingParams(**parameters(sampling, at)) for at in range(len(prompts))],
+                lora_request=adapter,
+                use_tqdm=False,
+            )
         return [
             [_completion(output) for output in result.outputs] * (sampling.samples // len(result.outputs))
             for result in results
         ]
+
+    @contextmanager
+    def _whole_vocabulary_logprobs(self, sampling: Sampling) -> Iterator[None]:
+        """vLLM would renormalise over the tokens that top_p, top_k and min_p keep, which the trainer does not.
+
+        The sampler correction would take that difference for an error, and shrink the gradient by it.
+        """
+        if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p:
+            yield
+            return
+        from unsloth_zoo.vllm_utils import set_vllm_untruncated_logprobs
+
+        if not set_vllm_untruncated_logprobs(True, self._llm) and sampling.is_corrected:
+            raise RunError(
+                "This vLLM engine gives log-probs only over the tokens that top_p, top_k and min_p keep. "
+                "Unset those, or set vllm_importance_sampling_correction=False."
+            )
+        try:
+            yield
+        finally:
+            set_vllm_untruncated_logprobs(False)
 
     def stand_by(self) -> None:
         """Lend the cache's memory to the update. Under Unsloth, the shared weights stay where they are."""

@@ -43,12 +43,13 @@ class ScriptBatches:
 
     def _refill(self, step: int) -> None:
         trainer, args, started = self.trainer, self.trainer.args, time.perf_counter()
-        groups = self.rollouts.roll_out(self.rows.next_rows(), args.num_generations, derive_seed(args.seed, step))
+        seed, is_corrected = derive_seed(args.seed, step), args.vllm_importance_sampling_correction
+        groups = self.rollouts.roll_out(self.rows.next_rows(), args.num_generations, seed, is_corrected=is_corrected)
         self.rollouts.log.add_groups("train", groups := with_advantages(groups, args.scale_rewards))
         scoring = self.rollouts.worker.scoring_seconds
         sampling = time.perf_counter() - started - scoring
         trajectories = [each for group in groups for each in group.trajectories]
-        random.Random(derive_seed(args.seed, step)).shuffle(trajectories)
+        random.Random(seed).shuffle(trajectories)
         first, *later = to_batches(
             trajectories, trainer, args.per_device_train_batch_size, args.gradient_accumulation_steps
         )

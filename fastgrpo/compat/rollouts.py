@@ -28,15 +28,16 @@ class ScriptRollouts:
         environments = {TASK: environment} if environment else {}
         self.worker = RolloutWorker(renderer, trainer.backend, ScriptScorer(trainer, log), environments)
 
-    def roll_out(self, rows: Sequence[Mapping[str, Any]], samples: int, seed: int) -> list[Group]:
+    def roll_out(
+        self, rows: Sequence[Mapping[str, Any]], samples: int, seed: int, *, is_corrected: bool = False
+    ) -> list[Group]:
         environment, renderer = self._environment, self.worker.renderer
         problems = [to_problem(row, bool(environment and environment.has_instances)) for row in rows]
         prompts = [renderer.render(environment.with_tools(each) if environment else each) for each in problems]
         sampling = renderer.sampling(samples, renderer.config.rollout.temperature, seed)
+        sampling = replace(sampling, is_corrected=is_corrected, **settings.filters(self._trainer.args))
         self.worker.scoring_seconds = 0.0
-        return self.worker.rollout(
-            prompts, replace(sampling, **settings.filters(self._trainer.args)), self._trainer.state
-        )
+        return self.worker.rollout(prompts, sampling, self._trainer.state)
 
 
 class ScriptRenderer(Renderer):

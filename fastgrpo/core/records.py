@@ -70,6 +70,8 @@ class Sampling:
     min_p: float = 0.0
     trained: bool = True
     """Sample the weights as they are now. With false, sample the base model."""
+    is_corrected: bool = False
+    """Whether an update corrects for the sampler's rounding, so that it may round more for speed."""
     budgets: tuple[int, ...] = ()
     """For each prompt, a limit of its own, no higher than `max_tokens`."""
     memory: dict[str, Any] | None = field(default=None, compare=False)

@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -43,7 +43,7 @@ class Batch:
     """Every group that was sampled, for the record."""
     metrics: Metrics = field(default_factory=dict)
     is_off_policy: bool = False
-    """Whether it was sampled ahead, by earlier weights. The sampler's log-probs are then the old ones."""
+    """Whether it was sampled ahead, by earlier weights."""
     has_successor: bool = False
     """Whether the next batch is already sampled, so that a checkpoint would lose it."""
     old_logprobs: torch.Tensor | None = None
@@ -141,6 +141,7 @@ class BatchSampler:
             seed = derive_seed(seed, ranks.index())
         rollout = self.config.rollout
         sampling = self.worker.renderer.sampling(rollout.num_generations, rollout.temperature, seed)
+        sampling = replace(sampling, is_corrected=self.config.train.sampler_correction is not False)
         return self.worker.rollout_on_all_ranks(prompts, sampling, trainer_state, rollout.overlap)
 
     def _next_prompt(self) -> Prompt:

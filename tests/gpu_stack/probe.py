@@ -8,9 +8,9 @@ from tests.gradients import nudge
 REALISTIC = 1e-4
 
 
-def give_realistic_adapter(backend):
+def give_realistic_adapter(backend, size=REALISTIC):
     """Returns what the adapter adds to the probed layer."""
-    nudge(backend.trainable_parameters, REALISTIC)
+    nudge(backend.trainable_parameters, size)
     return backend.model.get_base_model().model.layers[0].mlp.down_proj.get_delta_weight("default").detach().cpu()
 
 

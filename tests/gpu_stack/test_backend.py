@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fastgrpo import RunError
+from fastgrpo.backends import room
 from fastgrpo.config import algorithms, load_config
 from fastgrpo.core.records import Row
 from fastgrpo.training.batches import make_batch
@@ -136,6 +138,21 @@ def test_a_seed_decides_the_samples_and_each_has_its_own(backend):
     first = draw(1)
     assert first == draw(1)
     assert len({*first, *draw(2)}) == 16
+
+
+@pytest.mark.parametrize("cut", [{"top_p": 0.5}, {"top_k": 20}, {"min_p": 0.3}])
+def test_logprobs_are_over_the_whole_vocabulary_however_it_is_cut(backend, cut):
+    groups = backend.sample(PROMPTS, replace(sampling(backend), is_corrected=True, **cut))
+    assert groups != backend.sample(PROMPTS, sampling(backend))
+    assert sampler_gap(backend, groups) < ROUNDING
+
+
+def test_an_engine_that_can_only_renormalise_is_not_corrected_for(backend, monkeypatch):
+    monkeypatch.setenv("UNSLOTH_VLLM_UNTRUNCATED_LOGPROBS", "0")
+    cut = replace(sampling(backend), top_p=0.5)
+    assert sampler_gap(backend, backend.sample(PROMPTS, cut)) > 4 * ROUNDING
+    with pytest.raises(RunError, match="vllm_importance_sampling_correction=False"):
+        backend.sample(PROMPTS, replace(cut, is_corrected=True))
 
 
 def test_greedy_samples_are_repeated(backend):
@@ -310,6 +327,17 @@ def test_every_preset_off_policy(make_trainer, algorithm):
     assert error < 0.01
 
 
+@pytest.mark.parametrize(("algorithm", "clips"), [("grpo", True), ("gspo", False)])
+def test_only_bounds_wider_than_rounding_clip_against_the_sampler(make_trainer, algorithm, clips):
+    trainer = make_trainer(train__algorithm=algorithm)
+    batch = replace(make_batch(make_groups(SIGNAL), trainer.run_config), is_off_policy=True)
+    metrics = trainer.compute_gradient(batch)  # the made-up sampler is far from the model
+    assert (metrics["clip_fraction"] > 0) == clips
+    assert "sampler_gap" not in metrics
+    nudge(trainer.backend.trainable_parameters, 0.06)
+    assert trainer.compute_gradient(batch)["clip_fraction"] > 0
+
+
 def test_without_signal_nothing_runs_and_the_gradient_is_zero(make_trainer, backend):
     trainer, calls = make_trainer(), []
     with backend.model.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1)):
@@ -318,24 +346,40 @@ def test_without_signal_nothing_runs_and_the_gradient_is_zero(make_trainer, back
     assert not gradients.gradient(backend).any()
 
 
-def test_memory_is_saved_only_as_far_as_the_update_needs(make_trainer, backend, backward_ran, monkeypatch):
+@pytest.mark.parametrize("packs", [True, False])
+def test_memory_is_saved_only_as_far_as_the_update_needs(make_trainer, backend, backward_ran, monkeypatch, packs):
     engine, trainer, plenty = backend.model.vllm_engine.llm_engine, make_trainer(), 2**40
+    monkeypatch.setattr(backend, "packs_rows", packs)
+    monkeypatch.setattr(backend, "micro_batch_tokens", 128)
+    monkeypatch.setattr(room, "_LEAST_TOKENS", 64)
     nudge(backend.trainable_parameters, 0.1)
-    found = []
-    for free_awake, free_asleep, sleeps, ran in [
-        (plenty, plenty, False, {"fused LoRA"}),
-        (0, plenty, True, {"fused LoRA"}),
-        (0, 0, True, {"fused LoRA", "checkpointing"}),
+    batch, sizes, found = make_batch(make_groups(SIGNAL), trainer.run_config), [], []
+    for_small, for_recomputing = (backend._needed_bytes(room.Plan(64, each), batch.rows) + 1 for each in (False, True))
+    for free_awake, free_asleep, expected in [
+        (plenty, plenty, set()),
+        (for_small, plenty, {"smaller"}),
+        (for_recomputing, plenty, {"smaller", "checkpointing"}),
+        (0, plenty, {"sleep"}),
+        (0, 0, {"smaller", "checkpointing", "sleep"}),
     ]:
         free = {False: free_awake, True: free_asleep}
         monkeypatch.setattr(backend, "_free_bytes", lambda free=free: free[engine.is_sleeping()])
         backend.sample(PROMPTS, sampling(backend))
         backward_ran.clear()
-        trainer.compute_gradient(make_batch(make_groups(SIGNAL), trainer.run_config))
-        assert (engine.is_sleeping(), backward_ran) == (sleeps, ran)
+        sizes.clear()
+        embedding = backend.model.get_input_embeddings()
+        with embedding.register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
+            trainer.compute_gradient(replace(batch))
+        savings = {
+            "smaller": max(sizes) <= 64,
+            "checkpointing": "checkpointing" in backward_ran,
+            "sleep": engine.is_sleeping(),
+        }
+        assert {name for name, is_made in savings.items() if is_made} == expected
+        assert "fused LoRA" in backward_ran
         found.append(gradients.gradient(backend))
     assert found[0].any()
-    torch.testing.assert_close(found[0], found[2])
+    assert all(gradients.relative_error(each, found[0]) < 0.01 for each in found)
 
 
 def test_after_running_out_of_memory_the_estimate_is_ignored(make_trainer, backend, backward_ran, monkeypatch):

@@ -1,43 +1,22 @@
-"""What depends on the card: FlashInfer on a T4, bfloat16 and vLLM's slots on an L4, 16-bit weights on an A100."""
+"""What depends on the card: FlashInfer on an H100, float16 on a T4, bfloat16 and vLLM's slots on an L4."""
 
-import os
+import functools
 from contextlib import nullcontext
-from unittest.mock import patch
 
 import pytest
 import torch
 
-from fastgrpo import RunError
-from fastgrpo.backends import switches
 from fastgrpo.config import load_config
 from tests import gradients
-from tests.gpu_stack import probe, runs
+from tests.gpu_stack import runs
 from tests.gpu_stack.runs import PROMPTS, ROUNDING, on, sampler_gap, sampling
 from tests.two_devices import TwoDevices
-
-# On a card Unsloth merges by default, with a Triton kernel. Without one it has to be asked, and merges with torch.
-_MERGE = "UNSLOTH_VLLM_MERGED_ROLLOUT"
 
 
 @pytest.fixture
 def rig_only(real_gpu):
     if real_gpu:
         pytest.skip("this checks the rig")
-
-
-@pytest.fixture
-def without_our_switches(rig_only, monkeypatch):
-    monkeypatch.setattr(switches, "apply", lambda: None)
-    monkeypatch.setattr(switches, "flashinfer", lambda *_: {})
-    with patch.dict(os.environ):
-        yield
-
-
-@on("t4")
-def test_left_to_itself_unsloth_cannot_start_vllm_on_a_t4(card, qwen, without_our_switches, monkeypatch):
-    monkeypatch.setattr("unsloth_zoo.vllm_utils._UNSLOTH_FLASHINFER_BLOCK_OWNERS", 0)  # as in a new process
-    with pytest.raises(RunError, match=r"FlashInfer .* unsupported compute capability 7\.5"):
-        runs.open_backend(qwen)
 
 
 @on("l4")
@@ -53,24 +32,29 @@ def test_bfloat16_with_a_slot_for_each_row_and_every_tensor_on_its_device(card, 
         assert sampler_gap(backend, backend.sample(PROMPTS, sampling(backend))) < ROUNDING
 
 
-def share_of_the_adapter_lost(model):
-    with runs.open_backend(model, model__load_in_4bit=False) as backend:
-        llm, seen = backend.model.vllm_engine, []
-        (layer,) = llm.apply_model(probe.probed_layer)
-        step, before = llm.llm_engine.step, probe.sampled_weight(layer)
-        llm.llm_engine.step = lambda: (step(), seen.append(probe.sampled_weight(layer)))[0]
-        added = probe.give_realistic_adapter(backend)
-        backend.sample(PROMPTS[:1], sampling(backend))
-    return probe.share_lost(before, seen[-1], added)
+@on("h100")
+def test_vllm_starts_on_an_h100_after_it_has_seen_flashinfer(card, qwen, rig_only):
+    from unsloth_zoo import vllm_utils
+    from vllm.utils.flashinfer import has_flashinfer
+
+    vllm_utils._unblock_flashinfer_import()  # as in a new process
+    has_flashinfer.cache_clear()
+    assert has_flashinfer()
+    with runs.open_backend(qwen) as backend:
+        assert sampler_gap(backend, backend.sample(PROMPTS, sampling(backend))) < ROUNDING
 
 
-@on("a100")
-def test_16_bit_weights_carry_a_small_adapter_whole(card, qwen, monkeypatch):
-    monkeypatch.setenv(_MERGE, "1")
-    assert share_of_the_adapter_lost(qwen) < 0.01
+@on("t4")
+def test_a_bfloat16_checkpoint_is_in_float16_before_vllm_compiles_its_4_bit_layers(card, qwen, monkeypatch):
+    from vllm import LLM
 
+    start, dtypes = LLM.__init__, set()
 
-@on("a100")
-def test_left_to_itself_unsloth_rounds_a_small_adapter_away(card, qwen, without_our_switches):
-    os.environ[_MERGE] = "1"
-    assert share_of_the_adapter_lost(qwen) > 0.5
+    def start_and_look(llm, *arguments, **named):
+        start(llm, *arguments, **named)
+        (weights,) = llm.apply_model(lambda model: list(model.parameters()))
+        dtypes.update(state.dtype for each in weights for state in getattr(each, "bnb_quant_state", {}).values())
+
+    monkeypatch.setattr(LLM, "__init__", functools.wraps(start)(start_and_look))
+    with runs.open_backend(qwen):
+        assert dtypes == {torch.float16}

@@ -12,13 +12,13 @@ from transformers import TrainerCallback
 
 import fastgrpo
 from fastgrpo.backends import generate
-from fastgrpo.backends.base import Backend
+from fastgrpo.backends.unsloth import UnslothBackend
 from fastgrpo.cli import app
 from fastgrpo.core.textfiles import read_records
 from tests.gpu_stack import runs
 from tests.gpu_stack.runs import ROUNDING, assert_rollouts_follow_the_weights, completions, flags, series
 
-_RUN = {"eval__every": 3, "train__save_every": 3, "train__schedule": "linear"}
+_RUN = {"eval__every": 3, "train__save_every": 3, "train__schedule": "linear", **runs.SAMPLING_AHEAD}
 _IN_PLAIN_PEFT = """
 import json, sys, torch
 from peft import AutoPeftModelForCausalLM
@@ -33,13 +33,13 @@ print(model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0
 def _full_card():
     """Standby and gradient checkpointing come on only when memory is short."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Backend, "_free_bytes", lambda _: 0)
+        patch.setattr(UnslothBackend, "_free_bytes", lambda _: 0)
         yield
 
 
 @pytest.fixture(scope="module")
 def run(qwen, tmp_path_factory):
-    """The GPU recipe as it ships: 4-bit, vLLM in standby, 8-bit AdamW."""
+    """The GPU recipe as it ships: 4-bit, sampling ahead, vLLM in standby, 8-bit AdamW."""
     output = tmp_path_factory.mktemp("outputs") / "chain_sum"
     arguments = ["train", *flags(qwen, **_RUN), "--output", str(output)]
     app(arguments, standalone_mode=False)

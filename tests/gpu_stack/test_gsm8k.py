@@ -40,12 +40,12 @@ def guesser(qwen, tmp_path_factory):
     return folder
 
 
-@runs.on("t4", "l4", "a100")
+@runs.on("t4", "l4", "a100", "h100")
 def test_the_preset_trains_evaluates_and_exports(card, guesser, data, cli, tmp_path):
     run, merged = tmp_path / "run", tmp_path / "merged"
     small = {"prompt__style": "none", "prompt__shots": 1, "train__steps": 4, "rollout__stop": "."}
     trained = cli(
-        *("train", *runs.flags(guesser, **small), "--task", "gsm8k", "--output", run),
+        *("train", *runs.flags(guesser, **small, **runs.SAMPLING_AHEAD), "--task", "gsm8k", "--output", run),
         *(f"--set=task.data={data}/train.jsonl", f"--set=task.eval_data={data}/test.jsonl"),
     )
     assert trained.returncode == 0, trained.stderr

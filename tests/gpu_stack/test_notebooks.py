@@ -25,7 +25,7 @@ STAY_IN_THE_KERNEL = "import fastgrpo.export.run as run; run._must_leave_the_pro
 def small(qwen):
     """The notebook picks the recipe and the backend itself."""
     settings = runs.settings(qwen, train__steps=2)
-    del settings["model.backend"]
+    del settings["model.backend"], settings["rollout.steps_ahead"]
     return {"MODEL": settings.pop("model.name"), "STEPS": settings.pop("train.steps"), "SETTINGS": settings}
 
 
@@ -38,7 +38,7 @@ def export(session, real_gpu):
 def assert_trained_by_unsloth_and_vllm(run, session):
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["load_in_4bit"]
     assert text(session.run("print('fastgrpo.backends.vllm_engine' in sys.modules)")) == "True\n"
-    assert len(runs.series(run, "sampler_gap")) == 2
+    assert len(runs.series(run, "sampler_gap")) == 1, "the second step was sampled ahead"
     assert max(runs.series(run, "sampler_gap")) < runs.ROUNDING
 
 

@@ -1,0 +1,111 @@
+"""Loads a model through Unsloth as it was asked for, and lets go of it again."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from unsloth import FastLanguageModel
+
+from fastgrpo.backends import switches
+from fastgrpo.backends.hub import WEIGHTS, download, loadable
+from fastgrpo.backends.vllm_engine import can_stand_by
+from fastgrpo.config.schema import ModelConfig
+from fastgrpo.core import hardware
+from fastgrpo.core.errors import RunError, UserError
+
+WITHOUT_VLLM = "Set model.vllm=false to go on without vLLM; sampling is then much slower."
+
+
+def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int, rows: int) -> Any:
+    """The base model, with a vLLM engine for so many `rows` and an adapter of that `rank`, if one is wanted."""
+    download(settings.name, *WEIGHTS)
+    name = loadable(settings.name)
+    engine = {"max_lora_rank": rank, "max_num_seqs": rows, "gpu_memory_utilization": settings.gpu_memory_utilization}
+    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(settings.vllm and settings.standby and can_stand_by()))
+    shape = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    flashinfer = switches.flashinfer(torch.cuda.get_device_capability(), hasattr(shape, "vision_config"))
+    precision = _sampling_4bit_in_the_models_dtype() if settings.vllm else nullcontext()
+    try:
+        with switches.environment(**flashinfer), precision:
+            model, _ = FastLanguageModel.from_pretrained(
+                name,
+                use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
+                trust_remote_code=settings.trust_remote_code,
+                max_seq_length=context,
+                dtype=dtype,
+                load_in_4bit=settings.load_in_4bit,
+                offload_embedding=False,  # the backend takes the embedding's device for the model's
+                fast_inference=settings.vllm,
+                **(engine if settings.vllm else {}),
+            )
+    except Exception as error:
+        if settings.vllm:
+            raise RunError(f"Unsloth could not start vLLM with {settings.name}: {error}\n{WITHOUT_VLLM}") from error
+        raise RunError(f"Unsloth could not load {settings.name}: {error}\nTry model.backend=portable.") from error
+    if settings.vllm and getattr(model, "vllm_engine", None) is None:  # Unsloth only prints a line
+        raise RunError(f"Unsloth did not start vLLM, which is missing or does not support this GPU. {WITHOUT_VLLM}")
+    return model
+
+
+@contextmanager
+def _sampling_4bit_in_the_models_dtype() -> Iterator[None]:
+    """vLLM's 4-bit layers take the checkpoint's dtype, so a T4 would sample in bfloat16, which it only emulates.
+
+    Unsloth sets the dtype too, but only after vLLM has compiled the layers.
+    """
+    if not hardware.is_installed("vllm_bnb_plugin"):
+        yield
+        return
+    from vllm_bnb_plugin.bitsandbytes_loader import BitsAndBytesModelLoader
+
+    load = BitsAndBytesModelLoader.load_weights
+
+    def load_and_set_dtype(loader: Any, model: torch.nn.Module, model_config: Any) -> None:
+        load(loader, model, model_config)
+        for weight in model.parameters():
+            shards = getattr(weight, "bnb_quant_state", None)
+            if isinstance(shards, dict) and not loader.load_8bit:
+                for state in shards.values():
+                    state.dtype = model_config.dtype
+
+    BitsAndBytesModelLoader.load_weights = load_and_set_dtype
+    try:
+        yield
+    finally:
+        BitsAndBytesModelLoader.load_weights = load
+
+
+def exactly(settings: dict[str, Any]) -> dict[str, Any]:
+    """PEFT's arguments in a form that Unsloth does not change.
+
+    It would add the experts. For the families without kernels of their own, it would also drop a listed module
+    that is in neither attention nor an MLP; a pattern it leaves alone.
+    """
+    settings = settings | {"target_parameters": settings.get("target_parameters") or []}
+    names = settings["target_modules"]
+    if os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1" and not isinstance(names, str):
+        settings["target_modules"] = rf".*\.({'|'.join(map(re.escape, names))})"
+    return settings
+
+
+def check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> None:
+    """Where Unsloth cannot give the precision that was asked for, it prints a line and takes another."""
+    if settings.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
+        raise RunError(
+            "Unsloth loaded the model in 16-bit because bitsandbytes does not work here. "
+            "Repair bitsandbytes, or set model.load_in_4bit=false."
+        )
+    if dtype == torch.bfloat16 and model.get_input_embeddings().weight.dtype == torch.float16:
+        raise UserError("This GPU has no bfloat16. Unset model.dtype.")
+
+
+def drop_tensors(model: Any) -> None:
+    """vLLM cannot free the shared weights while a trainer, a traceback or bitsandbytes holds a layer."""
+    for module in model.modules():
+        for name, _ in list(module.named_parameters(recurse=False)):
+            module.register_parameter(name, torch.nn.Parameter())
+        vars(module).pop("quant_state", None)
