@@ -20,7 +20,6 @@ import typer
 from tabulate import tabulate
 
 from fastgrpo import backends
-from fastgrpo.backends import switches
 from fastgrpo.config import Config, algorithms, load_config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import console
@@ -126,15 +125,19 @@ def count_ours(config: Config, tokenizer: Any, renderer: Renderer, trace: list[R
     return counts
 
 
-def count_plain(config: Config, renderer: Renderer, trace: list[Recorded]) -> Counter[str]:
+def count_plain(config: Config, renderer: Renderer, trace: list[Recorded], steps_per_generation: int) -> Counter[str]:
     import trl
     from datasets import Dataset
     from unsloth import FastLanguageModel
 
     rollout, rank = config.rollout, config.lora.rank
-    os.environ.update(switches.flashinfer(rig.cards.current().capability, takes_images=False))  # or it cannot start
+    rows = rollout.prompts_per_step * rollout.num_generations
     model, tokenizer = FastLanguageModel.from_pretrained(
-        config.model.name, max_seq_length=1024, fast_inference=True, max_lora_rank=rank
+        config.model.name,
+        max_seq_length=config.model.max_seq_length,
+        fast_inference=True,
+        max_lora_rank=rank,
+        max_num_seqs=steps_per_generation * rows,  # left to itself, Unsloth may give vLLM too few slots
     )
     model = FastLanguageModel.get_peft_model(model, r=rank, use_gradient_checkpointing=False)
     phases = ["old or reference log-probs"]
@@ -159,9 +162,10 @@ def count_plain(config: Config, renderer: Renderer, trace: list[Recorded]) -> Co
         use_cpu=True,
         save_strategy="no",
         report_to=[],
-        # Its best: one packed batch a step, a stop at the closing tag, and no extra pass for log-probs.
-        per_device_train_batch_size=rollout.prompts_per_step * rollout.num_generations,
+        # Its best: one packed batch a step, a stop at the closing tag, and no pass for a reference or a correction.
+        per_device_train_batch_size=rows,
         gradient_accumulation_steps=1,
+        steps_per_generation=steps_per_generation,
         generation_kwargs={"stop": "</answer>"},
         loss_type="grpo",
         beta=0.0,
@@ -172,10 +176,11 @@ def count_plain(config: Config, renderer: Renderer, trace: list[Recorded]) -> Co
     return counts
 
 
-def tiny_twin(folder: Path, steps_ahead: int) -> Config:
-    """The T4 recipe, on a tiny model whose vocabulary is learnt from the trace: a real one's head takes too long."""
+def tiny_twin(folder: Path) -> Config:
+    """The gpu recipe, on a tiny model whose vocabulary is learnt from the trace: a real one's head takes too long."""
     from transformers import AutoTokenizer
 
+    from fastgrpo.backends.base import MICRO_BATCH_TOKENS
     from tests.tiny import make_model
 
     texts = [text for line in read_records(_TRACE) for text in (line["question"], *line["completions"])]
@@ -185,24 +190,30 @@ def tiny_twin(folder: Path, steps_ahead: int) -> Config:
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
     make_model(folder, "llama", num_hidden_layers=1, intermediate_size=64, **heads, **tokens)
     tokenizer.save_pretrained(folder)
-    settings = {"model.name": str(folder), "model.backend": "unsloth", "train.micro_batch_tokens": 4096}
-    return load_config("t4", None, settings | {"rollout.steps_ahead": steps_ahead})
+    # The rig's tensors are on the CPU, whose micro-batches are smaller.
+    settings = {"model.name": str(folder), "train.micro_batch_tokens": MICRO_BATCH_TOKENS["cuda"]}
+    return load_config("gpu", None, settings)
 
 
-def main(steps_ahead: int = 4) -> None:
+def main() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     with TemporaryDirectory() as scratch, console.stdout_to_stderr():
         rig.install("t4", Path(scratch))
         backends.import_libraries(ModelConfig(name="any", backend="unsloth", load_in_4bit=True))
-        config = tiny_twin(Path(scratch, "model"), steps_ahead)
+        config = tiny_twin(Path(scratch, "model"))
         tokenizer = backends.load_tokenizer(config.model)
         renderer = Renderer(config, tokenizer)
         trace = read_trace(config, renderer, tokenizer.pretrained)
         config = config.updated("train", steps=len(trace) // config.rollout.prompts_per_step)
-        with chdir(scratch):
-            ours, plain = count_ours(config, tokenizer, renderer, trace), count_plain(config, renderer, trace)
-    rows = [(phase, ours[phase], plain[phase]) for phase in _PHASES]
-    print(tabulate(rows, ["passes, or tokens forwarded", "fastgrpo", "plain Unsloth"], intfmt=","))
+        ahead = config.rollout.steps_ahead
+        with chdir(scratch):  # Unsloth's trainer writes a folder wherever it runs
+            columns = {
+                "fastgrpo": count_ours(config, tokenizer, renderer, trace),
+                "plain Unsloth": count_plain(config, renderer, trace, steps_per_generation=1),
+                f"with steps_per_generation={ahead}": count_plain(config, renderer, trace, ahead),
+            }
+    rows = [(phase, *(counts[phase] for counts in columns.values())) for phase in _PHASES]
+    print(tabulate(rows, ["passes, or tokens forwarded", *columns], intfmt=","))
     written = [completion for group in trace for completion in group.completions]
     lengths = [*map(len, written)]
     sizes = f"{min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average"
