@@ -14,6 +14,7 @@ from fastgrpo.backends.portable.cache import DTYPE
 from fastgrpo.backends.portable.loading import add_new_adapter, load_skeleton
 from fastgrpo.backends.targets import linear_layers
 from fastgrpo.config import Config
+from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import hardware
 from fastgrpo.core.hardware import GIB
 from fastgrpo.core.shapes import cached_per_token
@@ -49,6 +50,7 @@ class ModelSize:
     trainable: int
     shape: Any
     is_4bit_checkpoint: bool
+    takes_images: bool
 
 
 @dataclass(frozen=True)
@@ -68,13 +70,14 @@ def count_parameters(config: Config) -> ModelSize:
     linear = sum(module.weight.numel() for module in linear_layers(model).values())
     trainable = weights if config.model.full_finetuning else _adapter_parameters(model, config)
     is_4bit = bool((getattr(settings, "quantization_config", None) or {}).get("load_in_4bit"))
-    return ModelSize(weights, linear, trainable, settings.get_text_config(), is_4bit)
+    takes_images = hasattr(settings, "vision_config")
+    return ModelSize(weights, linear, trainable, settings.get_text_config(), is_4bit, takes_images)
 
 
 def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int) -> Estimate:
     """Estimate the memory of a step in which every completion reaches its limit."""
     model, uses_vllm = config.model, target.unsloth and config.model.vllm
-    width = 4 if model.dtype == "float32" or (model.dtype == "auto" and not target.on_gpu) else 2
+    width = _width(model, target)
     lasting = {
         "weights": _weight_bytes(config, size, width),
         "adapter": 0 if model.full_finetuning else 4 * size.trainable,
@@ -90,7 +93,7 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
 
     def with_checkpointing(checkpointing: bool) -> Estimate:
         update = _activation_bytes(config, size.shape, target, prompt_tokens, width, checkpointing)
-        combine = sum if uses_vllm and not model.standby else max
+        combine = sum if uses_vllm and not _stands_by(config, size) else max
         peak, least = (
             round(sum(lasting.values()) + combine([sampling, update]))
             for sampling in (cache, cache // config.rollout.prompts_per_call)
@@ -112,7 +115,7 @@ def describe_memory(config: Config, prompt_tokens: int) -> str:
     rows = [[name, *(each.parts[name] / GIB for each in estimates)] for name in estimates[0].parts]
     rows.append(["peak", *(each.peak / GIB for each in estimates)])
     heading = f"Memory estimate in GiB, for {size.weights:,} weights and {size.trainable:,} trained:"
-    verdicts = [_verdict(config, *named, each) for named, each in zip(targets.items(), estimates, strict=True)]
+    verdicts = [_verdict(config, size, *named, each) for named, each in zip(targets.items(), estimates, strict=True)]
     return "\n".join([heading, tabulate(rows, ["", *targets], floatfmt=".2f"), *verdicts])
 
 
@@ -126,7 +129,7 @@ def _targets(config: Config) -> dict[str, Target]:
     return here | {"a GPU": Target(True, is_unsloth, None)}
 
 
-def _verdict(config: Config, name: str, target: Target, estimate: Estimate) -> str:
+def _verdict(config: Config, size: ModelSize, name: str, target: Target, estimate: Estimate) -> str:
     uses_vllm = target.unsloth and config.model.vllm
     backend = "Unsloth with vLLM" if uses_vllm else "Unsloth" if target.unsloth else "the portable backend"
     text = f"On {name}, by {backend}: an estimated {estimate.peak / GIB:.1f} GiB"
@@ -136,7 +139,7 @@ def _verdict(config: Config, name: str, target: Target, estimate: Estimate) -> s
     if estimate.least > target.memory:
         return f"{text} It may not fit.\n{_SAVINGS}"
     share = config.model.gpu_memory_utilization
-    if uses_vllm and not config.model.standby:
+    if uses_vllm and not _stands_by(config, size):
         # Without standby vLLM keeps its whole share, and the update gets what is left.
         update = sum(estimate.parts[part] for part in ("adapter", "gradients", "optimiser", "activations"))
         if update > (1 - share) * target.memory:
@@ -146,6 +149,18 @@ def _verdict(config: Config, name: str, target: Target, estimate: Estimate) -> s
     if estimate.peak > target.memory:
         return f"{text} It should fit, but long completions will wait for room in the cache."
     return f"{text} It should fit."
+
+
+def _width(model: ModelConfig, target: Target) -> int:
+    """The bytes in a frozen weight that is not quantised, and in an activation."""
+    if target.on_gpu:
+        return 4 if model.dtype == "float32" else 2
+    return 4 if model.cpu_dtype in ("float32", "bfloat16-mixed") else 2
+
+
+def _stands_by(config: Config, size: ModelSize) -> bool:
+    """Unsloth turns standby off for a model that takes images, even if it only ever gets text."""
+    return config.model.standby and not size.takes_images
 
 
 def _adapter_parameters(model: Any, config: Config) -> int:
@@ -172,8 +187,12 @@ def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> 
         return width * size.trainable if target.unsloth and config.model.vllm else 0
     model = config.model
     is_packed = width == 4 and not (model.load_in_4bit or size.is_4bit_checkpoint or model.full_finetuning)
-    # The starting policy, and the 16-bit weights that a CPU decodes with.
-    return 4 * size.trainable + (2 * size.weights if is_packed else 0)
+    starting_policy = 4 * size.trainable
+    if not is_packed:
+        return starting_policy
+    # The 16-bit weights that a CPU decodes with. With bfloat16 products, the backward pass has a copy too.
+    copies = 2 if model.cpu_dtype == "bfloat16-mixed" else 1
+    return starting_policy + copies * 2 * size.weights
 
 
 def _cache_elements(config: Config, shape: Any, prompt_tokens: int) -> int:

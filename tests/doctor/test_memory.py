@@ -9,6 +9,7 @@ from fastgrpo.config import load_config
 from fastgrpo.core.hardware import GIB
 from fastgrpo.doctor import memory
 from tests.gradients import row_of
+from tests.models.families import FAMILIES
 from tests.tiny import quick_settings
 
 CPU = memory.Target(on_gpu=False, unsloth=False, memory=None)
@@ -36,6 +37,7 @@ def loaded(config):
         ("llama", {"tie_word_embeddings": True}, {"lora__targets": ["q_proj"], "lora__freeze_layers": 1}),
         ("gpt2", {}, {}),
         ("qwen2", {}, {"model__dtype": "bfloat16"}),
+        ("qwen2", {}, {"model__dtype": "bfloat16-mixed"}),
         ("qwen2", {}, {"model__full_finetuning": True}),
     ],
 )
@@ -105,6 +107,12 @@ def test_standby_and_checkpointing_lower_the_peak(tiny):
     assert peak(memory.Target(False, False, memory=1)) == peak(CPU, model__gradient_checkpointing=True) < peak(CPU)
 
 
+def test_a_model_that_takes_images_gets_no_standby(tmp_path):
+    folder = FAMILIES["Gemma 3"].save(tmp_path)
+    asked, unasked = (load_config(settings=quick_settings(folder, model__standby=on)) for on in (True, False))
+    assert estimate(asked, GPU).peak == estimate(unasked, GPU).peak
+
+
 def test_more_prompts_raise_the_peak_but_not_the_least(tiny):
     few, many = (
         estimate(load_config(settings=quick_settings(tiny(), rollout__prompts_per_step=n))) for n in (1, 10_000)
@@ -113,7 +121,7 @@ def test_more_prompts_raise_the_peak_but_not_the_least(tiny):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_each_recipe_leaves_a_quarter_of_its_card_free(tmp_path, recipe):
+def test_each_recipe_fits_its_card_and_one_step_leaves_a_quarter_free(tmp_path, recipe):
     shape, published, card = RECIPES[recipe]
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     sizes = dict(zip(names, shape, strict=True))
@@ -122,4 +130,6 @@ def test_each_recipe_leaves_a_quarter_of_its_card_free(tmp_path, recipe):
     size = memory.count_parameters(config)
     assert size.weights == pytest.approx(published, rel=0.03)
     longest = config.model.max_seq_length - config.rollout.max_tokens
-    assert memory.estimate(config, size, GPU, longest).peak < 0.75 * card * GIB
+    assert memory.estimate(config, size, GPU, longest).peak < card * GIB
+    one_step = config.updated("rollout", steps_ahead=1)
+    assert memory.estimate(one_step, size, GPU, longest).peak < 0.75 * card * GIB
