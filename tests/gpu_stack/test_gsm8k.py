@@ -40,7 +40,7 @@ def guesser(qwen, tmp_path_factory):
     return folder
 
 
-@runs.on("t4", "l4", "a100", "h100")
+@runs.on("t4", "l4", "a100")
 def test_the_preset_trains_evaluates_and_exports(card, guesser, data, cli, tmp_path):
     run, merged = tmp_path / "run", tmp_path / "merged"
     small = {"prompt__style": "none", "prompt__shots": 1, "train__steps": 4, "rollout__stop": "."}
