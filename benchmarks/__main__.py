@@ -1,6 +1,7 @@
 """Runs fastgrpo and its peers in turn, and prints what each took."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -61,10 +62,13 @@ class Result:
 
 def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: int | None = None) -> Job:
     workload = workloads.WORKLOADS["short" if name == "evaluation" else name]
-    steps, prompts = workload.steps + 1, workload.prompts * scale
+    ahead = configure(name, model, 1, 1).rollout.steps_ahead
+    steps, prompts = (math.ceil(workload.steps / ahead) + 1) * ahead, workload.prompts * scale
     model = _never_stopping(model, folder) if workload.endless else model
-    whole_batch = prompts * workloads.GENERATIONS
-    micro_batch = micro_batch or (whole_batch if hardware.has_nvidia_gpu() else workload.peer_micro_batch)
+    on_gpu, on_cpu = prompts * workloads.GENERATIONS, workload.peer_micro_batch
+    if name == "evaluation":
+        on_gpu, on_cpu = workloads.EVALUATION_PROBLEMS, workloads.CPU_EVALUATION_BATCH
+    micro_batch = micro_batch or (on_gpu if hardware.has_nvidia_gpu() else on_cpu)
     config = configure(name, model, steps, prompts)
     renderer = Renderer(config, Tokenizer(model))
     with open_mix(config) as mix:
@@ -73,7 +77,7 @@ def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: i
         else:
             problems = [mix.next_problem() for _ in range(steps * prompts)]
     texts, answers = ([renderer.text(problem) for problem in problems], [str(problem.answer) for problem in problems])
-    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder))
+    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder), ahead)
 
 
 def _never_stopping(model: str, folder: Path) -> str:
@@ -100,12 +104,15 @@ def run(job: Job, python: str, module: str, *flags: str) -> Result:
         sys.exit(f"{module} failed:\n{finished.stderr[-4000:]}")
     result = json.loads(Path(job.folder, "result.json").read_text())
     steps = [Step(**step) for step in result["steps"]]
-    return Result(steps[1:] or steps, result["peak_bytes"])
+    return Result(steps[job.steps_ahead :] or steps, result["peak_bytes"])
 
 
-def compare(name: str, model: str, peer_python: str | None, floor: Floor, micro_batch: int | None) -> None:
+def compare(
+    name: str, model: str, peer_python: str | None, floor: Floor, micro_batch: int | None, dtype: str | None
+) -> None:
     with TemporaryDirectory() as folder:
         job, peers, script = make_job(name, model, Path(folder), micro_batch=micro_batch), {}, None
+        job = replace(job, peer_dtype=dtype)
         ours = run(job, sys.executable, "benchmarks.ours")
         if name == "think" and not _has_unsloth(model):
             script = run(job, sys.executable, "benchmarks.peer", "--fastgrpo")
@@ -146,7 +153,8 @@ def scaling(model: str) -> None:
     results = {}
     for scale in (1, 10):
         with TemporaryDirectory() as folder:
-            job = replace(make_job("short", model, Path(folder), scale), steps=3)
+            job = make_job("short", model, Path(folder), scale)
+            job = replace(job, steps=3 * job.steps_ahead)
             results[f"{job.prompts_per_step} prompts"] = run(job, sys.executable, "benchmarks.ours")
     _print_table("scaling", [result.row(label, next(iter(results.values()))) for label, result in results.items()])
 
@@ -178,7 +186,8 @@ def main(
     parts: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(_PARTS)}.")] = None,
     peer_python: Annotated[str | None, typer.Option(help="The Python of the environment that has stock TRL.")] = None,
     model: str = workloads.MODEL,
-    peer_micro_batch: Annotated[int | None, typer.Option(help="Another micro-batch size for TRL's steps.")] = None,
+    peer_micro_batch: Annotated[int | None, typer.Option(help="Another number of rows in a peer's pass.")] = None,
+    peer_dtype: Annotated[str | None, typer.Option(help="Another dtype for TRL and `generate`.")] = None,
 ) -> None:
     if unknown := set(parts or ()) - set(_PARTS):
         raise typer.BadParameter(f"choose from {', '.join(_PARTS)}, not {', '.join(unknown)}")
@@ -193,7 +202,7 @@ def main(
         elif part in ("scaling", "startup"):
             (scaling if part == "scaling" else startup)(model)
         else:
-            compare(part, model, peer_python, floor, peer_micro_batch)
+            compare(part, model, peer_python, floor, peer_micro_batch, peer_dtype)
 
 
 if __name__ == "__main__":

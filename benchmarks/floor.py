@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import workloads
 from benchmarks.measure import Step
+from benchmarks.peer import fastest_dtype
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Floor:
             model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
         layers = [module for module in model.base_model.modules() if isinstance(module, torch.nn.Linear)]
         on_gpu = torch.cuda.is_available()
-        options: dict[str, Any] = {"device": "cuda", "dtype": torch.float16} if on_gpu else {}
-        square, large = torch.randn(2048, 2048, **options), torch.ones(2**27, **options)
+        options: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu", "dtype": getattr(torch, fastest_dtype())}
+        square, large = torch.randn(2048, 2048, **options), torch.ones(2**27, device=options["device"])
         return cls(
             flops_per_second=2 * 2048**3 / _best_seconds(lambda: (square @ square)[0, 0].item()),
             bytes_per_second=large.nbytes / _best_seconds(lambda: large.sum().item()),

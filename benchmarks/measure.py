@@ -21,6 +21,10 @@ class Job:
     """Rendered, in the order in which fastgrpo meets them."""
     answers: list[str]
     folder: str
+    steps_ahead: int = 1
+    """How many steps are sampled in one call, on every side. The first call's steps warm up."""
+    peer_dtype: str | None = None
+    """Unset: the fastest that the device has units for."""
 
     @classmethod
     def from_command_line(cls) -> "Job":

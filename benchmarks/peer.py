@@ -12,27 +12,33 @@ from typing import Any
 
 from benchmarks import workloads
 from benchmarks.measure import Job, Step, count_passes
+from fastgrpo.core import hardware
 
 _STOP = "</answer>"
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
-def load_stock(name: str, rank: int, alpha: float, targets: list[str]) -> tuple[Any, Any]:
+def fastest_dtype() -> str:
+    import torch
+
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    return "bfloat16" if hardware.has_bfloat16_units() else "float32"
+
+
+def load_stock(name: str, rank: int, alpha: float, targets: list[str], dtype: str | None = None) -> tuple[Any, Any]:
     import torch
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    device, dtype = "cpu", torch.float32
-    if torch.cuda.is_available():
-        device = "cuda"
-        dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, device_map=device)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype or fastest_dtype(), device_map=device)
     lora = LoraConfig(r=rank, lora_alpha=alpha, target_modules=targets, task_type="CAUSAL_LM")
     return get_peft_model(model, lora), AutoTokenizer.from_pretrained(name)
 
 
-def load_unsloth(name: str, rank: int, alpha: float, targets: list[str]) -> tuple[Any, Any]:
-    """Without standby or gradient checkpointing: the model is small, and both cost time."""
+def load_unsloth(name: str, rank: int, alpha: float, targets: list[str], rows: int) -> tuple[Any, Any]:
+    """With a slot for each of a call's `rows`. Without standby or gradient checkpointing: the model is small, and both cost time."""
     import torch
     from unsloth import FastLanguageModel
 
@@ -40,7 +46,7 @@ def load_unsloth(name: str, rank: int, alpha: float, targets: list[str]) -> tupl
 
     os.environ.update(switches.flashinfer(torch.cuda.get_device_capability(), takes_images=False))  # as we run it
     model, tokenizer = FastLanguageModel.from_pretrained(
-        name, max_seq_length=1024, load_in_4bit=False, fast_inference=True, max_lora_rank=rank
+        name, max_seq_length=1024, load_in_4bit=False, fast_inference=True, max_lora_rank=rank, max_num_seqs=rows
     )
     lora = {"r": rank, "lora_alpha": alpha, "target_modules": targets}
     return FastLanguageModel.get_peft_model(model, **lora, use_gradient_checkpointing=False), tokenizer
@@ -100,7 +106,8 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
     def reward(completion_ids: list[list[int]], **columns: Any) -> list[float]:
         rewards, size = workload.reward(**columns), workloads.GENERATIONS
         steps[-1].generated = sum(map(len, completion_ids))
-        steps[-1].signal = sum(len(set(rewards[at : at + size])) > 1 for at in range(0, rows, size)) * size / rows
+        groups = [rewards[at : at + size] for at in range(0, len(rewards), size)]
+        steps[-1].signal = sum(len(set(group)) > 1 for group in groups) / job.prompts_per_step
         return rewards
 
     def timed(phase: str, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -133,6 +140,7 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
         max_steps=job.steps,
         per_device_train_batch_size=job.peer_micro_batch,
         gradient_accumulation_steps=rows // job.peer_micro_batch,
+        steps_per_generation=job.steps_ahead * rows // job.peer_micro_batch,
         num_generations=workloads.GENERATIONS,
         max_completion_length=workload.max_tokens,
         learning_rate=workloads.LEARNING_RATE,
@@ -146,25 +154,29 @@ def train(job: Job, model: Any, tokenizer: Any) -> None:
 
 
 def evaluate(job: Job, model: Any, tokenizer: Any) -> None:
-    """One `generate` call per problem, with the adapter merged in and a stop at the closing tag."""
+    """Batched `generate`, with the adapter merged in and a stop at the closing tag."""
     from transformers import StopStringCriteria
 
     model, step = model.merge_and_unload().eval(), Step()
     stop = StopStringCriteria(tokenizer, _STOP)
     count_passes(model, [step])
     started = time.perf_counter()
-    for prompt in job.prompts:
-        inputs = tokenizer(prompt, return_tensors="pt").to(model.device)
+    for start in range(0, len(job.prompts), job.peer_micro_batch):
+        prompts = job.prompts[start : start + job.peer_micro_batch]
+        inputs = tokenizer(prompts, return_tensors="pt", padding=True, padding_side="left").to(model.device)
         limit = workloads.WORKLOADS["short"].max_tokens
         output = model.generate(**inputs, max_new_tokens=limit, do_sample=False, stopping_criteria=[stop])
-        step.generated += output.shape[1] - inputs.input_ids.shape[1]
+        step.generated += int((output[:, inputs.input_ids.shape[1] :] != tokenizer.pad_token_id).sum())
     step.rollout = time.perf_counter() - started
     job.report([step])
 
 
 if __name__ == "__main__":
     job = Job.from_command_line()
-    load = load_unsloth if "--unsloth" in sys.argv else load_stock
+    load = partial(load_stock, dtype=job.peer_dtype)
+    if "--unsloth" in sys.argv:
+        os.chdir(job.folder)  # its trainer writes an adapter's folder wherever it runs
+        load = partial(load_unsloth, rows=job.steps_ahead * job.prompts_per_step * workloads.GENERATIONS)
     (evaluate if job.workload == "evaluation" else train)(
         job, *load(job.model, workloads.RANK, workloads.RANK, _PROJECTIONS)
     )

@@ -18,6 +18,7 @@ LEARNING_RATE = 1e-7
 # On a CPU, TRL pads every batch to the same size, so its steps hardly differ, and each takes a minute or more.
 CPU_PEER_STEPS = 2
 EVALUATION_PROBLEMS = 200
+CPU_EVALUATION_BATCH = 50  # rows in a call of `generate`
 
 
 def _text(completion: Any) -> str:

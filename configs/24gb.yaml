@@ -1,10 +1,7 @@
 # A 24 GB card, such as an L4, A10 or RTX 4090. In 16 bits the weights would take 14 GiB, and leave no room to sample ahead.
 model: {name: Qwen/Qwen2.5-7B-Instruct, load_in_4bit: true, max_seq_length: 1536}
 lora: {rank: 64, alpha: 64}
-task:
-  name: chain_sum
-  # Longer sums for a larger model: a group that is all right teaches nothing.
-  params: {min_terms: 4, max_terms: 10, min_digits: 4, max_digits: 8}
+task: {name: chain_sum, params: {}}
 prompt: {style: think}
 rollout: {prompts_per_step: 8, max_tokens: 768, steps_ahead: 4}
 train: {steps: 250, learning_rate: 1e-5, optimizer: adamw_8bit}

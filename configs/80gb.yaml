@@ -1,10 +1,7 @@
 # An 80 GB card, such as an A100 or H100. There is room for 16-bit weights, which need no dequantising.
 model: {name: Qwen/Qwen2.5-14B-Instruct, load_in_4bit: false, max_seq_length: 2048}
 lora: {rank: 64, alpha: 64}
-task:
-  name: chain_sum
-  # Longer sums for a larger model: a group that is all right teaches nothing.
-  params: {min_terms: 6, max_terms: 12, min_digits: 6, max_digits: 10}
+task: {name: chain_sum, params: {}}
 prompt: {style: think}
 # The cache holds two steps' rollouts at their longest, but not three.
 rollout: {prompts_per_step: 12, max_tokens: 1024, steps_ahead: 2}

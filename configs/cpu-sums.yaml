@@ -1,13 +1,15 @@
-# Teaches arithmetic on a CPU: worked examples first, then GRPO. `--task chain_sum` takes this recipe by itself.
-# docs/from-zero.md has the measured result.
+# Teaches arithmetic on a CPU: a few worked examples show the layout, and GRPO does the rest.
+# `--task chain_sum` takes this recipe by itself. docs/from-zero.md has the measured result.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, load_in_4bit: false}
 lora: {rank: 16, alpha: 32}
 task:
   name: chain_sum
-  params: {min_terms: 4, max_terms: 6, min_digits: 1, max_digits: 1}
-prompt:
-  style: think
-  system: Work step by step in <think></think>, then answer in <answer></answer>.
-rollout: {prompts_per_step: 8, max_tokens: 192}
-warm_start: {steps: 140, learning_rate: 1e-3}
-train: {steps: 8, learning_rate: 5e-5, optimizer: adamw}
+  params: {min_terms: 4, max_terms: 4, min_digits: 1, max_digits: 1}
+  extract: last_number
+# For this model, tags would make each completion half as long again.
+prompt: {style: none, system: Work step by step.}
+# A sum can only be learnt once it is sampled right. Hot, large groups find it, and their common tokens cost nothing more.
+rollout: {prompts_per_step: 8, num_generations: 16, max_tokens: 36, temperature: 1.3, steps_ahead: 2}
+warm_start: {steps: 12, batch_size: 4, examples: 48, learning_rate: 7e-4}
+# At a constant rate, a shorter run is the beginning of a longer one.
+train: {steps: 90, learning_rate: 2e-4, schedule: constant, warmup: 2, optimizer: adamw, micro_batch_tokens: 512}

@@ -20,8 +20,11 @@ def main(referee: Connection, with_unsloth: bool) -> None:
     orders = referee.recv()
     settings = orders["settings"]
     set_seed(settings["seed"])
-    load = load_unsloth if with_unsloth else load_stock
-    model, tokenizer = load(*orders["model"])
+    if with_unsloth:
+        rows = settings["steps_per_generation"] * settings["per_device_train_batch_size"]
+        model, tokenizer = load_unsloth(*orders["model"], rows=rows)
+    else:
+        model, tokenizer = load_stock(*orders["model"])
 
     def ask(*request: Any) -> Any:
         referee.send(request)

@@ -77,6 +77,7 @@ def run_peer(python: str, flags: list[str], changes: Settings, folder: Path) -> 
         settings = {key: ours[key] for key in _SHARED_WITH_TRL} | {
             "per_device_train_batch_size": micro_batch,
             "gradient_accumulation_steps": rows // micro_batch,
+            "steps_per_generation": rollout.steps_ahead * rows // micro_batch,
         }
         targets = sorted(backend.model.active_peft_config.target_modules)
         orders: Settings = {"model": (config.model.name, config.lora.rank, config.lora.alpha, targets)}

@@ -28,7 +28,7 @@ MicroBatch = tuple[list[int], Tensor]
 
 
 def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
-    if setting != "auto":
+    if setting not in ("auto", "bfloat16-mixed"):
         return getattr(torch, setting)
     if not on_gpu:
         return torch.float32

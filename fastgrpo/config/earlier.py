@@ -23,14 +23,44 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
     "teacher": {"model": None},
 }
 
-BEFORE_TUNING: dict[str, dict[str, Any]] = {
-    **{recipe: {"train": {"learning_rate": 5e-6}} for recipe in ("gpu", "t4", "24gb", "80gb")},
-    "cpu-needle": {
-        "lora": {"targets": None},
-        "rollout": {"prompts_per_step": 8, "num_generations": 8},
-        "train": {"learning_rate": 3e-4, "warmup": 0.1},
+EARLIER_RECIPES: dict[str, dict[str, Any]] = {
+    "76c334b": {
+        **{recipe: {"rollout": {"steps_ahead": 1}} for recipe in ("gpu", "gpu-5e-6", "t4")},
+        "24gb": {
+            "task": {"params": {"min_terms": 4, "max_terms": 10, "min_digits": 4, "max_digits": 8}},
+            "rollout": {"steps_ahead": 1},
+        },
+        "80gb": {
+            "task": {"params": {"min_terms": 6, "max_terms": 12, "min_digits": 6, "max_digits": 10}},
+            "rollout": {"steps_ahead": 1},
+        },
+        "cpu-sums": {
+            "task": {"params": {"min_terms": 4, "max_terms": 6, "min_digits": 1, "max_digits": 1}, "extract": None},
+            "prompt": {
+                "style": "think",
+                "system": "Work step by step in <think></think>, then answer in <answer></answer>.",
+            },
+            "rollout": {"num_generations": 8, "max_tokens": 192, "temperature": 1.0, "steps_ahead": 1},
+            "warm_start": {"steps": 140, "batch_size": 8, "examples": None, "learning_rate": 1e-3},
+            "train": {
+                "steps": 8,
+                "learning_rate": 5e-5,
+                "schedule": "cosine",
+                "warmup": 0.1,
+                "micro_batch_tokens": None,
+            },
+        },
+    },
+    "234a9ca": {
+        **{recipe: {"train": {"learning_rate": 5e-6}} for recipe in ("gpu", "t4", "24gb", "80gb")},
+        "cpu-needle": {
+            "lora": {"targets": None},
+            "rollout": {"prompts_per_step": 8, "num_generations": 8},
+            "train": {"learning_rate": 3e-4, "warmup": 0.1},
+        },
     },
 }
-"""For each recipe, the values that it had before it was tuned."""
+"""For each release, newest first: where its recipes differ from those of the release after it."""
 
-TUNED_KEYS = sorted({(name, key) for recipe in BEFORE_TUNING.values() for name, own in recipe.items() for key in own})
+BEFORE_ADAPTER_RATES = "234a9ca"
+"""The last release whose learning rates also suit full fine-tuning."""

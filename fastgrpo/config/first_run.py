@@ -4,9 +4,10 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from fastgrpo.config.earlier import TUNED_KEYS
+from fastgrpo.config.earlier import EARLIER_RECIPES
 from fastgrpo.config.layers import Layer, Reference, load_config
 from fastgrpo.config.schema import Config
+from fastgrpo.config.task import HARDER_SUMS
 from fastgrpo.core import hardware
 
 log = logging.getLogger(__name__)
@@ -24,39 +25,51 @@ def load_training_config(
 ) -> Config:
     """`load_config`, with that recipe where it applies. `stored` is the config of the run to go on with, if any."""
     is_own = any(key.startswith(_OWN_CHOICES) or "." not in key for key in settings)
-    if config is not None or task not in (None, "chain_sum") or is_own or hardware.has_nvidia_gpu():
-        return _tuned_unless_older(config, task, settings, stored)
-    recipe, resolved = load_config(_RECIPE), load_config(_RECIPE, task, settings)
-    if stored:
-        applies = stored["task"].get("params") == recipe.task.params
-    else:
-        applies = not 0 < resolved.train.steps < recipe.train.steps or "warm_start.steps" in settings
-    return resolved if applies else load_config(config, task, settings)
-
-
-def _tuned_unless_older(
-    config: Reference | None, task: Reference | None, settings: Mapping[str, Any], stored: Layer | None
-) -> Config:
-    """A run that began before its recipe was tuned has the earlier value of every key that the tuning changed."""
-    today = load_config(config, task, settings)
+    is_default = config is None and task in (None, "chain_sum") and not is_own and not hardware.has_nvidia_gpu()
+    recipe = _RECIPE if is_default else config
+    today = load_config(recipe, task, settings)
     if not stored:
         return today
-    earlier = load_config(config, task, settings, tuned=False)
-    now, before = today.resolved(), earlier.resolved()
-    changed = [(name, key) for name, key in TUNED_KEYS if now[name][key] != before[name][key]]
-    if not changed or any(stored[name].get(key) != before[name][key] for name, key in changed):
-        return today
-    log.info("The run keeps its own %s. --restart takes today's.", ", ".join(map(".".join, changed)))
-    return earlier
+    earlier = [load_config(recipe, task, settings, as_of=release) for release in EARLIER_RECIPES]
+    if is_default:  # the same command has also meant the plain recipe
+        earlier.append(load_config(None, task, settings))
+    return _with_its_sums(_as_it_began(today, earlier, stored), stored)
+
+
+def _as_it_began(today: Config, earlier: list[Config], stored: Layer) -> Config:
+    """The version of the config that the stored run has. Only the keys in which the versions differ can tell."""
+    changed = {key for config in earlier for key in _differences(config.resolved(), today.resolved())}
+    changed -= {"train.steps"}
+    for config in (today, *earlier):
+        if changed.isdisjoint(_differences(_with_its_sums(config, stored).resolved(), stored)):
+            if kept := _differences(config.resolved(), today.resolved()):
+                log.info("The run keeps its own %s. --restart takes today's.", ", ".join(kept))
+            return config
+    return today
+
+
+def _with_its_sums(config: Config, stored: Layer) -> Config:
+    """A run that has found its difficulty keeps it."""
+    params = stored["task"].get("params")
+    if config.task.finds_difficulty and params in HARDER_SUMS:
+        return config.updated("task", params=params)
+    return config
+
+
+def _differences(first: Layer, second: Layer) -> list[str]:
+    """The dotted keys that both have, with different values. Those of `eval` do not shape a run."""
+    keys = []
+    for name in first.keys() & second.keys() - {"eval"}:
+        for key, value in first[name].items():
+            if second[name].get(key, value) != value:
+                keys.append(f"{name}.{key}")
+    return sorted(keys)
 
 
 def announce(config: Config) -> None:
-    """Say when a run has that recipe's task, or is a quick trial in its place."""
+    """Say when a run has that recipe's model and task."""
     if hardware.has_nvidia_gpu():
         return
-    recipe, plain = load_config(_RECIPE), load_config("cpu", "chain_sum")
-    run = config.model.name, config.task
-    if run == (recipe.model.name, recipe.task):
+    recipe = load_config(_RECIPE)
+    if (config.model.name, config.task) == (recipe.model.name, recipe.task):
         log.info("Taking the %s recipe. To keep it with another model, task or prompt: --config %s.", _RECIPE, _RECIPE)
-    elif run == (plain.model.name, plain.task) and 0 < config.train.steps < recipe.train.steps:
-        log.info("This is a quick trial on easy sums. To teach arithmetic: --restart, with no --steps or --config.")

@@ -13,7 +13,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ValidationError
 
 from fastgrpo.config import presets, yaml_files
-from fastgrpo.config.earlier import BEFORE_THE_KEY, BEFORE_TUNING
+from fastgrpo.config.earlier import BEFORE_ADAPTER_RATES, BEFORE_THE_KEY, EARLIER_RECIPES
 from fastgrpo.config.objects import is_dataset, names_function
 from fastgrpo.config.references import anchored, is_data_file, names_data
 from fastgrpo.config.schema import Config
@@ -38,18 +38,18 @@ def load_config(
     task: Reference | None = None,
     settings: Mapping[str, Any] | None = None,
     *,
-    tuned: bool = True,
+    as_of: str | None = None,
 ) -> Config:
     """`config` and `task` are a preset's name, a file or its content. `settings` has dotted keys.
 
-    Without `tuned`, the recipes have the values that they had before they were tuned.
+    `as_of` names a release, whose recipes are then taken.
     """
     layers = []
     if config is not None:
-        layers += _with_preset(dict(config) if isinstance(config, Mapping) else _recipe(config, tuned))
+        layers += _with_preset(dict(config) if isinstance(config, Mapping) else _recipe(config, as_of))
     if task is not None:
         layers += _with_preset(_task_layer(task))
-    merged = reduce(_overlay, [*_hardware_defaults(tuned), *layers])
+    merged = reduce(_overlay, [*_hardware_defaults(as_of), *layers])
     for key, value in (settings or {}).items():
         layers.append(_setting_layer(merged, key, value))
         merged = _overlay(merged, layers[-1])
@@ -59,8 +59,8 @@ def load_config(
         # The environment makes the problems, in place of the default task.
         merged["task"] |= {"name": ""} | ({} if _sets(chosen, "task", "params") else {"params": {}})
     resolved = validate(Config, anchored(merged, Path()))
-    if tuned and resolved.model.full_finetuning:  # the tuned rates are for adapters, and too high for whole models
-        return load_config(config, task, settings, tuned=False)
+    if resolved.model.full_finetuning and as_of != BEFORE_ADAPTER_RATES:
+        return load_config(config, task, settings, as_of=BEFORE_ADAPTER_RATES)
     is_free_form = all(_has_own_layout(part, resolved) for part in resolved.task.parts)
     needs_room = any(part.has_episodes or part.tests_column for part in resolved.task.parts)
     if needs_room and not _sets(chosen, "rollout", "max_tokens"):
@@ -134,16 +134,21 @@ def validate(schema: type[Schema], content: Any, origin: str = "") -> Schema:
         raise UserError(f"{origin}: {reason}" if origin else reason) from None
 
 
-def _recipe(reference: str | Path, tuned: bool) -> Layer:
+def _recipe(reference: str | Path, as_of: str | None) -> Layer:
     path = presets.find("configs", reference)
-    is_shipped = presets.shipped("configs").get(path.stem) == path.resolve()
-    return _overlay(_read(path), BEFORE_TUNING.get(path.stem, {}) if is_shipped and not tuned else {})
+    layer = _read(path)
+    if as_of and presets.shipped("configs").get(path.stem) == path.resolve():
+        for release, recipes in EARLIER_RECIPES.items():
+            layer = _overlay(layer, recipes.get(path.stem, {}))
+            if release == as_of:
+                break
+    return layer
 
 
-def _hardware_defaults(tuned: bool) -> list[Layer]:
+def _hardware_defaults(as_of: str | None) -> list[Layer]:
     if not hardware.has_nvidia_gpu():
-        return [_recipe("cpu", tuned)]
-    gpu = _recipe("gpu", tuned)
+        return [_recipe("cpu", as_of)]
+    gpu = _recipe("gpu", as_of)
     if hardware.is_installed("unsloth"):
         return [gpu]
     return [gpu, {"model": {"load_in_4bit": False}, "train": {"optimizer": "adamw"}}]

@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from fastgrpo.config.fields import Integer, Number, Section, Seed
 from fastgrpo.config.task import TaskConfig
 from fastgrpo.config.tracking import HubConfig, TrackingConfig
+from fastgrpo.core import hardware
 
 Decay = Annotated[Number, Field(ge=0, lt=1)]
 PromptStyle = Literal["think", "answer", "none"]
@@ -28,8 +29,8 @@ class ModelConfig(Section):
     """auto takes Unsloth where it is installed and there is an NVIDIA GPU."""
     load_in_4bit: bool
     """Quantise the frozen weights with bitsandbytes."""
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """auto is float32 on a CPU, bfloat16 on a GPU that has it, and float16 on other GPUs."""
+    dtype: Literal["auto", "float32", "bfloat16-mixed", "bfloat16", "float16"] = "auto"
+    """auto takes the fastest that the device has units for. bfloat16-mixed is for a CPU; on a GPU it means auto."""
     max_seq_length: Integer = Field(default=1024, ge=2)
     """The most tokens in a prompt and its completion together."""
     gradient_checkpointing: bool | None = None
@@ -48,6 +49,15 @@ class ModelConfig(Section):
     """Unsloth only: compute a group's prompt once in the update. The portable backend always does."""
     gpu_memory_utilization: Number = Field(default=0.7, gt=0, le=1)
     """Unsloth only: vLLM's share of the GPU. In standby, Unsloth chooses the share instead."""
+
+    @property
+    def cpu_dtype(self) -> str:
+        """The `dtype` on this machine's CPU."""
+        if self.dtype != "auto":
+            return self.dtype
+        # Only frozen, unquantised layers have bfloat16 products.
+        gains = hardware.has_bfloat16_units() and not (self.full_finetuning or self.load_in_4bit)
+        return "bfloat16-mixed" if gains else "float32"
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -17,6 +17,14 @@ MATCHES = ("auto", "exact", "caseless", "numeric", "math", "choice", "json")
 BUILT_IN_TOOLS = ("calculator", "python")
 HOSTED = ("textarena:", "openenv:")
 
+# For a model that finds the default task too easy. reasoning-gym's own levels all keep the easiest sums.
+HARDER_SUMS = (
+    {"min_terms": 4, "max_terms": 6, "min_digits": 3, "max_digits": 5},
+    {"min_terms": 5, "max_terms": 8, "min_digits": 5, "max_digits": 7},
+    {"min_terms": 7, "max_terms": 10, "min_digits": 6, "max_digits": 9},
+    {"min_terms": 10, "max_terms": 12, "min_digits": 8, "max_digits": 10},
+)
+
 GYM_KEYS = frozenset({"params", "curriculum", "partial_credit"})
 TABLE_KEYS = frozenset(
     {
@@ -145,6 +153,12 @@ class TaskConfig(Section):
         path = PurePath(plain_name(self.data or "mix"))
         stem = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
         return self.label or self.name or re.sub(r"[^\w.-]+", "_", stem).strip("._") or "data"
+
+    @property
+    def finds_difficulty(self) -> bool:
+        """Whether this is the default task with its difficulty left open, for the run to fit to the model."""
+        is_settled = self.params or self.curriculum or self.data or self.mix or self.has_episodes
+        return self.name == "chain_sum" and not is_settled
 
     @property
     def has_tools(self) -> bool:

@@ -53,12 +53,11 @@ def has_nvidia_gpu() -> bool:
 
 
 @cache
-def cpu_dtype() -> str:
-    """What this processor multiplies fastest in. Without units for it, bfloat16 is many times slower than float32."""
+def has_bfloat16_units() -> bool:
+    """Whether the processor has AMX or AVX-512 bf16. Without them, bfloat16 is many times slower than float32."""
     with suppress(OSError):  # only Linux has the file
-        if _BFLOAT16_UNITS & set(Path("/proc/cpuinfo").read_text().split()):
-            return "bfloat16"
-    return "float32"
+        return not _BFLOAT16_UNITS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
 
 
 def is_installed(package: str) -> bool:

@@ -31,7 +31,7 @@ from fastgrpo.problems.task import Task
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.checkpoints import Checkpoints
-from fastgrpo.runs.folder import Digests, RunFolder, Weights
+from fastgrpo.runs.folder import Digests, RunFolder, Weights, in_stored_precision
 from fastgrpo.runs.lock import locked
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def plan_evaluation(
     if loaded:
         defaults |= {"model.max_seq_length": _UNLIMITED, "prompt.shots": 0, **loaded.settings()}
     if run:
-        config = run.load_config(task, {**defaults, **settings})
+        config = in_stored_precision(run.load_config(task, {**defaults, **settings}))
         _check_paths(config, run, needs_task=needs_task and not loaded)
     else:
         config = load_config(None, task, {**defaults, **settings})

@@ -97,6 +97,8 @@ class Solutions:
         stated = self._task.extract(text) if self._task.extract else None
         if (answer := answer or stated or extract_answer(text) or problem.answer) is None:
             return text
+        if stated == answer and self._task.config.extract == "last_number" and self._style == "none":
+            return text  # the working ends in its answer, and every further token costs time
         working = "" if is_bare else _TAGS.sub("", text).strip()
         return example_completion(answer, self._style, self._task.config.extract, working)
 

@@ -254,6 +254,13 @@ class Weights:
         raise UserError(f"{self.path / _MARKERS[0]} does not name a base model. Give it with {option}.")
 
 
+def in_stored_precision(config: Config) -> Config:
+    """A run that takes bfloat16 on a CPU says so in its config. So there, a stored `auto` means float32."""
+    if config.model.dtype == "auto" and not hardware.has_nvidia_gpu():
+        return config.updated("model", dtype="float32")
+    return config
+
+
 def has_weights(path: Path) -> bool:
     return any((path / marker).is_file() for marker in _MARKERS)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import Config, yaml_files
+from fastgrpo.core import hardware
 from fastgrpo.core.errors import UserError
 from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
 from fastgrpo.runs.folder import Digests, RunFolder, has_weights
@@ -61,19 +62,27 @@ class Start:
         return self.checkpoint.step if self.checkpoint else 0
 
 
-def sampler_correction(folder: RunFolder, config: Config) -> bool | None:
-    """`train.sampler_correction`, or if that is unset, the run's own value: runs older than the key had it off."""
-    if config.train.sampler_correction is not None or not _has_begun(folder):
-        return config.train.sampler_correction
-    return _flat(folder.stored()).get("train.sampler_correction")
+def settled(folder: RunFolder, config: Config, *, restart: bool = False) -> Config:
+    """The config to store. Where it leaves the arithmetic open, a run that has begun keeps its own."""
+    dtype, correction = config.model.dtype, config.train.sampler_correction
+    if restart or not _has_begun(folder):
+        is_mixed = config.model.cpu_dtype == "bfloat16-mixed" and not hardware.has_nvidia_gpu()
+    else:
+        stored = _flat(folder.stored())
+        is_mixed = stored.get("model.dtype") == "bfloat16-mixed"
+        if correction is None:  # runs older than the key had it off
+            correction = stored.get("train.sampler_correction")
+    if dtype == "auto" and is_mixed:
+        dtype = "bfloat16-mixed"
+    return config.updated("model", dtype=dtype).updated("train", sampler_correction=correction)
 
 
 def check_unchanged(folder: RunFolder, config: Config) -> None:
     """Refuse a config that would make the run in `folder` a different one."""
     if not _has_begun(folder):
         return
-    saved, wanted = _flat(folder.stored()), _flat(yaml_files.parse(yaml_files.dump(config.resolved()), ""))
-    wanted["train.sampler_correction"] = sampler_correction(folder, config)
+    saved = _flat(folder.stored())
+    wanted = _flat(yaml_files.parse(yaml_files.dump(settled(folder, config).resolved()), ""))
     has_digests = folder.digests() is not None
     differences = [
         f"\n  {key}: {json.dumps(saved[key], default=str)} there, {json.dumps(value, default=str)} now"

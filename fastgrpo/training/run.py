@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,24 +25,24 @@ from fastgrpo.evaluation.summary import summarise
 from fastgrpo.problems import preflight
 from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
 from fastgrpo.problems.solutions import Solutions, open_solutions
-from fastgrpo.problems.task import environments_of
 from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.rollouts.prompts import Renderer
-from fastgrpo.rollouts.scorer import TaskScorer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer, open_teacher
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs import resume
 from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
-from fastgrpo.runs.folder import Digests, RunFolder, check_starting_adapter
+from fastgrpo.runs.folder import Digests, RunFolder, check_starting_adapter, in_stored_precision
 from fastgrpo.runs.lock import check_in_place, locked
 from fastgrpo.tracking.monitors import Journal, Monitor, ProgressBar
 from fastgrpo.tracking.reporter import WarmStartReporter
+from fastgrpo.training.difficulty import with_room_to_learn
 from fastgrpo.training.hints import Hints
 from fastgrpo.training.stopping import StopRequest, explaining_failures, releasing_memory
 from fastgrpo.training.validation import Validator
 
 if TYPE_CHECKING:
     from fastgrpo.backends.base import Backend
+    from fastgrpo.backends.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +73,10 @@ def run_training(config: Config, output: Path, callbacks: Sequence[Any] = (), *,
     with stop.listening(), explaining_failures(folder), lock:
         if not restart:
             ranks.from_writer(lambda: resume.check_unchanged(folder, config))
-            correction = ranks.from_writer(lambda: resume.sampler_correction(folder, config))
-            config = config.updated("train", sampler_correction=correction)
+        settled = ranks.from_writer(lambda: resume.settled(folder, config, restart=restart))
+        config = config.model_copy(
+            update={"model": settled.model, "train": settled.train}
+        )  # each rank names its own functions
         with open_mix(config) as mix:
             config = with_epochs_as_steps(config, mix)
             solutions = open_solutions(mix.tasks, config)
@@ -116,39 +118,66 @@ class _Run:
     callbacks: Sequence[Any]
 
     def train_and_evaluate(self) -> None:
-        config, mix, folder, start = self.config, self.mix, self.folder, self.start
+        config, start = self.config, self.start
         if checkpoint := start.checkpoint or start.warm:
-            mix.restore(checkpoint.mix_state())
+            self.mix.restore(checkpoint.mix_state())
         revision = locate_model(config.model.name)
-        eval_sets, held_out = _held_out(config, mix)
         tokenizer = backends.load_tokenizer(config.model)
         if config.teacher.model:
             load_teacher_tokenizer(config, tokenizer)
-        renderer = Renderer(config, tokenizer)
-        for problems in [*_preview(mix), *(eval_set.problems for eval_set in eval_sets)]:
-            renderer.render_fitting(problems)  # refuses prompts that are too long, before the model loads
-        for task in mix.tasks.values():
-            preflight.check_lengths(task, lambda problem: renderer.fits(renderer.render(problem)))
-        validation = {name: renderer.render_fitting(problems) for name, problems in held_out.items()}
+        self._check_prompts(tokenizer)
 
         if ranks.is_writer():
             first_run.announce(config)
-            log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, folder.path)
+            log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, self.folder.path)
         adapter = Path(config.model.adapter) if config.model.adapter else None
         weights = start.warm.path if start.warm else start.weights  # the warm ones first: they are the KL's reference
-        backend = backends.load_backend(config, tokenizer, adapter=adapter, trainable=True, checkpoint=weights)
-        with closing(backend):
-            worker = RolloutWorker(renderer, backend, TaskScorer(mix.tasks, config), environments_of(mix.tasks))
-            ranks.from_writer(lambda: resume.begin(folder, config, start, revision, self.digests))
-            warm = self._warm_start(backend, worker) if config.warm_start.steps else None
-            if not start.is_trained:
-                if start.step < config.train.steps:
-                    self._train(backend, worker, validation)
-                ranks.from_writer(lambda: folder.save_weights(backend.save))
-            if ranks.is_writer():
-                if eval_sets:
-                    self._evaluate(backend, worker, eval_sets, warm)
-                self.publish()  # now, because shutting vLLM down can take the process with it
+        loading = in_stored_precision(config)
+        backend = backends.load_backend(loading, tokenizer, adapter=adapter, trainable=True, checkpoint=weights)
+        with closing(backend), self._at_its_difficulty(backend) as run:
+            ranks.from_writer(lambda: resume.begin(self.folder, run.config, start, revision, self.digests))
+            run._finish(backend)
+
+    def _check_prompts(self, tokenizer: "Tokenizer") -> None:
+        """Refuse prompts that are too long, before the model loads."""
+        renderer = Renderer(self.config, tokenizer)
+        eval_sets, validation = _held_out(self.config, self.mix)
+        for problems in [*_preview(self.mix), *(eval_set.problems for eval_set in eval_sets)]:
+            renderer.render_fitting(problems)
+        for task in self.mix.tasks.values():
+            preflight.check_lengths(task, lambda problem: renderer.fits(renderer.render(problem)))
+        for problems in validation.values():
+            renderer.render_fitting(problems)
+
+    @contextmanager
+    def _at_its_difficulty(self, backend: "Backend") -> Iterator["_Run"]:
+        """This run, or if it is new and its sums are too easy for the model, the same run on harder ones."""
+        config, is_new = self.config, not (self.start.weights or self.start.warm)
+        if is_new and config.task.finds_difficulty:
+            config = with_room_to_learn(config, backend)
+        if config == self.config:
+            yield self
+            return
+        with open_mix(config) as mix:
+            run = replace(self, config=config, mix=mix, solutions=open_solutions(mix.tasks, config))
+            run._check_prompts(backend.tokenizer)
+            yield run
+
+    def _finish(self, backend: "Backend") -> None:
+        """Warm start, train, save and evaluate, as far as the run has not."""
+        config, start = self.config, self.start
+        worker = RolloutWorker.for_tasks(in_stored_precision(config), self.mix.tasks, backend)
+        eval_sets, held_out = _held_out(config, self.mix)
+        validation = {name: worker.renderer.render_fitting(problems) for name, problems in held_out.items()}
+        warm = self._warm_start(backend, worker) if config.warm_start.steps else None
+        if not start.is_trained:
+            if start.step < config.train.steps:
+                self._train(backend, worker, validation)
+            ranks.from_writer(lambda: self.folder.save_weights(backend.save))
+        if ranks.is_writer():
+            if eval_sets:
+                self._evaluate(backend, worker, eval_sets, warm)
+            self.publish()  # now, because shutting vLLM down can take the process with it
 
     def publish(self) -> None:
         """Write the report, and tell the tracker and the Hub of the finished run."""
@@ -191,7 +220,7 @@ class _Run:
         from fastgrpo.training.saver import Saver
         from fastgrpo.training.trainer import GRPOTrainer
 
-        config, folder = self.config, self.folder
+        config, folder = in_stored_precision(self.config), self.folder
         hints = Hints(self.mix, self.solutions, worker.renderer) if config.rollout.hints else None
         validator = Validator(worker, validation, folder, backend.save) if validation else None
         saver = Saver(config.train, backend, self.mix, Checkpoints(folder), self.start.checkpoint, self.stop)

@@ -48,6 +48,12 @@ def test_a_sum_is_worked_a_line_at_a_time():
     assert WRITERS["chain_sum"](row) == ("12 + 7 = 19\n19 - -30 = 49", "49")
 
 
+def test_working_that_ends_in_its_answer_does_not_repeat_it():
+    [problem], [text] = written(SUMS | {"extract": "last_number"}, style="none")
+    assert len(text.splitlines()) == 2
+    assert text.endswith(f" = {problem.answer}")
+
+
 def test_a_writer_gets_the_metadata_and_the_scorer_checks_it():
     def every_other(row):
         expression, answer = row["metadata"]["expression"], int(row["answer"])

@@ -176,10 +176,9 @@ def test_chain_sum_takes_its_recipe_unless_the_user_chooses(tmp_path):
     recipe, plain = load_config("cpu-sums"), load_config("cpu")
     assert planned(tmp_path) == planned(tmp_path, task=None) == recipe
     assert planned(tmp_path, **{"train.seed": 1}) == recipe.updated("train", seed=1)
-    assert planned(tmp_path, steps=5) == plain.updated("train", steps=5)
-    assert planned(tmp_path, steps=5, **{"warm_start.steps": 3}).task == recipe.task
+    for steps in (0, 1, 5, 500):
+        assert planned(tmp_path, steps=steps) == recipe.updated("train", steps=steps)
     assert planned(tmp_path, **{"model.max_seq_length": 128}) == plain.updated("model", max_seq_length=128)
-    assert planned(tmp_path, steps=50).warm_start == planned(tmp_path, steps=0).warm_start == recipe.warm_start
     assert planned(tmp_path, config="cpu") == plain
     assert planned(tmp_path, **{"model.name": "other"}) == plain.updated("model", name="other")
     assert planned(tmp_path, task="gcd_easy") == load_config("cpu", "gcd_easy")
@@ -210,7 +209,7 @@ def test_a_tracker_shows_the_warm_start_before_grpo(train):
 
 @pytest.mark.parametrize(
     ("task", "steps", "said"),
-    [("chain_sum", None, ["Taking the cpu-sums"]), ("chain_sum", 5, ["This is a quick"]), ("gcd", 5, [])],
+    [("chain_sum", None, ["Taking the cpu-sums"]), ("chain_sum", 5, ["Taking the cpu-sums"]), ("gcd", 5, [])],
 )
 def test_a_run_says_which_recipe_it_has_and_planning_says_nothing(tmp_path, caplog, task, steps, said):
     caplog.set_level("INFO", "fastgrpo")

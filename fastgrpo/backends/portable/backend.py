@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -25,8 +26,9 @@ from fastgrpo.core.shapes import attends_to_everything, cached_per_token
 
 log = logging.getLogger(__name__)
 
-# More rows than this make decoding no faster.
+# More distinct rows than this make decoding little faster.
 _DECODE_ROWS = {"cpu": 64, "cuda": 512}
+_SAMPLES_PER_ROW = 4  # roughly, in a large group: samples are one row until their tokens differ
 
 
 class PortableBackend(Backend):
@@ -50,7 +52,7 @@ class PortableBackend(Backend):
             model.requires_grad_(True)
         elif trainable:
             model = loading.add_new_adapter(model, config, checkpoint)
-        self._take(config, tokenizer, model, dtype)
+        self._take(config, tokenizer, model, dtype, is_mixed=not on_gpu and config.model.cpu_dtype == "bfloat16-mixed")
         if trainable and config.model.gradient_checkpointing:
             self._enable_checkpointing()
 
@@ -63,9 +65,12 @@ class PortableBackend(Backend):
         backend._take(config, tokenizer, loading.trainable_in_4bit(model), dtype)
         return backend
 
-    def _take(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> None:
+    def _take(
+        self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype, is_mixed: bool = False
+    ) -> None:
         super().__init__(config, tokenizer, model.eval(), dtype)
-        self._projections = Projections(self.causal_lm)
+        self._projections = Projections(self.causal_lm, is_mixed)
+        self.sampler_differs |= self._projections.are_rounded
         with torch.no_grad(), self.autocast():
             self._check_head(config.model.name)
             self.shares_prefixes = self._try_sharing(config)
@@ -75,27 +80,33 @@ class PortableBackend(Backend):
 
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
         if not (self.shares_prefixes and prompts):
-            return super().sample(prompts, sampling)
+            with self._projections.for_plain_path():
+                return super().sample(prompts, sampling)
         with self._inference(sampling.trained), self._projections.for_decoding(), torch.inference_mode():
             history = None
             if sampling.memory is not None:
                 history = sampling.memory.setdefault("history", History(self._free_bytes() // 4, self.dtype))
-            return SharedDecode(self, prompts, sampling, self.decode_rows, history).run()
+            rows_that_fit = partial(self.decode_rows, samples=sampling.samples)
+            return SharedDecode(self, prompts, sampling, rows_that_fit, history).run()
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         if torch.is_grad_enabled() and self._needs_checkpointing(rows):
             self._enable_checkpointing()
         if not self.shares_prefixes:
-            yield from super().logprobs(rows, temperature)
+            with self._projections.for_plain_path():
+                yield from super().logprobs(rows, temperature)
             return
         with self._projections.for_training():
             yield from SharedUpdate(self, rows, temperature).micro_batches()
 
-    def decode_rows(self, tokens: int) -> int:
-        """How many rows of so many tokens to decode at once."""
+    def decode_rows(self, tokens: int, samples: int) -> int:
+        """How many rows of so many tokens to decode at once, in groups of so many `samples`."""
         shape = self.causal_lm.config.get_text_config()
         row_bytes = cached_per_token(shape) * tokens * cache.DTYPE.itemsize
-        return min(_DECODE_ROWS[self.device.type], self._free_bytes() // 2 // row_bytes)
+        most = _DECODE_ROWS[self.device.type]
+        if self.device.type == "cpu":
+            most *= min(max(samples // _SAMPLES_PER_ROW, 1), _SAMPLES_PER_ROW)
+        return min(most, self._free_bytes() // 2 // row_bytes)
 
     def use_less_memory(self, longest_row: int) -> bool:
         if super().use_less_memory(longest_row):

@@ -2,10 +2,11 @@
 
 Decoding spends longer reading the weights than multiplying by them. Most checkpoints hold 16-bit numbers,
 so FBGEMM can read a packed 16-bit copy and compute in float32: half the bytes, and the same result.
+With bfloat16 units, the products themselves are made in 16 bits, in the update too.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,20 +15,22 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from fastgrpo.backends.matmul import frozen_linear
-
-Forward = Callable[[Tensor], Tensor]
+from fastgrpo.backends.portable import bfloat16
+from fastgrpo.backends.portable.bfloat16 import Forward
 
 _UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number near zero can lose
 
 
 class Projections:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, in_bfloat16: bool = False) -> None:
         self._linears: list[Any] = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
         self._adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
+        self._rounded = bfloat16.forwards(model, self._linears) if in_bfloat16 else {}
+        self.are_rounded = bool(self._rounded)
 
     @contextmanager
     def for_decoding(self) -> Iterator[None]:
-        forwards = dict(self._packed)
+        forwards = dict(self._rounded or self._packed)
         for layer in self._adapted:
             if base := forwards.pop(layer.base_layer, None):
                 factors = (factor.contiguous() for factor in _factors(layer))
@@ -39,8 +42,11 @@ class Projections:
     def for_training(self) -> Iterator[None]:
         frozen = {each: partial(frozen_linear, weight=each.weight, bias=each.bias) for each in self._linears}
         fused = {layer: partial(_adapted_product, layer) for layer in self._adapted if not _has_dropout(layer)}
-        with _replaced({**frozen, **fused}):
+        with _replaced({**frozen, **self._rounded, **fused}):
             yield
+
+    def for_plain_path(self) -> AbstractContextManager[None]:
+        return _replaced(self._rounded)
 
     @cached_property
     def _packed(self) -> dict[nn.Module, Forward]:
