@@ -38,7 +38,7 @@ def load_stock(name: str, rank: int, alpha: float, targets: list[str], dtype: st
 
 
 def load_unsloth(name: str, rank: int, alpha: float, targets: list[str], rows: int) -> tuple[Any, Any]:
-    """With a slot for each of a call's `rows`. Without standby or gradient checkpointing: the model is small, and both cost time."""
+    """With a slot for each of a call's `rows`. The model is small, so standby and checkpointing only cost time."""
     import torch
     from unsloth import FastLanguageModel
 

@@ -15,6 +15,7 @@ from fastgrpo.inference.chat import Chat
 from fastgrpo.inference.generate import generate_rows
 from fastgrpo.inference.model import plan_inference
 from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs.resume import has_begun
 from fastgrpo.training.run import TrainResult, run_training
 
 __all__ = ["Chat", "EvalResult", "TrainResult", "chat", "evaluate", "generate", "train"]
@@ -111,7 +112,7 @@ def plan_training(
     flags = {"model.name": model and str(model), "train.steps": steps}
     resolved = load_training_config(config, task, settings := with_flags(flags, settings))
     folder = RunFolder(Path(output).expanduser() if output else Path("outputs", resolved.task.title))
-    if folder.was_started and not restart:
+    if has_begun(folder) and not restart:
         resolved = load_training_config(config, task, settings, folder.stored())
     return resolved, folder.path
 

@@ -6,11 +6,16 @@ from functools import cache
 import pytest
 from hypothesis import settings
 
+from fastgrpo.core import hardware
+
 # Unless asked, tests see a CPU on every machine, never the network, and share the cores between processes.
 os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # or a test on two threads crawls while another worker has the second core
 if "--real-gpu" not in sys.argv:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+# Most tests compare more closely than bfloat16 rounds. Some ask for it, and a new process sees the real processor.
+hardware.has_bfloat16_units = lambda: False
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

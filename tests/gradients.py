@@ -103,7 +103,7 @@ def plain_loss(trainer, groups, old=None, reference=None):
     advantages = objectives.group_advantages(torch.tensor(rewards, dtype=torch.float64), algorithm.scale_rewards)
     is_corrected = algorithm.sampler_correction
     if is_corrected is None:
-        is_corrected = trainer.backend.dtype != torch.float32 or trainer.run_config.model.cpu_dtype != "float32"
+        is_corrected = trainer.backend.dtype != torch.float32 or trainer.run_config.model.dtype == "bfloat16-mixed"
     return -objectives.objective(
         current,
         current if old is None else old,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from fastgrpo.config.earlier import EARLIER_RECIPES
@@ -9,6 +10,7 @@ from fastgrpo.config.layers import Layer, Reference, load_config
 from fastgrpo.config.schema import Config
 from fastgrpo.config.task import HARDER_SUMS
 from fastgrpo.core import hardware
+from fastgrpo.core.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +32,10 @@ def load_training_config(
     today = load_config(recipe, task, settings)
     if not stored:
         return today
-    earlier = [load_config(recipe, task, settings, as_of=release) for release in EARLIER_RECIPES]
+    earlier = []
+    for release in EARLIER_RECIPES:
+        with suppress(UserError):  # that release would have refused these settings, so the run is not one of its
+            earlier.append(load_config(recipe, task, settings, as_of=release))
     if is_default:  # the same command has also meant the plain recipe
         earlier.append(load_config(None, task, settings))
     return _with_its_sums(_as_it_began(today, earlier, stored), stored)
@@ -39,7 +44,7 @@ def load_training_config(
 def _as_it_began(today: Config, earlier: list[Config], stored: Layer) -> Config:
     """The version of the config that the stored run has. Only the keys in which the versions differ can tell."""
     changed = {key for config in earlier for key in _differences(config.resolved(), today.resolved())}
-    changed -= {"train.steps"}
+    changed -= {"train.steps", "train.micro_batch_tokens"}  # a resume may change these
     for config in (today, *earlier):
         if changed.isdisjoint(_differences(_with_its_sums(config, stored).resolved(), stored)):
             if kept := _differences(config.resolved(), today.resolved()):

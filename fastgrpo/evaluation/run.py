@@ -40,6 +40,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _UNLIMITED = 2**31  # a suite's context until its prompts are known
+# For a suite of several categories, many of whose answers are not numbers.
+_TAGGED_ANSWER = {"prompt.style": "answer", "prompt.system": None, "task.extract": None}
 _RESUMING = "The same command then goes on from the results that were saved."
 _MODEL_SUFFIXES = (".safetensors", ".bin", ".gguf", ".json", ".jinja", ".model", ".txt", ".py")
 
@@ -101,6 +103,9 @@ def plan_evaluation(
     loaded = None if suite is None else load_suite(suite)
     if loaded:
         defaults |= {"model.max_seq_length": _UNLIMITED, "prompt.shots": 0, **loaded.settings()}
+    if run and loaded and len(loaded.categories) > 1 and run.load_config().task.extract == "last_number":
+        is_own_layout = not _TAGGED_ANSWER.keys().isdisjoint(settings)
+        defaults = defaults if is_own_layout else _TAGGED_ANSWER | defaults
     if run:
         config = in_stored_precision(run.load_config(task, {**defaults, **settings}))
         _check_paths(config, run, needs_task=needs_task and not loaded)

@@ -65,7 +65,7 @@ class Start:
 def settled(folder: RunFolder, config: Config, *, restart: bool = False) -> Config:
     """The config to store. Where it leaves the arithmetic open, a run that has begun keeps its own."""
     dtype, correction = config.model.dtype, config.train.sampler_correction
-    if restart or not _has_begun(folder):
+    if restart or not has_begun(folder):
         is_mixed = config.model.cpu_dtype == "bfloat16-mixed" and not hardware.has_nvidia_gpu()
     else:
         stored = _flat(folder.stored())
@@ -79,7 +79,7 @@ def settled(folder: RunFolder, config: Config, *, restart: bool = False) -> Conf
 
 def check_unchanged(folder: RunFolder, config: Config) -> None:
     """Refuse a config that would make the run in `folder` a different one."""
-    if not _has_begun(folder):
+    if not has_begun(folder):
         return
     saved = _flat(folder.stored())
     wanted = _flat(yaml_files.parse(yaml_files.dump(settled(folder, config).resolved()), ""))
@@ -98,7 +98,7 @@ def check_unchanged(folder: RunFolder, config: Config) -> None:
 
 def check_digests(folder: RunFolder, config: Config, digests: Digests) -> None:
     """Refuse changed data or starting weights, and changed rewards once the run has finished."""
-    if not (_has_begun(folder) and (recorded := folder.digests())):
+    if not (has_begun(folder) and (recorded := folder.digests())):
         return
     if names := recorded.changed_data(digests):
         configs = (folder.load_config(), config)
@@ -133,7 +133,7 @@ def find_start(folder: RunFolder, config: Config, digests: Digests, *, restart: 
     if restart and folder.was_started:
         _check_restart(folder, config)
         return Start(is_restart=True)
-    if not _has_begun(folder):
+    if not has_begun(folder):
         return Start()
     check_digests(folder, config, digests)
     planned, wanted = _flat(folder.stored()).get("train.steps", 0), config.train.steps
@@ -183,7 +183,7 @@ def begin(folder: RunFolder, config: Config, start: Start, revision: str | None,
             provenance["model_revision"] = before
     if start.checkpoint:
         log.info("Resuming from step %d of %d.", start.step, config.train.steps)
-    elif _has_begun(folder) and not (start.is_trained or start.warm):
+    elif has_begun(folder) and not (start.is_trained or start.warm):
         log.info("The run stopped before its first checkpoint, so it starts again.")
     if folder.was_started and not start.is_trained:
         _rewind(folder, start)
@@ -231,7 +231,7 @@ def _rewind(folder: RunFolder, start: Start) -> None:
         log.warning("The logs of steps %d to %d did not reach the disk; the weights did.", logged + 1, step)
 
 
-def _has_begun(folder: RunFolder) -> bool:
+def has_begun(folder: RunFolder) -> bool:
     """Whether the run has taken a step. One that has not has nothing to lose, so any config may replace it."""
     has_steps = any(log.exists() and log.stat().st_size for log in (folder.metrics, folder.warm_metrics))
     return folder.was_started and (has_steps or has_weights(folder.path) or bool(Checkpoints(folder).newest_first()))

@@ -25,13 +25,17 @@ class Reporter(Monitor):
     """Raises alerts, feeds the tracker and pushes. On exit it reports what ended the run, and closes the tracker."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
-        self._config = config
         self._folder = folder
-        self._rules = AlertRules(config)
-        self._repository = Repository(config, folder) if config.hub.repo else None
         self._step = 0
-        self._tracker = Tracker(config, folder.path)
         self._has_begun = False
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        """Take the config that the run has settled on, before anything is reported."""
+        self._config = config
+        self._rules = AlertRules(config)
+        self._repository = Repository(config, self._folder) if config.hub.repo else None
+        self._tracker = Tracker(config, self._folder.path)
 
     def __enter__(self) -> Self:
         return self

@@ -161,6 +161,7 @@ class _Run:
         with open_mix(config) as mix:
             run = replace(self, config=config, mix=mix, solutions=open_solutions(mix.tasks, config))
             run._check_prompts(backend.tokenizer)
+            self.reporter.configure(config)
             yield run
 
     def _finish(self, backend: "Backend") -> None:

@@ -27,6 +27,15 @@ def test_so_does_the_default_run_on_a_cpu():
         assert first_run.load_training_config(None, "chain_sum", {}, config.resolved()) == config
 
 
+def test_settings_that_only_one_version_of_a_recipe_allows_do_not_hide_it():
+    short = {"model.max_seq_length": 160}
+    today = load_config("cpu-sums", None, short)
+    assert first_run.load_training_config("cpu-sums", None, short, today.resolved()) == today
+    earlier = load_config("cpu-sums", as_of="76c334b")
+    stored = earlier.updated("train", micro_batch_tokens=128).resolved()
+    assert first_run.load_training_config(None, None, {}, stored) == earlier
+
+
 def test_so_does_a_gpu_run_that_named_no_recipe(monkeypatch):
     monkeypatch.setattr(hardware, "has_nvidia_gpu", lambda: True)
     stored = load_config(task="gcd", settings={"train.learning_rate": 5e-6, "rollout.steps_ahead": 1}).resolved()

@@ -61,9 +61,10 @@ def test_a_batch_sampled_ahead_takes_its_ratio_against_the_sampler(open_trainer,
         gradients.nudge(trainer.backend.trainable_parameters, 0.03)
         metrics = trainer.compute_gradient(replace(batch_of(trainer, groups), is_off_policy=True))
         found = gradients.gradient(trainer.backend)
-        sampled = gradients.sampled_table(groups, found)
-        expected = gradients.gradient_of(trainer.backend, gradients.plain_loss(trainer, groups, old=sampled))
-    assert 0 < metrics["clip_fraction"] < 1
+        is_only_corrected = algorithm == "gspo" and corrects  # its bounds are narrower than a sampler's rounding
+        old = None if is_only_corrected else gradients.sampled_table(groups, found)
+        expected = gradients.gradient_of(trainer.backend, gradients.plain_loss(trainer, groups, old=old))
+    assert (0 < metrics["clip_fraction"] < 1) != is_only_corrected
     assert relative_error(found, expected) < 1e-4
 
 

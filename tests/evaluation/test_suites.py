@@ -11,6 +11,7 @@ from fastgrpo.evaluation.run import plan_evaluation
 from fastgrpo.evaluation.suites import SLOW_TASKS, load_suite
 from fastgrpo.problems.gym_task import GymTask, split_of
 from fastgrpo.problems.mix import open_mix
+from fastgrpo.runs.folder import Digests, RunFolder
 
 pytestmark = pytest.mark.usefixtures("shared_gym")
 
@@ -176,3 +177,18 @@ def test_a_shipped_task_can_train_and_fill_its_evaluation(name):
         for task in mix.tasks.values():
             held_out = task.held_out("eval", 2 if task.config.name in SLOW_TASKS else config.eval.size)
             assert task.next_problem().question not in {problem.question for problem in held_out}
+
+
+@pytest.mark.parametrize(
+    ("suite", "settings", "expected"),
+    [
+        ("quick", {}, (None, "answer")),
+        ("arithmetic", {}, ("last_number", "none")),
+        ("quick", {"prompt.system": "Be brief."}, ("last_number", "none")),
+    ],
+)
+def test_a_run_on_numbers_is_asked_for_tags_in_a_broad_suite(tmp_path, suite, settings, expected):
+    RunFolder(tmp_path).start(load_config("cpu-sums"), {}, Digests({}, {}))
+    (tmp_path / "adapter_config.json").write_text("{}")
+    config = plan_evaluation(tmp_path, None, suite, settings).config
+    assert (config.task.extract, config.prompt.style) == expected

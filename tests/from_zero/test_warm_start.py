@@ -188,6 +188,7 @@ def test_chain_sum_takes_its_recipe_unless_the_user_chooses(tmp_path):
 def test_a_stored_run_keeps_its_own_defaults(tmp_path, config, steps):
     began = planned(tmp_path, config=config, steps=steps)
     RunFolder(tmp_path).start(began, {}, Digests({}, {}))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "rollout_seconds": 1}\n')
     assert planned(tmp_path, steps=50) == began.updated("train", steps=50)
     assert planned(tmp_path).warm_start == began.warm_start
 

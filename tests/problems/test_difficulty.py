@@ -49,8 +49,8 @@ def test_training_and_evaluation_take_the_first_sums_that_leave_room(tiny, tmp_p
     can_add(digits)
     run = RunFolder(fastgrpo.train(output=tmp_path, settings=settings_for(tiny())).output)
     assert run.load_config().task.params == params
-    for file in (run.rollouts, run.eval_problems):
-        widths = {len(number) for line in read_records(file) for _, number in terms(str(line["prompt"]))}
+    for file, key in ((run.rollouts, "prompt"), (run.eval_problems, "question")):
+        widths = {len(number) for line in read_records(file) for _, number in terms(line[key])}
         assert params.get("min_digits", 1) <= min(widths) <= max(widths) <= params.get("max_digits", 4)
 
 
@@ -61,6 +61,15 @@ def test_a_resumed_run_keeps_its_sums(tiny, tmp_path, can_add):
     with pytest.raises(Crash):
         fastgrpo.train(output=tmp_path / "run", settings=settings, callbacks=[During(3, crash)])
     assert outcome(fastgrpo.train(output=tmp_path / "run", settings=settings).output) == outcome(whole.output)
+
+
+def test_a_run_that_never_took_a_step_leaves_the_next_to_find_its_own(tiny, tmp_path, can_add):
+    can_add(99)
+    with pytest.raises(Crash):
+        fastgrpo.train(output=tmp_path, settings=settings_for(tiny()), callbacks=[During(1, crash)])
+    can_add(1)
+    fastgrpo.train(output=tmp_path, settings=settings_for(tiny()))
+    assert RunFolder(tmp_path).load_config().task.params == {}
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 import fastgrpo
 from fastgrpo.config import load_config, yaml_files
 from fastgrpo.config.layers import migrated
+from fastgrpo.core import hardware
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.export import export_model
 from tests.release.record import HERE, ORIGIN, arguments
@@ -24,6 +25,12 @@ def stored(request, tmp_path):
     for config in tmp_path.glob("*/config.yaml"):
         config.write_text(config.read_text().replace(str(ORIGIN), str(tmp_path)))
     return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def with_bfloat16_units(monkeypatch):
+    """The release computed in float32, and its runs go on so where a new run would not."""
+    monkeypatch.setattr(hardware, "has_bfloat16_units", lambda: True)
 
 
 def weights(folder):

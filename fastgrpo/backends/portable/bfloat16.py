@@ -50,6 +50,8 @@ class _Product:
         """By a layer's place: an input, and that layer's output for it."""
 
     def output(self, place: int, inputs: Tensor) -> Tensor:
+        if inputs.dim() != 2:  # an adapted layer is given rows, and its sibling without an adapter is not
+            return self.output(place, inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
         seen, output = self._waiting.pop(place, (None, None))
         if seen is not None and output is not None and seen.is_set_to(inputs):
             return output
