@@ -153,3 +153,16 @@ def test_the_adapter_and_the_merged_export_reload(family, base, adapter, plain, 
 
 def test_the_docs_list_these_families():
     assert table() + "\n\n" in (Path(__file__).parents[2] / "docs/models.md").read_text(encoding="utf-8")
+
+
+def test_bfloat16_products_only_round(base, adapter, plain):
+    config = configure(base).updated("model", dtype="bfloat16-mixed")
+    tokenizer = backends.load_tokenizer(config.model)
+    with closing(backends.load_backend(config, tokenizer, adapter=adapter, trainable=True)) as mixed:
+        [[completion]] = mixed.sample(PROMPTS[:1], Renderer(config, tokenizer).sampling(1, 1.0, seed=0))
+        expected = logprobs(plain, PROMPTS[0], completion.ids).detach()
+        for _, found in mixed.logprobs([row_of(PROMPTS[0], completion.ids)], 1.0):
+            found.sum().backward()
+        assert any(parameter.grad is not None and parameter.grad.any() for parameter in mixed.trainable_parameters)
+    for each in (found[0], torch.tensor(completion.logprobs)):
+        assert 0 < (each - expected).abs().median() < 0.1

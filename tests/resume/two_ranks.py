@@ -20,11 +20,12 @@ BATCHES = {"uneven": gradients.SIGNAL, "one rank idle": [gradients.SIGNAL[0], *g
 
 
 WARM = {"task__solution_writer": lambda row: row["prompt"][:2], "warm_start__steps": 3, "warm_start__batch_size": 3}
+WARM |= {"model__dtype": "float32"}  # its losses are compared with one process's more closely than bfloat16 rounds
 
 
 def measure_gradients(model, folder):
     """With a token average and a batch's deviation, any normalisation within a rank would show."""
-    settings = table_settings(model, train__algorithm="dapo", train__scale_rewards="batch")
+    settings = table_settings(model, train__algorithm="dapo", train__scale_rewards="batch", model__dtype="float32")
     found = {}
     with gradients.open_trainer(load_config(settings=settings), folder) as trainer:
         gradients.nudge(trainer.backend.trainable_parameters, 0.03)
