@@ -74,9 +74,8 @@ def run_training(config: Config, output: Path, callbacks: Sequence[Any] = (), *,
         if not restart:
             ranks.from_writer(lambda: resume.check_unchanged(folder, config))
         settled = ranks.from_writer(lambda: resume.settled(folder, config, restart=restart))
-        config = config.model_copy(
-            update={"model": settled.model, "train": settled.train}
-        )  # each rank names its own functions
+        config = config.updated("model", dtype=settled.model.dtype)
+        config = config.updated("train", sampler_correction=settled.train.sampler_correction)
         with open_mix(config) as mix:
             config = with_epochs_as_steps(config, mix)
             solutions = open_solutions(mix.tasks, config)
