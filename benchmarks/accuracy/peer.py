@@ -20,11 +20,12 @@ def main(referee: Connection, with_unsloth: bool) -> None:
     orders = referee.recv()
     settings = orders["settings"]
     set_seed(settings["seed"])
+    name, rank, alpha, targets = orders["model"]
     if with_unsloth:
         rows = settings["steps_per_generation"] * settings["per_device_train_batch_size"]
-        model, tokenizer = load_unsloth(*orders["model"], rows=rows)
+        model, tokenizer = load_unsloth(name, rank, alpha, targets, rows)
     else:
-        model, tokenizer = load_stock(*orders["model"])
+        model, tokenizer = load_stock(name, rank, alpha, targets)
 
     def ask(*request: Any) -> Any:
         referee.send(request)
