@@ -4,6 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastgrpo.commands.inference.chat import Chat
+from fastgrpo.commands.inference.generate import generate_rows
+from fastgrpo.commands.inference.model import plan_inference
 from fastgrpo.config import Config
 from fastgrpo.config.first_run import load_training_config
 from fastgrpo.config.layers import Reference, with_flags
@@ -11,9 +14,6 @@ from fastgrpo.core import console
 from fastgrpo.core.errors import UserError
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import Plan, plan_evaluation, run_evaluation
-from fastgrpo.inference.chat import Chat
-from fastgrpo.inference.generate import generate_rows
-from fastgrpo.inference.model import plan_inference
 from fastgrpo.runs import trust
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.naming import default_folder

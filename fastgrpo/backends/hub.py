@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.core import ownership
+from fastgrpo.core import manifest
 from fastgrpo.core.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def at_revision(name: str, revision: str | None) -> str:
 
     snapshot = partial(snapshot_download, name, revision=revision, local_files_only=is_offline_mode())
     log.info("%s has changed since the run, so its revision %s is used.", name, revision[:10])
-    files = [*ownership.MODEL_FILES, *ownership.TOKENIZER_FILES, "chat_template.json", "*.py"]
+    files = [*manifest.MODEL_FILES, *manifest.TOKENIZER_FILES, "chat_template.json", "*.py"]
     try:
         with time_limit():
             folder = snapshot(allow_patterns=files)

@@ -67,7 +67,7 @@ def train(
 
     resolved, folder = plan_training(config, task, model, output, steps, parsed(assignments), restart, trust)
     if dry_run:
-        from fastgrpo.doctor.dry_run import describe_run
+        from fastgrpo.commands.doctor.dry_run import describe_run
 
         for section in describe_run(resolved, folder, restart=restart):
             print(section, flush=True)
@@ -94,7 +94,7 @@ def probe(
     trust: TrustOption = False,
 ) -> None:
     """Say whether a run would learn, and with which settings, from a few of the model's samples."""
-    from fastgrpo.evaluation.probe import plan_probe, run_probe
+    from fastgrpo.commands.probe import plan_probe, run_probe
 
     settings = parsed(assignments, {"model.name": model})
     resolved = plan_probe(config, task, settings)
@@ -188,9 +188,9 @@ def score(
 
     A line holds a completion and its row's columns, or for reasoning-gym its problem's seed and index.
     """
+    from fastgrpo.commands.rescoring import score_gym_lines, score_task_lines
     from fastgrpo.config import load_config
     from fastgrpo.config.secrets import with_secrets
-    from fastgrpo.evaluation.rescoring import score_gym_lines, score_task_lines
 
     with console.stdout_to_stderr(), Gym() as gym:  # a user's reward may print
         if task or config or assignments:
@@ -273,7 +273,7 @@ def export(
 @app.command()
 def doctor(as_json: JsonOption = False) -> None:
     """Check this machine, and print the command that fixes each problem."""
-    from fastgrpo.doctor import run_checks
+    from fastgrpo.commands.doctor import run_checks
 
     problems = 0
     for finding in run_checks():
@@ -306,7 +306,7 @@ def lab(
     output: Annotated[Path, typer.Option(metavar="DIR", help="For lab.json and lab.png.")] = Path("outputs/lab"),
 ) -> None:
     """Watch the objectives train a policy of two binary choices, in seconds."""
-    from fastgrpo.lab.settings import parse
+    from fastgrpo.commands.lab.settings import parse
 
     options = {name: value for name, value in context.params.items() if name != "output"}
     settings = parse(options | {"seeds": _split(seeds), "betas": _split(betas), "algorithm": _split(algorithm)})
@@ -314,7 +314,7 @@ def lab(
     check_writable(output)
     _check_lab_files(output)
 
-    from fastgrpo.lab import experiment, results
+    from fastgrpo.commands.lab import experiment, results
 
     runs = experiment.run_all(settings)
     print(f"After round {settings.rounds}, as a mean over seeds:", results.table(runs), sep="\n")

@@ -35,8 +35,8 @@ def generate(
     trust: TrustOption = False,
 ) -> None:
     """Answer a file of prompts as the run posed its own, and print a JSON line for each."""
-    from fastgrpo.inference.generate import generate_rows
-    from fastgrpo.inference.model import plan_inference
+    from fastgrpo.commands.inference.generate import generate_rows
+    from fastgrpo.commands.inference.model import plan_inference
 
     settings = parsed(assignments, {"rollout.max_tokens": max_tokens, "eval.temperature": temperature})
     lines = generate_rows(plan_inference(adapter, model, task, settings, trust), file, with_base=base)
@@ -60,8 +60,8 @@ def chat(
     trust: TrustOption = False,
 ) -> None:
     """Talk to a model, with its run's prompt and tools. /reset starts anew, and /exit or Ctrl-D ends."""
-    from fastgrpo.inference.chat import Chat
-    from fastgrpo.inference.model import plan_inference
+    from fastgrpo.commands.inference.chat import Chat
+    from fastgrpo.commands.inference.model import plan_inference
 
     def write(text: str) -> None:
         print(console.printable(text), end="", flush=True)
@@ -136,7 +136,7 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Say whether the runs A did better than the runs B, beyond the luck of problems and seeds."""
-    from fastgrpo.evaluation import compare as comparing
+    from fastgrpo.commands import compare as comparing
 
     sides: list[list[Path]] = [[], []]
     side = 0

@@ -11,9 +11,9 @@ from trl.chat_template_utils import parse_response
 from fastgrpo.compat import settings
 from fastgrpo.compat.data import TASK, to_problem
 from fastgrpo.compat.metrics import ScriptLog
+from fastgrpo.core.limits import WATCHDOG
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory
-from fastgrpo.episodes.environment import Environment
-from fastgrpo.rewards.watchdog import WATCHDOG
+from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.rollouts.prompts import Renderer, cut_at_stop
 from fastgrpo.rollouts.templates import CLOCK
 from fastgrpo.rollouts.worker import RolloutWorker

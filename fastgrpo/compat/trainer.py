@@ -30,7 +30,7 @@ from fastgrpo.config.algorithms import Algorithm
 from fastgrpo.core import console
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.seeds import generator_states, set_generator_states
-from fastgrpo.episodes.environment import Environment
+from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.lock import locked

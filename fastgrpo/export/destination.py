@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from fastgrpo.core import disk, ownership
+from fastgrpo.core import disk, manifest
 from fastgrpo.core.errors import UserError
 from fastgrpo.export.plan import Plan
 from fastgrpo.gguf import MARK
@@ -31,8 +31,8 @@ def check(plan: Plan, overwrite: bool) -> None:
         raise UserError(f"{output} is the name of the model's Modelfile. End --output in .gguf.")
     disk.check_writable(output.parent)
     if output.is_dir():
-        exported = [_MANIFEST, *(_manifest(output) or ownership.MODEL_FILES + ownership.TOKENIZER_FILES)]
-        if others := [name for name in _files(output) if not ownership.matches(name, exported)]:
+        exported = [_MANIFEST, *(_manifest(output) or manifest.MODEL_FILES + manifest.TOKENIZER_FILES)]
+        if others := [name for name in _files(output) if not manifest.matches(name, exported)]:
             raise UserError(
                 f"{output} holds more than an exported model, such as {others[0]}. "
                 "Move those files, or choose another --output."
@@ -69,7 +69,7 @@ def _is_ours(path: Path) -> bool:
         header = file.read(1024)
     if header.startswith(b"GGUF"):
         return MARK.encode() in header
-    return path.suffix == ".Modelfile" and ownership.is_signed(path, MODELFILE_COMMENT)
+    return path.suffix == ".Modelfile" and manifest.is_signed(path, MODELFILE_COMMENT)
 
 
 def _manifest(folder: Path) -> dict[str, str]:

@@ -8,8 +8,8 @@ from typing import Self
 from fastgrpo.config import Config, TaskConfig, objects
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Problem
-from fastgrpo.episodes.environment import Environment
 from fastgrpo.gym import Gym
+from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.frames import Frame, load_frames
 from fastgrpo.problems.mix import open_task
 from fastgrpo.problems.tables.cells import PromptTemplate

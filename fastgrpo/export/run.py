@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.backends.hub import locate_model
-from fastgrpo.core import console, disk, hardware, ownership
+from fastgrpo.core import console, disk, hardware, manifest
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.export import destination
@@ -60,7 +60,7 @@ def export_model(
                 error, effect, recipe = call(_write, plan, path)
                 destination.set_aside_foreign(plan)
             if plan.modelfile:
-                write_text(plan.modelfile, ownership.signed(recipe, destination.MODELFILE_COMMENT))
+                write_text(plan.modelfile, manifest.signed(recipe, destination.MODELFILE_COMMENT))
         except OSError as failure:
             raise RunError(f"Could not write {plan.output}: {failure}") from failure
     return ExportResult(plan.output, plan.modelfile, error, effect)

@@ -15,7 +15,7 @@ from fastgrpo.config import Config, TaskConfig
 from fastgrpo.config.task import MATCHES
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Problem, Trajectory
-from fastgrpo.episodes.episode import opened
+from fastgrpo.problems.episodes.episode import opened
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.tables.table import plain, unpacked

@@ -7,8 +7,8 @@ from typing import Any
 from fastgrpo.config import Config, TaskConfig
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Chat, Message, Problem, Turn
-from fastgrpo.episodes.episode import Episode
 from fastgrpo.problems.conversations import read_messages, with_context
+from fastgrpo.problems.episodes.episode import Episode
 from fastgrpo.problems.tables import read_table
 from fastgrpo.problems.tables.damage import check_undamaged
 from fastgrpo.problems.tables.table import plain, unpacked

@@ -8,7 +8,7 @@ from typing import Any
 from fastgrpo.config import TaskConfig
 from fastgrpo.core.records import Problem
 from fastgrpo.core.seeds import derive_seed
-from fastgrpo.episodes.episode import posed
+from fastgrpo.problems.episodes.episode import posed
 from fastgrpo.problems.task import HeldOut, Split, Task
 
 _REMAINDERS: dict[Split, int] = {"eval": 0, "validation": 1, "train": 2}

@@ -11,10 +11,10 @@ from typing import Any
 from fastgrpo.config import Config
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Chat, Message, Problem, split_reasoning, with_reasoning
-from fastgrpo.episodes.episode import posed
 from fastgrpo.gym import Item
 from fastgrpo.problems import recordings
 from fastgrpo.problems.conversations import after_prompt, is_conversation, read_messages, with_row_tools
+from fastgrpo.problems.episodes.episode import posed
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.task import Task
 from fastgrpo.problems.turn_weights import is_muted

@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.core.records import Group, Problem
-from fastgrpo.episodes.environment import Environment
 from fastgrpo.gym import Verdict
+from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.rewards.functions import RewardFunctions
 from fastgrpo.rewards.reading import load_extractor
 

@@ -16,9 +16,9 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
 from fastgrpo.core.errors import RunError, UserError, suggest
+from fastgrpo.core.limits import WATCHDOG, Terminated
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.rewards.digest import code_digest
-from fastgrpo.rewards.watchdog import WATCHDOG, Terminated
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _STARTING = threading.Lock()  # tools on several threads must not each start a loop

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
-from fastgrpo.episodes.threads import abandoning
+from fastgrpo.problems.episodes.threads import abandoning
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Protocol, TypeVar
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.records import Completion, Group, Message, Prompt, Sampling, Tokens, Trajectory
 from fastgrpo.core.seeds import derive_seed
-from fastgrpo.episodes.environment import Environment
-from fastgrpo.episodes.episode import Episode
+from fastgrpo.problems.episodes.environment import Environment
+from fastgrpo.problems.episodes.episode import Episode
 from fastgrpo.rollouts.prompts import Renderer
 
 T = TypeVar("T")

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
+from fastgrpo.core.limits import sharing_the_gil
 from fastgrpo.core.records import Group, Prompt, Sampling, Trajectory
 from fastgrpo.core.seeds import derive_seed
-from fastgrpo.episodes.environment import Environment
+from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.task import Task, environments_of
-from fastgrpo.rewards.watchdog import sharing_the_gil
 from fastgrpo.rollouts.background import in_background
 from fastgrpo.rollouts.episodes import EpisodeLoop, Sampler
 from fastgrpo.rollouts.prompts import Renderer

@@ -16,7 +16,7 @@ from fastgrpo.config import Config, load_config, yaml_files
 from fastgrpo.config.layers import FORMAT_VERSION, Reference, migrated
 from fastgrpo.config.references import anchored
 from fastgrpo.config.secrets import keep_secrets, without_secrets
-from fastgrpo.core import hardware, ownership
+from fastgrpo.core import hardware, manifest
 from fastgrpo.core.disk import PARTIAL, check_writable, delete, file_digest, partial_path, scratch_folder, staged
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import read_records, write_text
@@ -29,7 +29,7 @@ _LIBRARIES = ("fastgrpo", "torch", "transformers", "trl", "peft", "reasoning_gym
 # What makes a folder loadable: as an adapter, or as a whole model.
 MARKERS = ("adapter_config.json", "config.json")
 STEP = "step.txt"
-_SAVED = ("README.md", STEP, *ownership.ADAPTER_FILES, *ownership.MODEL_FILES, *ownership.TOKENIZER_FILES)
+_SAVED = ("README.md", STEP, *manifest.ADAPTER_FILES, *manifest.MODEL_FILES, *manifest.TOKENIZER_FILES)
 SET_ASIDE = "set-aside-"
 
 

@@ -9,7 +9,7 @@ import huggingface_hub as hf
 from safetensors import safe_open
 
 from fastgrpo.config import Config, yaml_files
-from fastgrpo.core import ownership
+from fastgrpo.core import manifest
 from fastgrpo.core.public import without_paths
 from fastgrpo.core.secrets import redacted
 from fastgrpo.core.textfiles import write_text
@@ -48,7 +48,7 @@ def model_card(config: Config, repo: str, steps: int, evaluation: EvalResult | N
         *(_task_block(name, task) for name, task in tasks.items()),
         _method(config) if tasks else "This run was not evaluated.",
     ]
-    return ownership.signed(redacted("\n\n".join(blocks)) + "\n\n", _COMMENT)
+    return manifest.signed(redacted("\n\n".join(blocks)) + "\n\n", _COMMENT)
 
 
 def _training(config: Config, steps: int) -> str:
@@ -77,7 +77,7 @@ def _kept_step(run: Path, steps: int) -> str:
 
 def save_card(path: Path, card: str) -> None:
     """Write the card to `path`, unless the file there is one that a user wrote or edited."""
-    if not path.exists() or ownership.is_signed(path, _COMMENT) or _is_blank_card(path):
+    if not path.exists() or manifest.is_signed(path, _COMMENT) or _is_blank_card(path):
         write_text(path, card)
     else:
         log.warning("%s is yours, so it is neither replaced by the model card nor pushed.", path)

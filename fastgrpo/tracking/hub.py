@@ -17,7 +17,7 @@ import huggingface_hub as hf  # its parts load on first use
 from fastgrpo.backends.hub import time_limit
 from fastgrpo.config import Config
 from fastgrpo.config.tracking import HubConfig
-from fastgrpo.core import disk, ownership
+from fastgrpo.core import disk, manifest
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
@@ -87,8 +87,8 @@ def _check_privacy(hub: HubConfig, name: str) -> None:
 
 
 def _weight_files(config: Config) -> tuple[str, ...]:
-    weights = ownership.MODEL_FILES if config.model.full_finetuning else ownership.ADAPTER_FILES
-    return weights + ownership.TOKENIZER_FILES
+    weights = manifest.MODEL_FILES if config.model.full_finetuning else manifest.ADAPTER_FILES
+    return weights + manifest.TOKENIZER_FILES
 
 
 def _run_files(config: Config) -> tuple[str, ...]:
@@ -108,7 +108,7 @@ def _list_files(name: str, place: str = "") -> tuple[set[str], set[str]]:
 
 def _check_foreign(name: str, foreign: set[str], patterns: Sequence[str]) -> None:
     """Refuse to replace a user's files, or to put a model beside an adapter that would be loaded in its place."""
-    if clashes := sorted(file for file in foreign if ownership.matches(file, (*patterns, *ownership.ADAPTER_FILES))):
+    if clashes := sorted(file for file in foreign if manifest.matches(file, (*patterns, *manifest.ADAPTER_FILES))):
         raise UserError(
             f"hub.repo: {name} holds {clashes[0]}, which fastgrpo did not push. "
             "Delete it there, or choose another repository."

@@ -18,8 +18,8 @@ from fastgrpo.backends.base import Backend
 from fastgrpo.config.schema import TrainConfig
 from fastgrpo.core import ranks
 from fastgrpo.core.errors import DivergedError
+from fastgrpo.core.limits import Terminated
 from fastgrpo.core.seeds import generator_states, set_generator_states
-from fastgrpo.rewards.watchdog import Terminated
 from fastgrpo.runs.checkpoints import PLACE, Checkpoint, Checkpoints
 from fastgrpo.runs.lock import check_in_place
 from fastgrpo.training.batches import Batch, BatchSource

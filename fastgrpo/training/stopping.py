@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from fastgrpo.core import ranks
+from fastgrpo.core import limits, ranks
 from fastgrpo.core.disk import error_chain, explaining_disk_errors
-from fastgrpo.rewards import watchdog
-from fastgrpo.rewards.watchdog import WATCHDOG, Terminated
+from fastgrpo.core.limits import WATCHDOG, Terminated
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.folder import RunFolder, has_weights
 
@@ -77,7 +76,7 @@ class StopRequest:
             _end(number)
         self.signal = number
         if number == signal.SIGTERM and self._deadline is None:
-            self._deadline = time.monotonic() + watchdog.GRACE_SECONDS
+            self._deadline = time.monotonic() + limits.GRACE_SECONDS
         if self._extra_interrupts:
             _warn("Stopping once this update is saved. Ctrl-C now stops at once, without saving.")
         else:

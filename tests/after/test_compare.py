@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import fastgrpo
+from fastgrpo.commands.compare import compare, welch_interval
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.evaluation.compare import compare, welch_interval
 from fastgrpo.evaluation.harness import to_record
 
 

@@ -8,7 +8,7 @@ from fastgrpo.config import load_config
 from fastgrpo.config.secrets import keep_secrets, with_secrets
 from fastgrpo.core import console, public, secrets
 from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.episodes.tools import run_calls
+from fastgrpo.problems.episodes.tools import run_calls
 
 
 @pytest.fixture(autouse=True)

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from fastgrpo import doctor
+from fastgrpo.commands import doctor
+from fastgrpo.commands.doctor import cuda, libraries
+from fastgrpo.commands.doctor.cuda import TorchProbe, probe_torch
+from fastgrpo.commands.doctor.libraries import own_source
 from fastgrpo.core import hardware
-from fastgrpo.doctor import cuda, libraries
-from fastgrpo.doctor.cuda import TorchProbe, probe_torch
-from fastgrpo.doctor.libraries import own_source
 from tests.doctor.machines import CUDA_TORCH
 
 CPU_TORCH = TorchProbe("2.13.0+cpu")
@@ -75,7 +75,7 @@ def test_a_broken_torch_is_reported_and_the_checks_go_on(machine, source, cause)
 
 def test_a_torch_that_hangs_is_given_up_on(machine, monkeypatch):
     machine.package("torch", source="import time; time.sleep(600)")
-    monkeypatch.setattr("fastgrpo.doctor.cuda._SECONDS", 0.2)
+    monkeypatch.setattr("fastgrpo.commands.doctor.cuda._SECONDS", 0.2)
     assert "no answer" in probe_torch().error
 
 

@@ -5,9 +5,9 @@ import torch
 from transformers import Qwen2Config
 
 from fastgrpo import backends
+from fastgrpo.commands.doctor import memory
 from fastgrpo.config import load_config
 from fastgrpo.core.hardware import GIB
-from fastgrpo.doctor import memory
 from tests.gradients import row_of
 from tests.models.families import FAMILIES
 from tests.tiny import quick_settings

@@ -8,7 +8,7 @@ import pytest
 
 from fastgrpo import RunError, UserError
 from fastgrpo.config import load_config
-from fastgrpo.episodes.moves import Move
+from fastgrpo.problems.episodes.moves import Move
 from fastgrpo.rollouts.metrics import trajectory_metrics
 from tests.episodes.openenv_server import serving
 from tests.episodes.plays import Echo, play, replies, roll_out, scripted

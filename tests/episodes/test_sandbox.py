@@ -8,8 +8,8 @@ import pytest
 
 import fastgrpo
 from fastgrpo import UserError, sandbox
+from fastgrpo.commands.rescoring import score_task_lines
 from fastgrpo.config import load_config
-from fastgrpo.evaluation.rescoring import score_task_lines
 from fastgrpo.gym import Gym
 from fastgrpo.rewards import code as code_rewards
 from fastgrpo.rewards.code import UnitTests, extract_code

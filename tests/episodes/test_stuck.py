@@ -13,8 +13,8 @@ from functools import partial
 import pytest
 
 from fastgrpo import RunError
-from fastgrpo.episodes.lanes import Lane
-from fastgrpo.episodes.threads import Hung, side_by_side
+from fastgrpo.problems.episodes.lanes import Lane
+from fastgrpo.problems.episodes.threads import Hung, side_by_side
 from fastgrpo.rollouts.background import in_background
 from tests.episodes.plays import Echo, call, play, replies, with_tools
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from fastgrpo import RunError, UserError
 from fastgrpo.config import load_config
 from fastgrpo.core.records import Group
-from fastgrpo.episodes.built_in import calculator
+from fastgrpo.problems.episodes.built_in import calculator
 from fastgrpo.rollouts.metrics import trajectory_metrics
 from fastgrpo.training.batches import make_batch
 from tests.episodes.plays import ROWS, add, call, play, replies, roll_out, scripted, with_tools

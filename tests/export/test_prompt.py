@@ -14,11 +14,11 @@ from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import load_config
 from fastgrpo.core.records import Problem
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.episodes.tools import schemas
 from fastgrpo.export import export_model
 from fastgrpo.export.modelfile import modelfile
 from fastgrpo.export.prompt import RunPrompt
 from fastgrpo.export.template import keep_prompt, render
+from fastgrpo.problems.episodes.tools import schemas
 from fastgrpo.problems.frames import Frame
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.templates import EXPORT_END

@@ -97,7 +97,7 @@ def test_a_teacher_alone_refuses_to_choose_groups_by_their_rewards(train, tiny, 
 
 
 def test_the_memory_estimate_holds_the_teacher(tiny):
-    from fastgrpo.doctor.memory import Target, count_parameters, estimate
+    from fastgrpo.commands.doctor.memory import Target, count_parameters, estimate
 
     plain = load_config(settings=settings_for(tiny()))
     configs = plain, plain.updated("teacher", model=str(larger := tiny("llama", hidden_size=128)))

@@ -5,8 +5,8 @@ import sysconfig
 
 import pytest
 
+from fastgrpo.commands.doctor import cuda
 from fastgrpo.core import hardware
-from fastgrpo.doctor import cuda
 from tests.doctor.machines import CUDA_TORCH, machine  # noqa: F401
 
 

@@ -8,9 +8,9 @@ from matplotlib.image import imread
 from scipy.special import logit
 
 from fastgrpo import objectives
+from fastgrpo.commands.lab import experiment
+from fastgrpo.commands.lab.settings import parse
 from fastgrpo.config.algorithms import PRESETS
-from fastgrpo.lab import experiment
-from fastgrpo.lab.settings import parse
 
 
 def rounds_of(**arguments):

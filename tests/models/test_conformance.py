@@ -10,9 +10,9 @@ from peft import PeftModel
 from transformers import AutoTokenizer
 
 from fastgrpo import backends
+from fastgrpo.commands.doctor.memory import count_parameters
 from fastgrpo.config import load_config
 from fastgrpo.core.records import Problem
-from fastgrpo.doctor.memory import count_parameters
 from fastgrpo.export import export_model
 from fastgrpo.rollouts.prompts import Renderer
 from tests.gradients import nudge, row_of

@@ -11,8 +11,8 @@ import nbformat
 import pytest
 from packaging.requirements import Requirement
 
+from fastgrpo.commands.doctor.libraries import requirements
 from fastgrpo.core import hardware
-from fastgrpo.doctor.libraries import requirements
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))

@@ -11,7 +11,7 @@ import time
 import pytest
 from transformers import TrainerCallback
 
-from fastgrpo.rewards import watchdog
+from fastgrpo.core import limits
 from tests.episodes.plays import Echo
 from tests.resume.rig import During, Steps, checkpoint_names, interrupt, noisy, outcome
 
@@ -26,7 +26,7 @@ HANGS = {
 def signal_when_reported(monkeypatch):
     """Sends a signal from the watchdog's report, as a user who reads it would. Returns the reports."""
     for name in ("REPORT_SECONDS", "GRACE_SECONDS", "TICK_SECONDS"):
-        monkeypatch.setattr(watchdog, name, 0.5 if name == "GRACE_SECONDS" else 0.2)
+        monkeypatch.setattr(limits, name, 0.5 if name == "GRACE_SECONDS" else 0.2)
     reports, handler = [], logging.Handler()
 
     def listen(number):
@@ -36,11 +36,11 @@ def signal_when_reported(monkeypatch):
                 os.kill(os.getpid(), number)
 
         handler.emit = emit
-        watchdog.log.addHandler(handler)
+        limits.log.addHandler(handler)
         return reports
 
     yield listen
-    watchdog.log.removeHandler(handler)
+    limits.log.removeHandler(handler)
 
 
 @pytest.mark.parametrize(
@@ -67,8 +67,8 @@ def test_a_hung_reward_is_reported_and_a_signal_saves_the_steps_before_it(
 
 @pytest.fixture
 def short_grace(monkeypatch):
-    monkeypatch.setattr(watchdog, "GRACE_SECONDS", 0.3)
-    monkeypatch.setattr(watchdog, "TICK_SECONDS", 0.1)
+    monkeypatch.setattr(limits, "GRACE_SECONDS", 0.3)
+    monkeypatch.setattr(limits, "TICK_SECONDS", 0.1)
 
 
 def test_a_reward_that_swallows_the_signal_still_stops_the_run_before_its_step(train, output, short_grace):

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastgrpo import RunError, UserError
+from fastgrpo.commands.rescoring import score_task_lines
 from fastgrpo.config import load_config
-from fastgrpo.evaluation.rescoring import score_task_lines
 from fastgrpo.gym import Gym
 from fastgrpo.rewards.extraction import boxes, last_box, last_number
 

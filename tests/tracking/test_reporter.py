@@ -74,5 +74,5 @@ def test_what_ends_a_run_is_recorded_and_raised(tmp_path, error, text):
 
 def test_importing_loads_no_client():
     heavy = {"torch", "transformers", "huggingface_hub.hf_api", "trackio", "wandb", "tensorboard"}
-    code = "import sys, fastgrpo.tracking, fastgrpo.cli, fastgrpo.lab.settings; print(*sys.modules)"
+    code = "import sys, fastgrpo.tracking, fastgrpo.cli, fastgrpo.commands.lab.settings; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", code], text=True).split())

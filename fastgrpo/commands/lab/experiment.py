@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from fastgrpo import objectives
+from fastgrpo.commands.lab.settings import LabSettings
 from fastgrpo.config.algorithms import Algorithm
 from fastgrpo.core.errors import RunError
-from fastgrpo.lab.settings import LabSettings
 
 _CHOICES = 2
 

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from fastgrpo.episodes.async_calls import within
-from fastgrpo.episodes.threads import Hung, TimedThread, check_not_abandoned, wait_for, without_exit
+from fastgrpo.core.limits import WATCHDOG
+from fastgrpo.problems.episodes.async_calls import within
+from fastgrpo.problems.episodes.threads import Hung, TimedThread, check_not_abandoned, wait_for, without_exit
 from fastgrpo.rewards.loading import on_event_loop
-from fastgrpo.rewards.watchdog import WATCHDOG
 
 _REPEAT_SECONDS = 0.5
 

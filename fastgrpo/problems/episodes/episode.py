@@ -11,9 +11,9 @@ from typing import Any
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import FAILURES, Ending, Message, Outcome, Problem, Turn
 from fastgrpo.core.seeds import OwnGenerators
-from fastgrpo.episodes.environment import Environment, EnvironmentFailed, Instance
-from fastgrpo.episodes.moves import Move, read_opening, read_reward
-from fastgrpo.episodes.tools import ToolResult, methods_of, run_calls
+from fastgrpo.problems.episodes.environment import Environment, EnvironmentFailed, Instance
+from fastgrpo.problems.episodes.moves import Move, read_opening, read_reward
+from fastgrpo.problems.episodes.tools import ToolResult, methods_of, run_calls
 
 _ATTEMPTS = 3
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from typing import Any
 
 from fastgrpo import sandbox
-from fastgrpo.episodes.threads import Hung
+from fastgrpo.problems.episodes.threads import Hung
 
 _MOST_BITS = 4096
 _MOST_CHARACTERS = 1000

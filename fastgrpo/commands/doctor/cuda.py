@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from fastgrpo.commands.doctor.libraries import Finding, bounded, installed_version, pip, requirements
 from fastgrpo.core import hardware
 from fastgrpo.core.hardware import DEFAULT_BUILD, GIB, TORCH_BUILDS, Gpu
-from fastgrpo.doctor.libraries import Finding, bounded, installed_version, pip, requirements
 
 _DRIVER, _CAPABILITY, _ = TORCH_BUILDS[DEFAULT_BUILD]
 _NEW_DRIVER = f"sudo apt install nvidia-driver-{_DRIVER} && sudo reboot  # on Ubuntu"

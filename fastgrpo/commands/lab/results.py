@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from tabulate import tabulate
 
+from fastgrpo.commands.lab.experiment import Run
+from fastgrpo.commands.lab.settings import LabSettings
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.textfiles import write_text
-from fastgrpo.lab.experiment import Run
-from fastgrpo.lab.settings import LabSettings
 
 _SHOWN = {
     "exact_reward": "exact reward",

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from fastgrpo.episodes.parking import parking
-from fastgrpo.rewards.watchdog import Terminated
+from fastgrpo.core.limits import Terminated
+from fastgrpo.problems.episodes.parking import parking
 
 T = TypeVar("T")
 Job = tuple[Callable[[], Any], Future[Any]]

@@ -5,10 +5,10 @@ from contextlib import ExitStack
 from itertools import count
 from typing import Self
 
+from fastgrpo.commands.inference.model import Posing, load_tokenizer, open_policies
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Message, Problem, Tokens, common_length
 from fastgrpo.evaluation.run import Plan
-from fastgrpo.inference.model import Posing, load_tokenizer, open_policies
 from fastgrpo.rollouts.prompts import Renderer
 
 _CONTEXT = 8192  # a conversation outgrows a run's own

@@ -12,10 +12,10 @@ from fastgrpo.config import Config, TaskConfig, objects
 from fastgrpo.config.layers import Reference
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Group, Problem, Prompt, Sampling, Score, Trajectory
-from fastgrpo.episodes.environment import Environment
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.run import Plan, plan_evaluation
 from fastgrpo.gym import Gym
+from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.frames import Frame, load_frames
 from fastgrpo.problems.mix import open_task
 from fastgrpo.problems.tables.cells import PromptTemplate

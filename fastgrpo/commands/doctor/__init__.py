@@ -5,10 +5,10 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from fastgrpo.commands.doctor import cuda, libraries
+from fastgrpo.commands.doctor.libraries import Finding
 from fastgrpo.core import hardware
 from fastgrpo.core.hardware import GIB, Gpu
-from fastgrpo.doctor import cuda, libraries
-from fastgrpo.doctor.libraries import Finding
 
 # Estimates, in GiB: a recipe's 16-bit download, and its checkpoints.
 _DOWNLOAD = {"cpu": 1, "t4": 4, "24gb": 16, "80gb": 30}

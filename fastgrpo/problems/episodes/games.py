@@ -11,7 +11,7 @@ import requests
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.core.errors import UserError, suggest
-from fastgrpo.episodes.moves import SUCCESS_KEYS
+from fastgrpo.problems.episodes.moves import SUCCESS_KEYS
 from fastgrpo.rewards.loading import find_function
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]

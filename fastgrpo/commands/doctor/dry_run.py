@@ -55,7 +55,7 @@ def describe_run(config: Config, output: Path, *, restart: bool = False) -> Iter
         yield _comment(_first_prompt(renderer, next(iter(problems.values()))[0]))
         yield _comment(_prompt_lengths(renderer, problems))
         longest = max(len(p.ids) for listed in problems.values() for p in renderer.render_fitting(listed))
-    from fastgrpo.doctor.memory import describe_memory  # it imports torch, which takes seconds
+    from fastgrpo.commands.doctor.memory import describe_memory  # it imports torch, which takes seconds
 
     yield _comment(describe_memory(config, longest))
 

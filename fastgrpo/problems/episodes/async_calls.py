@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from fastgrpo.episodes.threads import TICK_SECONDS, Hung, TimedThread
-from fastgrpo.rewards.watchdog import Terminated
+from fastgrpo.core.limits import Terminated
+from fastgrpo.problems.episodes.threads import TICK_SECONDS, Hung, TimedThread
 
 
 @dataclass

@@ -9,12 +9,12 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
+from fastgrpo.commands.inference.model import Posing, load_tokenizer, open_policies
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import anchored
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Problem, Trajectory
 from fastgrpo.evaluation.run import Plan
-from fastgrpo.inference.model import Posing, load_tokenizer, open_policies
 from fastgrpo.problems.tables import read_table
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.tables.table import Table
