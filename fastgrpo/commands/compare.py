@@ -5,18 +5,18 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from math import sqrt
 from pathlib import Path
-from statistics import fmean, stdev, variance
+from statistics import fmean, stdev
 from typing import Literal
 
 from fastgrpo.config import yaml_files
 from fastgrpo.core.errors import UserError
-from fastgrpo.evaluation.harness import from_record
 from fastgrpo.evaluation.lines import ProblemLine, read_lines
+from fastgrpo.evaluation.records import from_record
 from fastgrpo.evaluation.report import find_runs, settings_of
-from fastgrpo.evaluation.results import SKILL, Cell, Interval, Table, gain_cell, headline, is_rate, label
-from fastgrpo.evaluation.summary import complete_skill, paired_interval, problem_metrics
+from fastgrpo.evaluation.results import SKILL, Cell, Table, gain_cell, headline, is_rate, label
+from fastgrpo.evaluation.statistics import Interval, paired_interval, welch_interval
+from fastgrpo.evaluation.summary import complete_skill, problem_metrics
 from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.folder import RunFolder
 
@@ -24,8 +24,6 @@ Verdict = Literal["better", "worse", "cannot tell"]
 
 _SEED = "train.seed"
 _BESIDE_THE_POINT = (_SEED, "weights", "tracking.", "hub.")
-# Student's t at 97.5%, by degrees of freedom. Those in between take the next lower, which errs wide.
-_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
 
 
 @dataclass(frozen=True)
@@ -125,15 +123,6 @@ def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
         )
     a_paths, b_paths = ([str(run.path) for run in side] for side in sides)
     return Comparison(a_paths, b_paths, differences, settings, notes)
-
-
-def welch_interval(a: Sequence[float], b: Sequence[float]) -> Interval:
-    """For the difference of two means, each of at least two values."""
-    errors = [variance(side) / len(side) for side in (a, b)]
-    spread = sum(error**2 / (len(side) - 1) for error, side in zip(errors, (a, b), strict=True))
-    freedom = sum(errors) ** 2 / spread if spread else 1
-    reach = _T[max(each for each in _T if each <= freedom + 1e-9)] * sqrt(sum(errors))
-    return fmean(a) - fmean(b) - reach, fmean(a) - fmean(b) + reach
 
 
 def _compared_metrics(rows: Sequence[Metrics]) -> list[str]:

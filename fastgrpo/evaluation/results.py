@@ -12,9 +12,8 @@ from tabulate import tabulate
 
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import read_text, write_text
+from fastgrpo.evaluation.statistics import Interval
 from fastgrpo.rollouts.metrics import Metrics
-
-Interval = tuple[float, float]
 
 SKILL = "lenient_accuracy"
 

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from fastgrpo.core.records import Group
 from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.evaluation.harness import episode_record
+from fastgrpo.evaluation.records import episode_record
 from fastgrpo.rollouts.metrics import Metrics
 
 _FIELDS = {

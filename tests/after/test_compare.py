@@ -4,15 +4,12 @@ import json
 import random
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 
 import fastgrpo
-from fastgrpo.commands.compare import compare, welch_interval
+from fastgrpo.commands.compare import compare
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.evaluation.harness import to_record
+from fastgrpo.evaluation.records import to_record
 
 
 def run(folder, seed, verdicts, rate=1e-5, first=0):
@@ -66,14 +63,6 @@ def test_no_change_is_seldom_called_one(tmp_path):
         ]
         verdicts.append(compare(runs[:3], runs[3:]).differences[0].verdict)
     assert verdicts.count("cannot tell") >= 38
-
-
-@given(*[st.lists(st.integers(0, 100), min_size=2, max_size=8, unique=True)] * 2)
-def test_welchs_interval_is_scipys_or_wider(a, b):
-    low, high = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
-    own_low, own_high = welch_interval(a, b)
-    assert own_low + own_high == pytest.approx(low + high, abs=1e-6)
-    assert 0.998 <= (own_high - own_low) / (high - low) < 3
 
 
 def test_the_command(tmp_path, cli):

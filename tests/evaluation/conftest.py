@@ -15,7 +15,7 @@ def gym():
 @pytest.fixture
 def shared_gym(gym, monkeypatch):
     """Lends the commands one running Gym, since starting its workers is most of a tiny evaluation's cost."""
-    names = ("fastgrpo.gym", "fastgrpo.evaluation.run", "fastgrpo.problems.mix")
+    names = ("fastgrpo.gym", "fastgrpo.evaluation.plan", "fastgrpo.problems.mix")
     for module in [import_module(name) for name in names]:  # all imported before any is patched
         monkeypatch.setattr(module, "Gym", lambda: nullcontext(gym))
 

@@ -6,7 +6,8 @@ import pytest
 
 from fastgrpo import UserError
 from fastgrpo.evaluation.results import EvalResult
-from fastgrpo.evaluation.summary import summarise, wilson_interval
+from fastgrpo.evaluation.statistics import wilson_interval
+from fastgrpo.evaluation.summary import summarise
 from tests.evaluation.outcomes import eval_set, outcomes, result_of, sample, trained_on, with_score
 
 

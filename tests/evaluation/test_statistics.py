@@ -7,7 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fastgrpo.evaluation.summary import paired_interval, pass_at_k, wilson_interval
+from fastgrpo.evaluation.statistics import paired_interval, pass_at_k, t_quantile, welch_interval, wilson_interval
+
+
+@pytest.mark.parametrize(("runs", "expected"), [(2, 12.706), (3, 4.303), (8, 2.365), (10_000, 1.960)])
+def test_the_t_quantile_is_the_textbooks(runs, expected):
+    assert t_quantile(runs - 1) == pytest.approx(expected, abs=5e-4)
+
+
+@given(*[st.lists(st.integers(0, 100), min_size=2, max_size=8, unique=True)] * 2)
+def test_welchs_interval_equals_scipys(a, b):
+    expected = stats.ttest_ind(a, b, equal_var=False).confidence_interval()
+    assert welch_interval(a, b) == pytest.approx(tuple(expected), abs=1e-6)
 
 
 @given(st.integers(1, 5000), st.floats(0, 1))

@@ -7,7 +7,7 @@ import reasoning_gym
 from reasoning_gym.utils import SYSTEM_PROMPTS
 
 from fastgrpo.config import load_config, presets
-from fastgrpo.evaluation.run import plan_evaluation
+from fastgrpo.evaluation.plan import plan_evaluation
 from fastgrpo.evaluation.suites import SLOW_TASKS, load_suite
 from fastgrpo.problems.gym_task import GymTask, split_of
 from fastgrpo.problems.mix import open_mix

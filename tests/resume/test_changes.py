@@ -232,7 +232,7 @@ def test_an_interrupted_evaluation_is_not_continued_after_a_change(project, monk
 
     def start():
         with monkeypatch.context() as patch, pytest.raises(Crash):
-            patch.setattr("fastgrpo.evaluation.run.summarise", lambda *_: crash())
+            patch.setattr("fastgrpo.evaluation.harness.summarise", lambda *_: crash())
             fastgrpo.evaluate(RUN.path)
         return len(list(RUN.evals.iterdir()))
 

@@ -8,7 +8,7 @@ from typing import Self
 from fastgrpo.commands.inference.model import Posing, load_tokenizer, open_policies
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Message, Problem, Tokens, common_length
-from fastgrpo.evaluation.run import Plan
+from fastgrpo.evaluation.plan import Plan
 from fastgrpo.rollouts.prompts import Renderer
 
 _CONTEXT = 8192  # a conversation outgrows a run's own

@@ -14,7 +14,7 @@ from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import anchored
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Problem, Trajectory
-from fastgrpo.evaluation.run import Plan
+from fastgrpo.evaluation.plan import Plan
 from fastgrpo.problems.tables import read_table
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.tables.table import Table

@@ -13,7 +13,7 @@ from fastgrpo.config.layers import Reference
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Group, Problem, Prompt, Sampling, Score, Trajectory
 from fastgrpo.evaluation.harness import eval_sampling
-from fastgrpo.evaluation.run import Plan, plan_evaluation
+from fastgrpo.evaluation.plan import Plan, plan_evaluation
 from fastgrpo.gym import Gym
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.frames import Frame, load_frames
