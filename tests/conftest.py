@@ -65,7 +65,7 @@ def trained_run(tiny, tmp_path_factory):
     from tests.tiny import quick_settings
 
     settings = quick_settings(tiny(), train__steps=6, train__save_every=3, train__kl_every=2, eval__every=3)
-    return fastgrpo.train(output=tmp_path_factory.mktemp("outputs") / "chain_sum", settings=settings)
+    return fastgrpo.train("cpu", output=tmp_path_factory.mktemp("outputs") / "chain_sum", settings=settings)
 
 
 @pytest.fixture

@@ -109,7 +109,7 @@ def test_a_scripts_run_keeps_its_system_message(tiny, tmp_path, prompts_seen):
 
 
 def test_a_whole_model_is_shown_beside_its_base(tiny, tmp_path):
-    run = fastgrpo.train(output=tmp_path, settings=quick_settings(tiny(), model__full_finetuning=True))
+    run = fastgrpo.train("cpu", output=tmp_path, settings=quick_settings(tiny(), model__full_finetuning=True))
     trained, base = evaluated(run, "trained"), evaluated(run, "base")
     lines = fastgrpo.generate(list(trained), tmp_path, base=True)
     assert [(line["completion"], line["base_completion"]) for line in lines] == [(trained[q], base[q]) for q in trained]

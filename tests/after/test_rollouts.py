@@ -69,18 +69,19 @@ def test_a_run_checks_a_suite_at_its_end_and_only_once(tiny, tmp_path):
     suite = tmp_path / "skills.yaml"
     suite.write_text("categories: [{category: counting, datasets: [leg_counting, gcd]}]")
     settings = quick_settings(tiny(), train__steps=1, eval__suite=str(suite), eval__suite_size=3)
-    run = fastgrpo.train(output=tmp_path / "run", settings=settings)
+    run = fastgrpo.train("cpu", output=tmp_path / "run", settings=settings)
     assert {name: task.n for name, task in run.suite.tasks.items()} == {"leg_counting": 3, "gcd": 3}
     page = (run.output / "report.html").read_text()
     assert "Other skills" in page and "No task got worse" in page
     written = (run.output / "suite.json").stat().st_mtime_ns
-    assert fastgrpo.train(output=run.output, settings=settings).suite == run.suite
+    assert fastgrpo.train("cpu", output=run.output, settings=settings).suite == run.suite
     assert (run.output / "suite.json").stat().st_mtime_ns == written
-    assert fastgrpo.train(output=run.output, settings=settings | {"eval.suite_size": 2}).suite.tasks["gcd"].n == 2
+    smaller = fastgrpo.train("cpu", output=run.output, settings=settings | {"eval.suite_size": 2})
+    assert smaller.suite.tasks["gcd"].n == 2
 
     suite.write_text("categories: [{category: counting, datasets: [leg_countin]}]")
     with pytest.raises(fastgrpo.UserError, match="leg_counting"):
-        fastgrpo.train(output=tmp_path / "other", settings=settings)
+        fastgrpo.train("cpu", output=tmp_path / "other", settings=settings)
     assert not (tmp_path / "other").exists()
 
 

@@ -18,7 +18,7 @@ def flags(settings):
 
 def test_train_prints_results_on_stdout_and_progress_on_stderr(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    finished = cli("train", "--task", "chain_sum", *flags(quick_settings(tiny())))
+    finished = cli("train", "--config", "cpu", "--task", "chain_sum", *flags(quick_settings(tiny())))
     assert finished.returncode == 0
     assert finished.stdout.startswith("chain_sum: 8 problems")
     assert all(word in finished.stdout for word in ("base", "trained", "lenient accuracy", "gain"))
@@ -81,7 +81,7 @@ def test_a_full_fine_tune_and_a_starting_adapter(cli, tiny, trained_run, tmp_pat
     ways = {"full": {"model__full_finetuning": True}, "warm": {"model__adapter": trained_run.output}}
     for name, way in ways.items():
         settings = quick_settings(tiny(), train__beta=0.1, train__updates_per_batch=2, train__steps=4, **way)
-        assert cli("train", "--output", tmp_path / name, *flags(settings)).returncode == 0
+        assert cli("train", "--config", "cpu", "--output", tmp_path / name, *flags(settings)).returncode == 0
         metrics = read_records(tmp_path / name / "metrics.jsonl")
         assert metrics[0]["kl"] < 1e-9 < metrics[1]["kl"]
         assert ["accuracy" in step for step in metrics] == [True, False, True, False]

@@ -100,7 +100,7 @@ def test_a_bare_model(tiny):
 
 def test_a_full_fine_tune(tiny):
     settings = quick_settings(tiny(), model__full_finetuning=True, train__steps=2, eval__size=0)
-    fastgrpo.train(output="run", settings=settings)
+    fastgrpo.train("cpu", output="run", settings=settings)
     evaluate("run")
     questions = [record["question"] for record in records()[:3]]
     assert completions("base") == greedy(load(tiny()), tiny(), questions)

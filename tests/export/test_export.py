@@ -135,7 +135,7 @@ def test_a_wrong_conversion_is_caught_before_quantising(family, tmp_path, monkey
 
 def test_a_full_fine_tune_that_rounding_erases_is_caught(tiny, tmp_path):
     settings = quick_settings(tiny(), model__full_finetuning=True, train__learning_rate=1e-7, eval__size=0)
-    run = fastgrpo.train(output=tmp_path / "run", settings=settings)
+    run = fastgrpo.train("cpu", output=tmp_path / "run", settings=settings)
     with pytest.raises(RunError, match="erases the training"):
         export_model(run.output, format="merged", precision="bf16", output=tmp_path / "merged")
 

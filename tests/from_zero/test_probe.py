@@ -15,7 +15,7 @@ SOLUTIONS = SimpleNamespace(exist=True, have_room_for_working=False)
 
 def test_every_level_is_measured_and_nothing_is_written(cli, tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    command = "probe", "--task", "chain_sum", "--model", tiny(), "--size", 2, "--set", "rollout.max_tokens=4"
+    command = "probe", "--config", "cpu", "--model", tiny(), "--size", 2, "--set", "rollout.max_tokens=4"
     result = json.loads(cli(*command, "--json").stdout)
     with Gym() as gym:
         levels = gym.levels("chain_sum", load_config("cpu").task.params)

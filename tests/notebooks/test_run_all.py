@@ -52,7 +52,7 @@ def test_the_gym_notebook_runs_twice_and_trains_twice_in_one_kernel(small, tmp_p
         assert text(second["result.evaluation"]) == text(first["result.evaluation"])
         assert (run / "adapter_model.safetensors").stat().st_mtime_ns == adapter
 
-        session.run("fastgrpo.train(task=TASK, model=MODEL, output='another', steps=2, settings=SETTINGS)")
+        session.run("fastgrpo.train('cpu', task=TASK, model=MODEL, output='another', steps=2, settings=SETTINGS)")
         assert (steps(run), steps(tmp_path / "another")) == ([1, 2, 3], [1, 2])
         assert text(session.run(COUNT_WEIGHTS)) == "0\n"
 

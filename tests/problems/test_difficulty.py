@@ -47,7 +47,7 @@ def settings_for(model, **more):
 @pytest.mark.parametrize(("digits", "params"), [(1, {}), (5, HARDER_SUMS[1]), (99, HARDER_SUMS[-1])])
 def test_training_and_evaluation_take_the_first_sums_that_leave_room(tiny, tmp_path, can_add, digits, params):
     can_add(digits)
-    run = RunFolder(fastgrpo.train(output=tmp_path, settings=settings_for(tiny())).output)
+    run = RunFolder(fastgrpo.train("cpu", output=tmp_path, settings=settings_for(tiny())).output)
     assert run.load_config().task.params == params
     for file, key in ((run.rollouts, "prompt"), (run.eval_problems, "question")):
         widths = {len(number) for line in read_records(file) for _, number in terms(line[key])}
@@ -57,18 +57,18 @@ def test_training_and_evaluation_take_the_first_sums_that_leave_room(tiny, tmp_p
 def test_a_resumed_run_keeps_its_sums(tiny, tmp_path, can_add):
     can_add(5)
     settings = settings_for(tiny(), train__steps=4)
-    whole = fastgrpo.train(output=tmp_path / "whole", settings=settings)
+    whole = fastgrpo.train("cpu", output=tmp_path / "whole", settings=settings)
     with pytest.raises(Crash):
-        fastgrpo.train(output=tmp_path / "run", settings=settings, callbacks=[During(3, crash)])
-    assert outcome(fastgrpo.train(output=tmp_path / "run", settings=settings).output) == outcome(whole.output)
+        fastgrpo.train("cpu", output=tmp_path / "run", settings=settings, callbacks=[During(3, crash)])
+    assert outcome(fastgrpo.train("cpu", output=tmp_path / "run", settings=settings).output) == outcome(whole.output)
 
 
 def test_a_run_that_never_took_a_step_leaves_the_next_to_find_its_own(tiny, tmp_path, can_add):
     can_add(99)
     with pytest.raises(Crash):
-        fastgrpo.train(output=tmp_path, settings=settings_for(tiny()), callbacks=[During(1, crash)])
+        fastgrpo.train("cpu", output=tmp_path, settings=settings_for(tiny()), callbacks=[During(1, crash)])
     can_add(1)
-    fastgrpo.train(output=tmp_path, settings=settings_for(tiny()))
+    fastgrpo.train("cpu", output=tmp_path, settings=settings_for(tiny()))
     assert RunFolder(tmp_path).load_config().task.params == {}
 
 

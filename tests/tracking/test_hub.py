@@ -27,7 +27,7 @@ def test_a_run_pushes_its_checkpoints_and_a_model_that_loads(hub, tiny, tmp_path
     from peft import AutoPeftModelForCausalLM
 
     settings = quick_settings(tiny(), train__save_every=2, hub__repo="sums", hub__checkpoints=True)
-    result = fastgrpo.train(output=tmp_path / "run", settings=settings)
+    result = fastgrpo.train("cpu", output=tmp_path / "run", settings=settings)
 
     repo = hub.repos["ada/sums"]
     assert repo.private

@@ -26,7 +26,7 @@ def test_a_real_run_without_signal_is_told_why(tiny, tmp_path, capfd):
     settings = quick_settings(
         tiny(), prompt__style="think", rollout__max_tokens=1, rollout__prompts_per_step=11, eval__size=0
     )
-    fastgrpo.train(output=tmp_path, settings=settings)
+    fastgrpo.train("cpu", output=tmp_path, settings=settings)
     start, alert, end = read_records(RunFolder(tmp_path).alerts)
     assert [(a["step"], a["kind"]) for a in (start, alert, end)] == [(0, "start"), (3, "no_signal"), (3, "end")]
     assert "rollout.max_tokens" in alert["text"]

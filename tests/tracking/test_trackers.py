@@ -160,8 +160,8 @@ def test_real_training_that_is_interrupted_stays_one_tracker_run(tool, tiny, tmp
         tiny(), train__steps=5, train__save_every=2, tracking__tool=tool, tracking__project="real"
     )
     with pytest.raises(KeyboardInterrupt):
-        fastgrpo.train(output=tmp_path / "sums", settings=settings, callbacks=[Interrupt()])
-    result = fastgrpo.train(output=tmp_path / "sums", settings=settings)
+        fastgrpo.train("cpu", output=tmp_path / "sums", settings=settings, callbacks=[Interrupt()])
+    result = fastgrpo.train("cpu", output=tmp_path / "sums", settings=settings)
 
     stored = READERS[tool](RunFolder(result.output), "real")
     [(_, name, _)] = stored.runs
