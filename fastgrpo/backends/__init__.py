@@ -1,9 +1,8 @@
-"""Loads a model, samples from it and scores its tokens. No other package asks which backend does it."""
+"""Loads a model as a `Backend`, and gives it a `Sampler`. No other package asks which ones they are."""
 
 import logging
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +19,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+def suits_unsloth(model: ModelConfig) -> bool:
+    return not (model.full_finetuning or model.vllm_server)
+
+
 def uses_unsloth(model: ModelConfig) -> bool:
     if model.backend == "auto":
         return suits_unsloth(model) and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
@@ -27,15 +30,28 @@ def uses_unsloth(model: ModelConfig) -> bool:
 
 
 def import_libraries(model: ModelConfig) -> None:
-    """Call this before anything imports transformers or TRL: Unsloth has to patch them first."""
-    if uses_unsloth(model):
-        _import_unsloth(model)
+    """Import Unsloth if the model uses it. Call this first: Unsloth has to patch transformers and TRL."""
+    if not uses_unsloth(model):
+        return
+    switches.apply()
+    if "unsloth" in sys.modules:
+        return
+    if not hardware.has_nvidia_gpu():
+        raise UserError("model.backend=unsloth needs an NVIDIA GPU, and none is visible. Use auto or portable.")
+    if "fastgrpo.training.trainer" in sys.modules:
+        raise UserError("This process has already trained without Unsloth. Restart it to use Unsloth.")
+    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(model.vllm and model.standby))  # read at import
+    try:
+        import unsloth  # noqa: F401
+    except Exception as error:
+        raise RunError(f"Unsloth could not start: {error}\nSet model.backend=portable to train without it.") from error
 
 
 def load_tokenizer(model: ModelConfig, weights: Path | None = None) -> "Tokenizer":
-    """The model's tokenizer, or the one that was saved with the trained `weights` or with `model.adapter`."""
+    """Load the model's tokenizer, or the one that was saved with the trained `weights` or with `model.adapter`."""
     import_libraries(model)
-    if model.backend == "auto" and suits_unsloth(model) and hardware.has_nvidia_gpu() and not uses_unsloth(model):
+    wants_unsloth = model.backend == "auto" and suits_unsloth(model) and hardware.has_nvidia_gpu()
+    if wants_unsloth and not uses_unsloth(model):
         log.warning("Unsloth is not installed, so the portable backend runs. The gpu extra installs it.")
     from fastgrpo.backends.tokenizer import Tokenizer
 
@@ -50,119 +66,88 @@ def load_backend(
     trainable: bool = False,
     checkpoint: Path | None = None,
 ) -> "Backend":
-    """The model with `adapter`, or else with a new one if it is `trainable`. A run goes on from its `checkpoint`."""
-    backend_class = _backend_class(config.model)
-    if adapter:
-        from fastgrpo.backends.adapters import warn_of_another_base
+    """Load the model with `adapter`, or else with a new one if it is `trainable`. A run goes on from `checkpoint`."""
+    if uses_unsloth(config.model):
+        from fastgrpo.backends.unsloth import load
+    else:
+        from fastgrpo.backends.portable.backend import load
+    from fastgrpo.backends import adapters, samplers
 
-        warn_of_another_base(adapter, config.model.name)
-    backend = backend_class(config, tokenizer, adapter, trainable, checkpoint)
-    backend.forget_sampling_defaults()
+    if adapter:
+        adapters.warn_of_another_base(adapter, config.model.name)
+    server = samplers.Server(config, adapter, trainable) if config.model.vllm_server else None
+    backend = load(config, tokenizer, adapter, trainable, checkpoint)
+    # A whole model is saved with its generation_config, which transformers may refuse to write again.
+    backend.causal_lm.generation_config = backend.plain_generation
+    backend.use_sampler(samplers.choose_sampler(backend, server))
     if checkpoint:
         backend.load(checkpoint)
     return backend
 
 
 def adopt_backend(config: Config, tokenizer: "Tokenizer", model: Any, precision: str | None) -> "Backend":
-    """A backend around a model that is loaded already. It computes in `precision`, or else in the model's own."""
+    """Make a backend around a model that is loaded already. It computes in `precision`, or else in the model's own."""
+    if "unsloth" in sys.modules and hasattr(model, "for_training"):
+        from fastgrpo.backends.unsloth import adopt
+    else:
+        from fastgrpo.backends.portable.backend import adopt
     import torch
 
+    from fastgrpo.backends import samplers
+
     dtype = getattr(torch, precision) if precision else model.get_input_embeddings().weight.dtype
-    if "unsloth" in sys.modules and hasattr(model, "for_training"):
-        from fastgrpo.backends.unsloth import UnslothBackend
-
-        return UnslothBackend.around(config, tokenizer, model, dtype)
-    from fastgrpo.backends.portable.backend import PortableBackend
-
-    return PortableBackend.around(config, tokenizer, model, dtype)
-
-
-def _backend_class(model: ModelConfig) -> Callable[..., "Backend"]:
-    if uses_unsloth(model):
-        from fastgrpo.backends.unsloth import UnslothBackend
-
-        return UnslothBackend
-    if model.vllm_server:
-        from fastgrpo.backends.vllm_server import ServerBackend
-
-        return ServerBackend
-    from fastgrpo.backends.portable.backend import PortableBackend
-
-    return PortableBackend
+    backend = adopt(config, tokenizer, model, dtype)
+    backend.use_sampler(samplers.choose_sampler(backend))
+    return backend
 
 
 def check_requirements(config: Config, *, training: bool) -> None:
     """Refuse what this installation cannot run, before any long work."""
-    obstacles = _unsloth_obstacles if uses_unsloth(config.model) else _portable_obstacles
-    for message, applies in obstacles(config.model).items():
-        if applies:
-            raise UserError(message)
-    needs_bitsandbytes = {
-        "model.load_in_4bit=false": config.model.load_in_4bit,
-        "train.optimizer=adamw": training and config.train.optimizer == "adamw_8bit",
-    }
-    remedies = [setting for setting, needed in needs_bitsandbytes.items() if needed]
+    if uses_unsloth(config.model):
+        _check_unsloth(config.model)
+    else:
+        _check_portable(config.model)
+    remedies = []
+    if config.model.load_in_4bit:
+        remedies.append("model.load_in_4bit=false")
+    if training and config.train.optimizer == "adamw_8bit":
+        remedies.append("train.optimizer=adamw")
     if remedies and not hardware.is_installed("bitsandbytes"):
         raise UserError(f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}.")
     if config.has_episodes or any(part.rewards for part in config.task.parts):
         import_libraries(config.model)  # users' files run next, and may import transformers
 
 
-def suits_unsloth(model: ModelConfig) -> bool:
-    return not (model.full_finetuning or model.vllm_server)
+def _check_unsloth(model: ModelConfig) -> None:
+    if model.vllm_server:
+        raise UserError("Unsloth runs its own vLLM engine. Unset model.vllm_server, or set model.backend=portable.")
+    if model.attention != "sdpa":
+        raise UserError("Unsloth chooses its own attention. Unset model.attention, or set model.backend=portable.")
+    if model.liger:
+        raise UserError("Unsloth has its own kernels. Unset model.liger, or set model.backend=portable.")
+    if model.vllm and model.dtype == "float32":
+        raise UserError("Unsloth's vLLM engine cannot run in float32. Unset model.dtype, or set model.vllm=false.")
+    if not hardware.is_installed("unsloth"):
+        raise UserError("Unsloth is not installed. Install the gpu extra, or set model.backend=portable.")
 
 
-def _unsloth_obstacles(model: ModelConfig) -> dict[str, bool]:
-    portable = "set model.backend=portable."
-    return {
-        f"Unsloth runs its own vLLM engine. Unset model.vllm_server, or {portable}": bool(model.vllm_server),
-        f"Unsloth chooses its own attention. Unset model.attention, or {portable}": model.attention != "sdpa",
-        f"Unsloth has its own kernels. Unset model.liger, or {portable}": model.liger,
-        "Unsloth's vLLM engine cannot run in float32. Unset model.dtype, or set model.vllm=false.": (
-            model.vllm and model.dtype == "float32"
-        ),
-        f"Unsloth is not installed. Install the gpu extra, or {portable}": not hardware.is_installed("unsloth"),
-    }
-
-
-def _portable_obstacles(model: ModelConfig) -> dict[str, bool]:
-    server = model.vllm_server is not None
-    return {
-        "Liger's kernels need an NVIDIA GPU, and none is visible. Unset model.liger.": (
-            model.liger and not hardware.has_nvidia_gpu()
-        ),
-        "Liger is not installed. Install the liger extra, or unset model.liger.": (
-            model.liger and not hardware.is_installed("liger_kernel")
-        ),
-        "FlashAttention needs an NVIDIA GPU and the flash-attn package. Unset model.attention.": (
-            model.attention == "flash_attention_2"
-            and not (hardware.has_nvidia_gpu() and hardware.is_installed("flash_attn"))
-        ),
-        "model.vllm_server should be a URL, such as http://localhost:8000.": (
-            server and not str(model.vllm_server).startswith(("http://", "https://"))
-        ),
-        "A vLLM server takes weights from one process. Unset model.vllm_server, or run without torchrun.": (
-            server and ranks.count() > 1
-        ),
-        "Weights reach a vLLM server from an NVIDIA GPU, and none is visible. Unset model.vllm_server.": (
-            server and not hardware.has_nvidia_gpu()
-        ),
-        "vLLM is not installed. Install the gpu extra, or unset model.vllm_server.": (
-            server and not hardware.is_installed("vllm")
-        ),
-    }
-
-
-def _import_unsloth(model: ModelConfig) -> None:
-    switches.apply()
-    if "unsloth" in sys.modules:
+def _check_portable(model: ModelConfig) -> None:
+    if model.liger and not hardware.has_nvidia_gpu():
+        raise UserError("Liger's kernels need an NVIDIA GPU, and none is visible. Unset model.liger.")
+    if model.liger and not hardware.is_installed("liger_kernel"):
+        raise UserError("Liger is not installed. Install the liger extra, or unset model.liger.")
+    wants_flash = model.attention == "flash_attention_2"
+    if wants_flash and not (hardware.has_nvidia_gpu() and hardware.is_installed("flash_attn")):
+        raise UserError("FlashAttention needs an NVIDIA GPU and the flash-attn package. Unset model.attention.")
+    if model.vllm_server is None:
         return
+    if not model.vllm_server.startswith(("http://", "https://")):
+        raise UserError("model.vllm_server should be a URL, such as http://localhost:8000.")
+    if ranks.count() > 1:
+        raise UserError(
+            "A vLLM server takes weights from one process. Unset model.vllm_server, or run without torchrun."
+        )
     if not hardware.has_nvidia_gpu():
-        raise UserError("model.backend=unsloth needs an NVIDIA GPU, and none is visible. Use auto or portable.")
-    if "fastgrpo.training.trainer" in sys.modules:
-        raise UserError("This process has already trained without Unsloth. Restart it to use Unsloth.")
-    os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(model.vllm and model.standby))  # read at import
-    try:
-        import unsloth  # noqa: F401
-    except Exception as error:
-        raise RunError(f"Unsloth could not start: {error}\nSet model.backend=portable to train without it.") from error
+        raise UserError("Weights reach a vLLM server from an NVIDIA GPU, and none is visible. Unset model.vllm_server.")
+    if not hardware.is_installed("vllm"):
+        raise UserError("vLLM is not installed. Install the gpu extra, or unset model.vllm_server.")

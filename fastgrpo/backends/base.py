@@ -1,4 +1,4 @@
-"""A backend is both the sampler and the learner. This is the plain way: padded rows through the model's methods."""
+"""A backend holds the model that learns. This class computes log-probs the plain way, on padded rows."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,9 +11,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from fastgrpo.backends import adapters, generate, targets
+from fastgrpo.backends import adapters, targets
 from fastgrpo.backends.head import Head, take
+from fastgrpo.backends.sampler import Sampler
 from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.backends.vllm_engine import Engine
 from fastgrpo.config import Config
 from fastgrpo.core import hardware
 from fastgrpo.core.errors import UserError
@@ -37,7 +39,9 @@ def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
 
 
 class Backend:
-    _saves_embeddings = False
+    engine: Engine | None = None
+    """The vLLM engine that shares the model's weights, if Unsloth started one."""
+    saves_embeddings = False
     """Whether the adapter replaced the model's own embeddings, which then have to be saved with it."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> None:
@@ -45,15 +49,17 @@ class Backend:
         self.tokenizer = tokenizer
         self.dtype = dtype
         self.context = longer_context(tokenizer.shape, config.model.max_seq_length, config.rollout.room_to_finish)
-        """The most tokens in a sequence that it can sample."""
+        """The most tokens in a sequence: the model's limit, and after `use_sampler` the sampler's."""
         self.sampler_differs = dtype != torch.float32 or bool(config.model.vllm_server)
         """Whether sampling and the update can disagree on a log-prob, as other kernels and 16 bits make them."""
         self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
         """What the trainer is told. With fp16, it scales the loss."""
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.has_adapter = hasattr(model, "peft_config")
+        self.learns_prompt = self.has_adapter and model.active_peft_config.is_prompt_learning
         self.causal_lm = model.get_base_model() if self.has_adapter else model
         """The model without PEFT's wrapper. Its layers still hold the adapter."""
+        self.shape = self.causal_lm.config.get_text_config()
         self.decoder = self.causal_lm.base_model
         if self.decoder is self.causal_lm:  # Llama 4 names its decoder wrongly
             self.decoder = self.causal_lm.get_submodule(targets.decoder_name(self.causal_lm))
@@ -65,16 +71,14 @@ class Backend:
         self.micro_batch_tokens = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device.type]
         # `generate` fills unset values from the model's generation_config, such as a repetition penalty.
         kept = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
-        self._plain_generation = GenerationConfig(**kept)
+        self.plain_generation = GenerationConfig(**kept)
+
+    def use_sampler(self, sampler: Sampler) -> None:
+        self.sampler = sampler
+        self.context = sampler.context
 
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        """Sample `sampling.samples` completions of each prompt."""
-        own, self.causal_lm.generation_config = self.causal_lm.generation_config, self._plain_generation
-        try:
-            with self._inference(sampling.trained):
-                return generate.sample(self.model, self.tokenizer, prompts, sampling)
-        finally:
-            self.causal_lm.generation_config = own
+        return self.sampler.sample(prompts, sampling)
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         """Compute the log-probs of the rows' targets, a micro-batch at a time.
@@ -83,44 +87,48 @@ class Backend:
         a backend that shares work between micro-batches finishes the backward pass there.
         """
         for batch in self._micro_batches(rows):
-            distinct = {row: place for place, row in enumerate(dict.fromkeys(rows[index] for index in batch))}
+            distinct = list(dict.fromkeys(rows[index] for index in batch))
             with self.autocast():
-                hidden, starts = self._forward(list(distinct))
-            sources = [[start + source for source in row.sources] for row, start in zip(distinct, starts, strict=True)]
+                hidden, starts = self._forward(distinct)
+            sources = []
+            for row, start in zip(distinct, starts, strict=True):
+                sources.append([start + source for source in row.sources])
             logprobs = self.head.logprobs(hidden, sources, [row.targets for row in distinct], temperature)
-            yield batch, take(logprobs, self.tensor([distinct[rows[index]] for index in batch]))
+            places = {row: place for place, row in enumerate(distinct)}
+            yield batch, take(logprobs, self.tensor([places[rows[index]] for index in batch]))
 
     def hidden_states(self, inputs: Tensor) -> Tensor:
-        """What the LM head would read: [rows, tokens] to [rows, tokens, hidden]."""
+        """Return what the LM head would read: from [rows, tokens] to [rows, tokens, hidden]."""
         return self.decoder(input_ids=inputs, use_cache=False).last_hidden_state
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[int]]:
-        """The rows' hidden states on [tokens, hidden], and where each row starts."""
+        """Return the rows' hidden states on [tokens, hidden], and where each row starts."""
         # Padding goes on the right, where causal attention never looks, so no mask is needed.
         inputs = pad_sequence([self.tensor(row.inputs) for row in rows], batch_first=True)
         return self.hidden_states(inputs).flatten(0, 1), range(0, inputs.numel(), inputs.shape[1])
 
     def _in_order(self, rows: Iterable[Row]) -> list[Row]:
-        """Longest rows first, so that padding is small and a lack of memory shows at once."""
+        """Put the longest rows first, so that padding is small and a lack of memory shows at once."""
         return sorted(rows, key=lambda row: -len(row.inputs))
 
     def _how_many_fit(self, rows: Sequence[Row]) -> int:
-        """How many of the first of these rows make the next micro-batch."""
+        """Return how many of the first rows make the next micro-batch. None of them needs much padding."""
         longest = len(rows[0].inputs)
         return sum(len(row.inputs) >= 0.75 * longest for row in rows[: self.micro_batch_tokens // longest])
 
     def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
+        """Yield the indices of each micro-batch's rows. Equal rows stay together, so that they are computed once."""
         copies: dict[Row, list[int]] = {}
         for index, row in enumerate(rows):
             copies.setdefault(row, []).append(index)
         waiting = self._in_order(copies)
         while waiting:
             count = max(1, self._how_many_fit(waiting))
-            batch, waiting = waiting[:count], waiting[count:]
-            yield [index for row in batch for index in copies[row]]
+            yield [index for row in waiting[:count] for index in copies[row]]
+            waiting = waiting[count:]
 
     def save(self, folder: Path) -> None:
-        options = {"save_embedding_layers": self._saves_embeddings} if self.has_adapter else {}
+        options = {"save_embedding_layers": self.saves_embeddings} if self.has_adapter else {}
         self.model.save_pretrained(folder, **options)
         self.tokenizer.save(folder)
 
@@ -130,7 +138,7 @@ class Backend:
             self.model.active_peft_config.base_model_name_or_path = name
 
     def load(self, folder: Path) -> None:
-        """Take the weights that `save` wrote. The KL's reference stays as it is."""
+        """Load the weights that `save` wrote. The KL's reference stays as it is."""
         if self.has_adapter:
             adapters.fill(self.model, folder)
         else:  # only transformers knows how an architecture's saved names map to its live ones
@@ -145,11 +153,10 @@ class Backend:
         return True
 
     def _activation_bytes(self, tokens: int) -> int:
-        """Roughly what a backward pass over so many tokens keeps, without gradient checkpointing."""
-        shape = self.causal_lm.config.get_text_config()
-        return ACTIVATIONS * shape.num_hidden_layers * shape.hidden_size * tokens * self.dtype.itemsize
+        """Estimate what a backward pass over so many tokens keeps, without gradient checkpointing."""
+        return ACTIVATIONS * self.shape.num_hidden_layers * self.shape.hidden_size * tokens * self.dtype.itemsize
 
-    def _free_bytes(self) -> int:
+    def free_bytes(self) -> int:
         if self.device.type == "cpu":
             return hardware.free_memory()
         reusable = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
@@ -166,7 +173,7 @@ class Backend:
         self._reference_weights = [parameter.detach().to("cpu", copy=True) for parameter in self.trainable_parameters]
 
     def reference_policy(self) -> AbstractContextManager[None]:
-        """The weights from which GRPO started: the reference that KL is measured against."""
+        """Swap in the weights from which GRPO started, which the KL is measured against."""
         return self._swapped(self._reference_weights)
 
     @contextmanager
@@ -180,18 +187,19 @@ class Backend:
             for parameter, data in zip(self.trainable_parameters, current, strict=True):
                 parameter.data = data
 
-    def _weights(self, trained: bool) -> AbstractContextManager[Any]:
+    def policy(self, trained: bool) -> AbstractContextManager[Any]:
+        """Keep the trained weights in place, or else swap in the base model's."""
         if trained:
             return nullcontext()
         return self.model.disable_adapter() if self.has_adapter else self._swapped(self._base_weights)
 
     @contextmanager
-    def _inference(self, trained: bool) -> Iterator[None]:
+    def inference(self, trained: bool) -> Iterator[None]:
         """Make the model ready to generate, and afterwards put it back as it was."""
         was_training = self.model.training
         self._set_training(False)
         try:
-            with self._weights(trained), torch.no_grad(), self.autocast():
+            with self.policy(trained), torch.no_grad(), self.autocast():
                 yield
         finally:
             if was_training:
@@ -200,25 +208,30 @@ class Backend:
     def _set_training(self, training: bool) -> None:
         self.model.train(training)
 
-    def forget_sampling_defaults(self) -> None:
-        """A whole model is saved with its generation_config, which transformers may refuse to write again."""
-        self.causal_lm.generation_config = self._plain_generation
-
     @contextmanager
     def borrowed(self) -> Iterator[None]:
         """Work on a script's model, and leave it ready for the script to use."""
-        yield
+        try:
+            yield
+        finally:
+            if self.engine:
+                self.engine.wake()
 
     def close(self) -> None:
+        self.sampler.close()
+        self.unload()
+
+    def unload(self) -> None:
         """Give the model's memory back."""
-        if bitsandbytes := sys.modules.get("bitsandbytes"):  # its 8-bit optimiser keeps the embedding layer
-            bitsandbytes.optim.GlobalOptimManager.get_instance().initialize()
+        if "bitsandbytes" in sys.modules:  # its 8-bit optimiser keeps the embedding layer
+            sys.modules["bitsandbytes"].optim.GlobalOptimManager.get_instance().initialize()
         del self.model, self.causal_lm, self.decoder, self.head, self.trainable_parameters
         del self._reference_weights, self._base_weights
 
 
 def check_vocabulary(tokenizer: Tokenizer, size: int) -> None:
-    if unknown := [text for text, token in tokenizer.added_tokens.items() if token >= size]:
+    unknown = [text for text, token in tokenizer.added_tokens.items() if token >= size]
+    if unknown:
         raise UserError(
             f"The adapter's tokenizer adds tokens, such as {unknown[0]!r}, but the adapter holds no embeddings for "
             "them. Save it again with save_embedding_layers=True, or remove its tokenizer's files to use the base's."

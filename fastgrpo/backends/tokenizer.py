@@ -59,6 +59,10 @@ class Tokenizer:
         weights = weights or (Path(model.adapter) if model.adapter else None)
         return cls(model.name, weights, trust_remote_code=model.trust_remote_code)
 
+    def context(self, model: ModelConfig) -> int:
+        """Return `model.max_seq_length`, or the model's own limit if that is lower."""
+        return min(model.max_seq_length, self.max_positions or model.max_seq_length)
+
     def save(self, folder: Path) -> None:
         """Write the tokenizer, and the stops too if they are an adapter's own or the folder holds a whole model."""
         self.pretrained.save_pretrained(folder)

@@ -1,28 +1,26 @@
-"""The Unsloth backend: vLLM samples and Unsloth's kernels train, on one copy of the weights."""
+"""The Unsloth backend: Unsloth's kernels train, on the same copy of the weights that vLLM samples with."""
 
 import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
-from unsloth import FastLanguageModel
 
-from fastgrpo.backends import adapters, packing, room, switches, targets
+from fastgrpo.backends import packing, room, switches
 from fastgrpo.backends.base import ACTIVATIONS, Backend, MicroBatch, choose_dtype
 from fastgrpo.backends.head import CHUNK_LOGITS, agree
-from fastgrpo.backends.merging import AdapterRequests
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, check_precision, drop_tensors, exactly, load_model
+from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, add_adapter, check_precision, drop_tensors, load_model
 from fastgrpo.backends.vllm_engine import Engine, read_plain_lora, refuse_experts, slots
 from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core.errors import RunError
-from fastgrpo.core.records import Completion, Row, Sampling, Tokens
+from fastgrpo.core.records import Row
 from fastgrpo.core.shapes import attends_to_everything, longer_context
 
 log = logging.getLogger(__name__)
@@ -30,6 +28,45 @@ log = logging.getLogger(__name__)
 # Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
 _LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
 _MARGIN = 2  # the estimate of activations is rough, and some of what torch has cached cannot be reused
+
+
+def load(
+    config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
+) -> Backend:
+    saved = read_plain_lora(adapter, "Set model.backend=portable") if adapter else None
+    if trainable and not adapter:
+        refuse_experts(config, "Set model.backend=portable")
+    dtype = choose_dtype(config.model.dtype, on_gpu=True)
+    context = tokenizer.context(config.model)
+    with ExitStack() as cleanup:
+        cleanup.enter_context(switches.environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
+        rank = saved["r"] if saved else config.lora.rank
+        rows = slots(config, trainable, torch.cuda.mem_get_info()[1])
+        with_room = longer_context(tokenizer.shape, context, config.rollout.room_to_finish)
+        model = load_model(config.model, dtype, with_room, rank, rows)
+        engine = Engine(model.vllm_engine) if config.model.vllm else None
+        if engine:
+            cleanup.callback(engine.close)
+            engine.check_room(context)
+        cleanup.callback(drop_tensors, model)
+        check_precision(model, config.model, dtype)
+        if adapter or trainable:
+            model = add_adapter(model, config, saved, adapter, checkpoint)
+        backend = UnslothBackend(config, tokenizer, model, dtype, engine)
+        # Where float16 overflows, as in Gemma 3, Unsloth keeps parts in float32 and refuses a loss scale.
+        if getattr(model, "_unsloth_forced_float32", False):
+            backend.mixed_precision = None
+        if trainable or config.teacher.distils:  # a teacher gives log-probs too
+            backend.prepare_updates(config.model, context)
+        backend.cleanup = cleanup.pop_all()
+    return backend
+
+
+def adopt(config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> Backend:
+    engine = Engine(model.vllm_engine) if config.model.vllm else None
+    backend = UnslothBackend(config, tokenizer, model, dtype, engine)
+    backend.prepare_updates(config.model, config.model.max_seq_length)
+    return backend
 
 
 class UnslothBackend(Backend):
@@ -41,96 +78,34 @@ class UnslothBackend(Backend):
     """Whether that line holds each prompt once."""
 
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
+        self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype, engine: Engine | None
     ) -> None:
-        saved = read_plain_lora(adapter, "Set model.backend=portable") if adapter else None
-        if trainable and not adapter:
-            refuse_experts(config, "Set model.backend=portable")
-        dtype = choose_dtype(config.model.dtype, on_gpu=True)
-        self._checkpointing = False if config.model.gradient_checkpointing is False else "unsloth"
+        super().__init__(config, tokenizer, model, dtype)
+        self.engine = engine
+        self.cleanup = ExitStack()
+        """What `unload` has to undo. It stays empty for a script's model."""
         self._recomputes = config.model.gradient_checkpointing
-        context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
-        with ExitStack() as cleanup:
-            cleanup.enter_context(switches.environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
-            rank = saved["r"] if saved else config.lora.rank
-            rows = slots(config, trainable, torch.cuda.mem_get_info()[1])
-            with_room = longer_context(tokenizer.shape, context, config.rollout.room_to_finish)
-            model = load_model(config.model, dtype, with_room, rank, rows)
-            self._engine = Engine(model.vllm_engine) if config.model.vllm else None
-            if self._engine:
-                cleanup.callback(self._engine.close)
-                self._engine.check_room(context)
-            cleanup.callback(drop_tensors, model)
-            check_precision(model, config.model, dtype)
-            if adapter or trainable:
-                settings = saved or targets.lora_settings(config.lora, model)
-                if earlier := adapter or checkpoint:
-                    settings |= adapters.saved_targets(earlier, model)
-                model = FastLanguageModel.get_peft_model(
-                    model,
-                    **exactly(settings),
-                    use_gradient_checkpointing=self._checkpointing,
-                    random_state=config.train.seed,
-                )
-                model.active_peft_config.base_model_name_or_path = config.model.name
-            if adapter:
-                adapters.fill(model, adapter)
-            elif trainable and not config.lora.targets:
-                targets.report_left_out(model.get_base_model())
-            super().__init__(config, tokenizer, model, dtype)
-            if self._engine:
-                self.context = self._engine.context
-            self._requests = cleanup.enter_context(closing(AdapterRequests(model)))
-            # Where float16 overflows, as in Gemma 3, Unsloth keeps parts in float32 and refuses a loss scale.
-            if getattr(model, "_unsloth_forced_float32", False):
-                self.mixed_precision = None
-            if trainable or config.teacher.distils:  # a teacher gives log-probs too
-                self._prepare_updates(config, context)
-            self._cleanup = cleanup.pop_all()
+        self._checkpointing = False if self._recomputes is False else "unsloth"
 
-    @classmethod
-    def around(cls, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> Self:
-        backend = cls.__new__(cls)
-        backend._checkpointing, backend._recomputes = "unsloth", None
-        backend._engine = Engine(model.vllm_engine) if config.model.vllm else None
-        backend._cleanup = ExitStack()
-        backend._requests = backend._cleanup.enter_context(closing(AdapterRequests(model)))
-        Backend.__init__(backend, config, tokenizer, model, dtype)
-        backend._prepare_updates(config, config.model.max_seq_length)
-        return backend
-
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self._engine:
-                self._engine.wake()
-
-    def _prepare_updates(self, config: Config, context: int) -> None:
-        self._check_head(config.model)
+    def prepare_updates(self, settings: ModelConfig, context: int) -> None:
+        """Check the model's head, and find out how its rows can be laid out."""
+        self._check_head(settings)
         self.packs_rows = self._can_pack(context)
-        self.shares_prompts = config.model.share_prompts and self._can_share_prompts()
-
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        if self._engine is None:
-            return super().sample(prompts, sampling)
-        if not (self.has_adapter and sampling.trained):
-            return self._engine.sample(prompts, sampling, adapter=None)
-        with self._requests.current(may_merge=sampling.is_corrected) as request:
-            return self._engine.sample(prompts, sampling, request)
+        self.shares_prompts = settings.share_prompts and self._can_share_prompts()
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         self._plan = self._make_room(rows)
         recomputes = self._plan.recomputes and torch.is_grad_enabled()
         # `train()` alone would leave gradient checkpointing off after `for_inference()`.
-        self.model.for_training(use_gradient_checkpointing=recomputes and self._checkpointing)
+        self.model.for_training(use_gradient_checkpointing=self._checkpointing if recomputes else False)
         return super().logprobs(rows, temperature)
 
     def use_less_memory(self, longest_row: int) -> bool:
         """The first time, stop trusting the estimate: standby and checkpointing then stay on, where allowed."""
-        is_first, self._has_run_out = not self._has_run_out, True
-        return is_first or super().use_less_memory(longest_row)
+        if self._has_run_out:
+            return super().use_less_memory(longest_row)
+        self._has_run_out = True
+        return True
 
     def hidden_states(self, inputs: Tensor, **layout: Any) -> Tensor:
         if self._calls_decoder:
@@ -139,46 +114,46 @@ class UnslothBackend(Backend):
         with switches.environment(UNSLOTH_RETURN_HIDDEN_STATES="1"):
             return self.model(input_ids=inputs, use_cache=False, **layout).logits
 
-    def close(self) -> None:
+    def unload(self) -> None:
         try:
-            with self._cleanup:
-                super().close()
+            with self.cleanup:
+                super().unload()
         except Exception as error:  # the results, or the error that brought us here, matter more
             log.warning("The model did not shut down, so its memory may stay in use: %s", error)
 
     def _make_room(self, rows: Sequence[Row]) -> room.Plan:
-        """The quickest plan that should fit. vLLM sleeps only if none does, since waking it takes time."""
+        """Return the quickest plan that should fit. vLLM sleeps only if none does, since waking it takes time."""
         plans = list(room.plans(self.micro_batch_tokens, self._recomputes))
         if not rows:
             return plans[0]
         plan = None if self._has_run_out else self._first_that_fits(plans, rows)
         if plan:
             return plan
-        if self._engine:
-            self._engine.stand_by()
+        if self.engine:
+            self.engine.stand_by()
         if self._has_run_out:
             return room.Plan(self.micro_batch_tokens, recomputes=True)
         return self._first_that_fits(plans, rows) or plans[-1]
 
     def _first_that_fits(self, plans: Sequence[room.Plan], rows: Sequence[Row]) -> room.Plan | None:
-        free = self._free_bytes()
+        free = self.free_bytes()
         return next((plan for plan in plans if self._needed_bytes(plan, rows) < free), None)
 
     def _needed_bytes(self, plan: room.Plan, rows: Sequence[Row]) -> int:
-        """Roughly what an update on these rows adds to the memory that is in use."""
+        """Estimate what an update on these rows adds to the memory that is in use."""
         lengths = [len(row.inputs) for row in rows]
         tokens = max(min(sum(lengths), plan.tokens), *lengths)
         activations = self._activation_bytes(tokens)
         if plan.recomputes:  # each layer's input, and everything of one layer
-            layers = self.causal_lm.config.get_text_config().num_hidden_layers
+            layers = self.shape.num_hidden_layers
             activations = activations * (layers + ACTIVATIONS) // (layers * ACTIVATIONS)
-        logits = 3 * 4 * CHUNK_LOGITS[self.device.type]
+        logits = 3 * 4 * CHUNK_LOGITS[self.device.type]  # three float32 copies of a chunk
         # Adam makes its moments in the first step, once the activations are gone.
         moments = 2 * sum(parameter.nbytes for parameter in self.trainable_parameters)
         return max(_MARGIN * activations + logits, moments)
 
-    def _free_bytes(self) -> int:
-        return room.free_gpu_bytes(self.device) if self.device.type == "cuda" else super()._free_bytes()
+    def free_bytes(self) -> int:
+        return room.free_gpu_bytes(self.device) if self.device.type == "cuda" else super().free_bytes()
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[int]]:
         return self._forward_packed(rows, self.shares_prompts) if self.packs_rows else super()._forward(rows)
@@ -191,8 +166,8 @@ class UnslothBackend(Backend):
             layout = {"prefix_seg_info": build_seg_info_multigroup(line.groups, self.device)[0]}
         else:
             layout = {"packed_seq_lengths": self.tensor([len(row.inputs) for row in rows]).int()}
-        tokens, positions = self.tensor(line.tokens)[None], self.tensor(line.positions)[None]
-        return self.hidden_states(tokens, position_ids=positions, **layout)[0], line.starts
+        layout["position_ids"] = self.tensor(line.positions)[None]
+        return self.hidden_states(self.tensor(line.tokens)[None], **layout)[0], line.starts
 
     def _in_order(self, rows: Iterable[Row]) -> list[Row]:
         return sorted(rows, key=lambda row: row.prompt) if self.shares_prompts else super()._in_order(rows)
@@ -204,21 +179,20 @@ class UnslothBackend(Backend):
         return sum(total <= self._plan.tokens for total in totals)
 
     def _can_pack(self, context: int) -> bool:
-        """Whether a packed row gives what it gives alone. Only Unsloth's own attention is trusted with this."""
-        shape = self.causal_lm.config.get_text_config()
-        rope = (getattr(shape, "rope_parameters", None) or {}).get("rope_type")
+        """Check that a packed row gives what it gives alone. Only Unsloth's own attention is trusted with this."""
+        rope = (getattr(self.shape, "rope_parameters", None) or {}).get("rope_type")
         if (
             self._calls_decoder
             or os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1"
-            or not attends_to_everything(shape, context)
+            or not attends_to_everything(self.shape, context)
             or rope in ("dynamic", "longrope")  # these take their frequencies from the length of the whole line
         ):
             return False
         return self._packs_correctly(share_prompts=False)
 
     def _can_share_prompts(self) -> bool:
-        """Whether Unsloth's FlexAttention kernel suits the card and the model. It applies no cap to the scores."""
-        is_capped = getattr(self.causal_lm.config.get_text_config(), "attn_logit_softcapping", None)
+        """Check that Unsloth's FlexAttention kernel suits the card and the model. It applies no cap to the scores."""
+        is_capped = getattr(self.shape, "attn_logit_softcapping", None)
         if self.packs_rows and not is_capped and torch.cuda.get_device_capability() >= (8, 0):
             try:
                 if self._packs_correctly(share_prompts=True):

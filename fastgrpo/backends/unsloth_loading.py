@@ -4,15 +4,17 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig
 from unsloth import FastLanguageModel
 
-from fastgrpo.backends import switches
+from fastgrpo.backends import adapters, switches, targets
 from fastgrpo.backends.hub import WEIGHTS, download, loadable
 from fastgrpo.backends.vllm_engine import can_stand_by
+from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import hardware
 from fastgrpo.core.errors import RunError, UserError
@@ -21,7 +23,7 @@ WITHOUT_VLLM = "Set model.vllm=false to go on without vLLM; sampling is then muc
 
 
 def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int, rows: int) -> Any:
-    """The base model, with a vLLM engine for so many `rows` and an adapter of that `rank`, if one is wanted."""
+    """Load the base model, with a vLLM engine for so many `rows` and an adapter of that `rank`, if one is wanted."""
     download(settings.name, *WEIGHTS)
     name = loadable(settings.name)
     engine = {"max_lora_rank": rank, "max_num_seqs": rows, "gpu_memory_utilization": settings.gpu_memory_utilization}
@@ -53,7 +55,7 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
 
 @contextmanager
 def _sampling_4bit_in_the_models_dtype() -> Iterator[None]:
-    """vLLM's 4-bit layers take the checkpoint's dtype, so a T4 would sample in bfloat16, which it only emulates.
+    """Give vLLM's 4-bit layers the model's dtype. With the checkpoint's, a T4 would emulate bfloat16.
 
     Unsloth sets the dtype too, but only after vLLM has compiled the layers.
     """
@@ -79,21 +81,34 @@ def _sampling_4bit_in_the_models_dtype() -> Iterator[None]:
         BitsAndBytesModelLoader.load_weights = load
 
 
-def exactly(settings: dict[str, Any]) -> dict[str, Any]:
-    """PEFT's arguments in a form that Unsloth does not change.
-
-    It would add the experts. For the families without kernels of their own, it would also drop a listed module
-    that is in neither attention nor an MLP; a pattern it leaves alone.
-    """
-    settings = settings | {"target_parameters": settings.get("target_parameters") or []}
+def add_adapter(
+    model: Any, config: Config, saved: dict[str, Any] | None, adapter: Path | None, checkpoint: Path | None
+) -> Any:
+    """Put on `adapter`, whose rank and scale are `saved`, or else a new one, with the targets of any `checkpoint`."""
+    settings = saved or targets.lora_settings(config.lora, model)
+    earlier = adapter or checkpoint
+    if earlier:
+        settings |= adapters.saved_targets(earlier, model)
+    settings["target_parameters"] = settings.get("target_parameters") or []  # or Unsloth would add the experts
+    # For the families without kernels of their own, Unsloth drops a listed module that is in neither attention nor
+    # an MLP. A pattern it leaves alone.
     names = settings["target_modules"]
     if os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1" and not isinstance(names, str):
         settings["target_modules"] = rf".*\.({'|'.join(map(re.escape, names))})"
-    return settings
+    checkpointing = False if config.model.gradient_checkpointing is False else "unsloth"
+    model = FastLanguageModel.get_peft_model(
+        model, **settings, use_gradient_checkpointing=checkpointing, random_state=config.train.seed
+    )
+    model.active_peft_config.base_model_name_or_path = config.model.name
+    if adapter:
+        adapters.fill(model, adapter)
+    elif not config.lora.targets:
+        targets.report_left_out(model.get_base_model())
+    return model
 
 
 def check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> None:
-    """Where Unsloth cannot give the precision that was asked for, it prints a line and takes another."""
+    """Refuse another precision than the one asked for. Unsloth only prints a line when it takes another."""
     if settings.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise RunError(
             "Unsloth loaded the model in 16-bit because bitsandbytes does not work here. "
@@ -104,7 +119,7 @@ def check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> No
 
 
 def drop_tensors(model: Any) -> None:
-    """vLLM cannot free the shared weights while a trainer, a traceback or bitsandbytes holds a layer."""
+    """Empty every layer: a trainer, a traceback or bitsandbytes may hold one, and keep vLLM from freeing it."""
     for module in model.modules():
         for name, _ in list(module.named_parameters(recurse=False)):
             module.register_parameter(name, torch.nn.Parameter())

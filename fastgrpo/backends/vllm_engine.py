@@ -1,4 +1,4 @@
-"""Sampling from the vLLM engine that Unsloth started."""
+"""The memory of the vLLM engine that Unsloth starts, and the adapters and settings that vLLM takes."""
 
 import gc
 import logging
@@ -6,8 +6,6 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,7 @@ from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.hardware import GIB
-from fastgrpo.core.records import Completion, Sampling, Tokens
+from fastgrpo.core.records import Sampling
 from fastgrpo.core.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -34,85 +32,47 @@ _EVALUATION_SLOTS_PER_GIB = 4
 
 class Engine:
     def __init__(self, llm: Any) -> None:
-        self._llm = llm
+        self.llm = llm
         self._settings = llm.llm_engine.vllm_config.model_config
         self.context: int = self._settings.max_model_len
         logging.getLogger("vllm").setLevel(logging.ERROR)  # it reports every sleep and waking
 
     def check_room(self, tokens: int) -> None:
-        """Short of memory, Unsloth shortens vLLM's context, which would cut completions short."""
+        """Refuse a context that Unsloth has shortened for lack of memory, since it would cut completions short."""
         if self.context < tokens:
             raise RunError(
                 f"vLLM has memory for {self.context} tokens in a sequence, not {tokens}. "
                 "Lower model.max_seq_length, raise model.gpu_memory_utilization, or set model.vllm=false."
             )
 
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling, adapter: Any) -> list[list[Completion]]:
-        """One call for all prompts and one request for each, so that its samples share its cache."""
-        from vllm import SamplingParams
-
-        self.wake()
-        with self._whole_vocabulary_logprobs(sampling):
-            results = self._llm.generate(
-                [{"prompt_token_ids": list(prompt)} for prompt in prompts],
-                sampling_params=[SamplingParams(**parameters(sampling, at)) for at in range(len(prompts))],
-                lora_request=adapter,
-                use_tqdm=False,
-            )
-        return [
-            [_completion(output) for output in result.outputs] * (sampling.samples // len(result.outputs))
-            for result in results
-        ]
-
-    @contextmanager
-    def _whole_vocabulary_logprobs(self, sampling: Sampling) -> Iterator[None]:
-        """vLLM would renormalise over the tokens that top_p, top_k and min_p keep, which the trainer does not.
-
-        The sampler correction would take that difference for an error, and shrink the gradient by it.
-        """
-        if sampling.top_p == 1 and not sampling.top_k and not sampling.min_p:
-            yield
-            return
-        from unsloth_zoo.vllm_utils import set_vllm_untruncated_logprobs
-
-        if not set_vllm_untruncated_logprobs(True, self._llm) and sampling.is_corrected:
-            raise RunError(
-                "This vLLM engine gives log-probs only over the tokens that top_p, top_k and min_p keep. "
-                "Unset those, or set vllm_importance_sampling_correction=False."
-            )
-        try:
-            yield
-        finally:
-            set_vllm_untruncated_logprobs(False)
-
     def stand_by(self) -> None:
         """Lend the cache's memory to the update. Under Unsloth, the shared weights stay where they are."""
-        if self._settings.enable_sleep_mode and not self._llm.llm_engine.is_sleeping():
-            self._llm.sleep(level=1)
+        if self._settings.enable_sleep_mode and not self.llm.llm_engine.is_sleeping():
+            self.llm.sleep(level=1)
 
     def close(self) -> None:
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
-            _KEPT_UNTIL_EXIT.append(self._llm)  # its shutdown would end the process group of the ranks
+            _KEPT_UNTIL_EXIT.append(self.llm)  # its shutdown would end the process group of the ranks
             return
         try:
             self.wake()  # memory that is asleep would be unmapped twice
-            self._llm.apply_model(_remove_compiler_hooks)
+            self.llm.apply_model(_remove_compiler_hooks)
             # vLLM's own shutdown overlooks this reference to the weights.
-            self._llm.collective_rpc(lambda worker: vars(worker.model_runner).pop("lora_manager", None))
-            self._llm.llm_engine.engine_core.shutdown()
+            self.llm.collective_rpc(lambda worker: vars(worker.model_runner).pop("lora_manager", None))
+            self.llm.llm_engine.engine_core.shutdown()
         finally:
-            del self._llm
+            del self.llm
         torch.compiler.reset()  # Dynamo keeps each compiler that it has used, and vLLM's holds the weights
         gc.collect()
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
-        if self._llm.llm_engine.is_sleeping():
-            self._llm.wake_up()
+        if self.llm.llm_engine.is_sleeping():
+            self.llm.wake_up()
 
 
 def _remove_compiler_hooks(model: Any) -> None:
-    """Each holds the model. vLLM removes them only once its engine is collected, which a trainer can prevent."""
+    """Remove the hooks that hold the model. vLLM waits until its engine is collected, which a trainer can prevent."""
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 
     for module in model.modules():
@@ -121,19 +81,21 @@ def _remove_compiler_hooks(model: Any) -> None:
 
 
 def slots(config: Config, trainable: bool, card_bytes: int) -> int:
-    """How many rows vLLM decodes at once: a whole call's in training, and as many of an evaluation's as is cheap."""
+    """Return how many rows vLLM decodes at once: a training call's, and as many of an evaluation's as is cheap."""
     gibibytes = math.ceil(card_bytes / GIB)
     count = _EVALUATION_SLOTS_PER_GIB * gibibytes
     if trainable:
         call = math.ceil(config.rollout.prompts_per_call / ranks.count()) * config.rollout.num_generations
-        count = max(min(call, _MOST_SLOTS_PER_GIB * gibibytes), min(config.eval.size * config.eval.samples, count))
-    return count + (count == 256)  # Unsloth takes exactly 256 for unset, and then chooses far fewer
+        for_training = min(call, _MOST_SLOTS_PER_GIB * gibibytes)
+        for_evaluation = min(config.eval.size * config.eval.samples, count)
+        count = max(for_training, for_evaluation)
+    return 257 if count == 256 else count  # Unsloth takes exactly 256 for unset, and then chooses far fewer
 
 
 def can_stand_by() -> bool:
-    """Standby needs an allocator that no engine is using, and that was not set up for a run without it."""
+    """Check that no engine is using the allocator, and that it was not set up for a run without standby."""
     module = sys.modules.get("vllm.device_allocator.cumem")
-    allocator = module and module.CuMemAllocator.instance
+    allocator = module.CuMemAllocator.instance if module else None
     settings = os.environ.get("PYTORCH_ALLOC_CONF", "") + os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "")
     if (allocator and allocator.get_current_usage()) or "expandable_segments:True" in settings:
         log.warning("An earlier run in this process rules out model.standby, so it is off until a restart.")
@@ -142,7 +104,7 @@ def can_stand_by() -> bool:
 
 
 def read_plain_lora(adapter: Path, remedy: str) -> dict[str, Any]:
-    """The adapter's rank and scale, as PEFT's arguments, if vLLM can sample with it."""
+    """Return the adapter's rank and scale, as PEFT's arguments, if vLLM can sample with it."""
     saved = adapters.read_settings(adapter)
     if (
         saved["peft_type"] != "LORA"
@@ -162,8 +124,8 @@ def refuse_experts(config: Config, remedy: str) -> None:
         raise UserError(f"lora.targets: fastgrpo does not pass an adapter on experts to vLLM. {remedy}.")
 
 
-def parameters(sampling: Sampling, prompt_number: int) -> dict[str, Any]:
-    """Every value that vLLM might otherwise take from the model's generation_config."""
+def sampling_params(sampling: Sampling, prompt_number: int) -> dict[str, Any]:
+    """Return every value that vLLM might otherwise take from the model's generation_config."""
     return {
         "n": 1 if sampling.temperature == 0 else sampling.samples,  # vLLM refuses several greedy samples
         "max_tokens": sampling.budget(prompt_number),
@@ -179,8 +141,3 @@ def parameters(sampling: Sampling, prompt_number: int) -> dict[str, Any]:
         "skip_special_tokens": False,
         "logprobs": 0,  # of the drawn token alone
     }
-
-
-def _completion(output: Any) -> Completion:
-    logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
-    return Completion(tuple(output.token_ids), logprobs, truncated=output.finish_reason == "length")

@@ -3,24 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
+from fastgrpo.backends.sampler import Sampler as Sampler
 from fastgrpo.core.errors import RunError
-from fastgrpo.core.records import Completion, Group, Message, Prompt, Sampling, Tokens, Trajectory
+from fastgrpo.core.records import Group, Message, Prompt, Sampling, Trajectory
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.episodes.episode import Episode
 from fastgrpo.rollouts.prompts import Renderer
 
 T = TypeVar("T")
-
-
-class Sampler(Protocol):
-    context: int
-    """The most tokens in a prompt and its completion together."""
-
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        """Sample `sampling.samples` completions of each prompt."""
 
 
 @dataclass

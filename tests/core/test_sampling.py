@@ -11,8 +11,7 @@ from scipy.stats import chisquare
 
 from fastgrpo import RunError, backends
 from fastgrpo.backends import draws
-from fastgrpo.backends.base import Backend
-from fastgrpo.backends.portable import backend as portable
+from fastgrpo.backends.samplers import DecodeSampler, GenerateSampler, decode
 from fastgrpo.config import load_config
 from fastgrpo.core.records import Sampling
 from tests.core.test_gradient import counting_tokens
@@ -56,12 +55,12 @@ def assert_follows_the_model(backend, prompts, groups, sampling):
 @pytest.mark.parametrize("stem", [(), (5, 6, 7)])
 @pytest.mark.parametrize("rows", [9, 64])
 def test_shared_path_equals_plain_generate(tiny, monkeypatch, architecture, stem, rows):
-    monkeypatch.setitem(portable._DECODE_ROWS, "cpu", rows)
+    monkeypatch.setitem(decode._DECODE_ROWS, "cpu", rows)
     backend, prompts = load(tiny(architecture), train__micro_batch_tokens=10), make_prompts(7, stem)
     shared = backend.sample(prompts, SAMPLING)
-    assert backend.shares_prefixes
+    assert isinstance(backend.sampler, DecodeSampler)
     assert_follows_the_model(backend, prompts, shared, SAMPLING)
-    assert tokens_of(shared) == tokens_of(Backend.sample(backend, prompts, SAMPLING))
+    assert tokens_of(shared) == tokens_of(GenerateSampler(backend).sample(prompts, SAMPLING))
     assert len({len(completion.ids) for group in shared for completion in group}) > 3
 
 

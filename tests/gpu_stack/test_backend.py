@@ -55,7 +55,7 @@ def backend(loaded):
 
 @pytest.fixture
 def full_card(backend, monkeypatch):
-    monkeypatch.setattr(backend, "_free_bytes", lambda: 0)
+    monkeypatch.setattr(backend, "free_bytes", lambda: 0)
 
 
 @pytest.fixture
@@ -370,7 +370,7 @@ def test_memory_is_saved_only_as_far_as_the_update_needs(make_trainer, backend, 
         (0, 0, {"smaller", "checkpointing", "sleep"}),
     ]:
         free = {False: free_awake, True: free_asleep}
-        monkeypatch.setattr(backend, "_free_bytes", lambda free=free: free[engine.is_sleeping()])
+        monkeypatch.setattr(backend, "free_bytes", lambda free=free: free[engine.is_sleeping()])
         backend.sample(PROMPTS, sampling(backend))
         backward_ran.clear()
         sizes.clear()
@@ -391,7 +391,7 @@ def test_memory_is_saved_only_as_far_as_the_update_needs(make_trainer, backend, 
 
 def test_after_running_out_of_memory_the_estimate_is_ignored(make_trainer, backend, backward_ran, monkeypatch):
     engine, trainer, tokens = backend.model.vllm_engine.llm_engine, make_trainer(), backend.micro_batch_tokens
-    monkeypatch.setattr(backend, "_free_bytes", lambda: 2**40)
+    monkeypatch.setattr(backend, "free_bytes", lambda: 2**40)
     monkeypatch.setattr(backend, "_has_run_out", False)  # so that it is put back
 
     def run_out_unless_asleep(*_):

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 import fastgrpo
-from fastgrpo.backends import generate
+from fastgrpo.backends.samplers import GenerateSampler
 from fastgrpo.backends.unsloth import UnslothBackend
 from fastgrpo.cli import app
 from fastgrpo.core.textfiles import read_records
@@ -33,7 +33,7 @@ print(model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0
 def _full_card():
     """Standby and gradient checkpointing come on only when memory is short."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(UnslothBackend, "_free_bytes", lambda _: 0)
+        patch.setattr(UnslothBackend, "free_bytes", lambda _: 0)
         yield
 
 
@@ -122,13 +122,13 @@ def test_an_interrupted_run_ends_like_one_left_alone(run, qwen, tmp_path, real_g
 
 def test_training_without_vllm(qwen, cli, tmp_path, monkeypatch):
     """With a KL penalty, every step measures the KL and the gap, whether or not it has signal."""
-    modes, sample = [], generate.sample
+    modes, generate = [], GenerateSampler._generate
 
-    def noting_the_mode(model, *arguments):
-        modes.append(model._unsloth_offload_embedding_mode)
-        return sample(model, *arguments)
+    def noting_the_mode(sampler, *arguments):
+        modes.append(sampler._backend.model._unsloth_offload_embedding_mode)
+        return generate(sampler, *arguments)
 
-    monkeypatch.setattr(generate, "sample", noting_the_mode)
+    monkeypatch.setattr(GenerateSampler, "_generate", noting_the_mode)
     ended = cli(
         "train",
         *flags(qwen, model__vllm=False, train__steps=3, train__beta=0.01, eval__temperature=1),

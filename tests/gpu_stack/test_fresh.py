@@ -23,7 +23,7 @@ def check_the_gpus_runner(model):
 
     with runs.open_backend(model) as backend:
         assert backend.model.vllm_engine.collective_rpc(lambda w: isinstance(w.model_runner, GPUModelRunner)) == [True]
-        backend._free_bytes = lambda: 0  # so that the engine sleeps in between
+        backend.free_bytes = lambda: 0  # so that the engine sleeps in between
         for seed in range(2):
             gradients.nudge(backend.trainable_parameters, 0.1, seed)
             groups = backend.sample(PROMPTS, replace(sampling(backend, samples=2), max_tokens=3))

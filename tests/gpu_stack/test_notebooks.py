@@ -37,7 +37,7 @@ def export(session, real_gpu):
 
 def assert_trained_by_unsloth_and_vllm(run, session):
     assert yaml.safe_load((run / "config.yaml").read_text())["model"]["load_in_4bit"]
-    assert text(session.run("print('fastgrpo.backends.vllm_engine' in sys.modules)")) == "True\n"
+    assert text(session.run("print('fastgrpo.backends.unsloth' in sys.modules)")) == "True\n"
     assert len(runs.series(run, "sampler_gap")) == 1, "the second step was sampled ahead"
     assert max(runs.series(run, "sampler_gap")) < runs.ROUNDING
 

@@ -6,7 +6,7 @@ lets it see only its ancestors. transformers calls our attention function, so no
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from fastgrpo.core.records import Tokens, common_length
 
 ATTENTION = "fastgrpo_shared"
 
+T = TypeVar("T")
 KeyValues = dict[int, tuple[Tensor, Tensor]]
 """For each layer, keys and values on [1, key heads, tokens, head size]."""
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
@@ -132,12 +133,12 @@ def shared_stem(prompts: Sequence[Tokens]) -> int:
     return min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
 
 
-def pack(sizes: Sequence[int], budget: int) -> Iterator[range]:
-    """Runs of neighbours whose sizes fit the budget together. What is too large stands alone."""
+def pack(items: Sequence[T], sizes: Sequence[int], budget: int) -> Iterator[Sequence[T]]:
+    """Yield runs of neighbours whose sizes fit the budget together. What is too large stands alone."""
     start = total = 0
     for index, size in enumerate(sizes):
         if total + size > budget and index > start:
-            yield range(start, index)
+            yield items[start:index]
             start, total = index, 0
         total += size
-    yield range(start, len(sizes))
+    yield items[start:]

@@ -11,7 +11,7 @@ One backward pass then takes that sum through the stem. Stems nest: all prompts'
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 import torch
 
@@ -53,8 +53,8 @@ class SharedUpdate:
         """Neighbouring branches that fit one pass. Episodes often have whole turns in common, which count once."""
         budget = self._backend.micro_batch_tokens
         if not any(self._rows[index].has_replies for branch in branches for index in branch):
-            runs = pack([self._size(branch, prefix) for branch in branches], budget)
-            return [[index for branch in run for index in branches[branch]] for run in runs]
+            runs = pack(branches, [self._size(branch, prefix) for branch in branches], budget)
+            return [list(chain.from_iterable(run)) for run in runs]
         parts = [branches[0]]
         for branch in branches[1:]:
             if self._size(parts[-1] + branch, prefix) <= budget:

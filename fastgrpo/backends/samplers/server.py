@@ -1,0 +1,160 @@
+"""Sampling from a `trl vllm-serve` server on other GPUs, while the portable backend trains."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import requests
+import torch
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor
+
+from fastgrpo.backends import vllm_engine
+from fastgrpo.backends.base import Backend
+from fastgrpo.backends.hub import loadable
+from fastgrpo.backends.sampler import Sampler
+from fastgrpo.config import Config
+from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core.records import Completion, Sampling, Tokens
+
+_REQUESTS = 64  # at once: as many connections as TRL's client keeps
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
+
+
+class _AdapterRefusedError(RunError):
+    pass
+
+
+class Server:
+    """A connection to `model.vllm_server`. It needs no model, so a wrong address is refused before one loads."""
+
+    def __init__(self, config: Config, adapter: Path | None, trainable: bool) -> None:
+        from trl.generation.vllm_client import VLLMClient
+
+        self.url = str(config.model.vllm_server).rstrip("/")
+        self.start_command = _start_command(config, adapter, trainable)
+        remedy = f"Start it with `{self.start_command}`."
+        try:
+            # TRL's own check would wait for ever on an address that answers, but not as vLLM does.
+            served = requests.get(f"{self.url}/v1/models", timeout=30).json()["data"][0]
+            self.context: int = served["max_model_len"]
+            self.client = VLLMClient(base_url=self.url)
+        except (OSError, ValueError, LookupError, TypeError) as error:
+            raise UserError(f"model.vllm_server: no vLLM server answers at {self.url}. {remedy}") from error
+        if Path(served["id"]).name != Path(loadable(config.model.name)).name:
+            raise UserError(f"model.vllm_server: the server at {self.url} runs {served['id']}. {remedy}")
+
+
+class ServerSampler(Sampler):
+    def __init__(self, backend: Backend, server: Server) -> None:
+        self._backend = backend
+        self._server = server
+        self._client = server.client
+        self.context = min(backend.context, server.context)
+        with self._explaining_failure():
+            self._client.init_communicator(backend.device)
+            if backend.has_adapter:
+                self._send_weights()  # the base's, which never change
+                self._check_takes_adapter()
+
+    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
+        with self._explaining_failure(), self._served(sampling.trained) as name, ThreadPoolExecutor(_REQUESTS) as pool:
+            return list(pool.map(partial(self._request, name, sampling), range(len(prompts)), prompts))
+
+    def close(self) -> None:
+        self._client.close_communicator()
+
+    def _request(self, model: str, sampling: Sampling, number: int, prompt: Tokens) -> list[Completion]:
+        """Sample one prompt. A request has one seed, so prompts that shared one would share their random numbers."""
+        settings = vllm_engine.sampling_params(sampling, number) | {"model": model}
+        reply = self._client.generate([list(prompt)], n=settings["n"], generation_kwargs=settings)
+        completions = []
+        for ids, steps in zip(reply["completion_ids"], reply["logprobs"], strict=True):
+            stopped = self._backend.tokenizer.has_stopped(ids, sampling)
+            completions.append(Completion(tuple(ids), tuple(step[0] for step in steps), truncated=not stopped))
+        return completions * (sampling.samples // settings["n"])  # a greedy completion is sampled once
+
+    def _check_takes_adapter(self) -> None:
+        try:
+            with self._served(trained=True):
+                pass
+        except _AdapterRefusedError:
+            self.close()
+            self._backend.unload()
+            raise
+
+    @contextmanager
+    def _served(self, trained: bool) -> Iterator[str]:
+        """Give the server the policy, and yield the name to sample it by.
+
+        An adapter goes as an adapter: merged into 16-bit weights, most of a small one would be rounded away.
+        """
+        if not self._backend.has_adapter:
+            with self._backend.policy(trained):
+                self._send_weights()
+        if not (self._backend.has_adapter and trained):
+            yield self._client.model
+            return
+        url = self._server.url
+        # Under a new name, nothing that was cached with older weights is reused.
+        with TemporaryDirectory(prefix="fastgrpo-") as folder:
+            name = Path(folder).name
+            self._backend.model.save_pretrained(folder, save_embedding_layers=False)
+            reply = requests.post(f"{url}/v1/load_lora_adapter", json={"lora_name": name, "lora_path": folder})
+            if not reply.ok:
+                raise _AdapterRefusedError(
+                    f"model.vllm_server: the server at {url} did not take the adapter: {reply.text[:300]}\n"
+                    f"Start it with `{self._server.start_command}`. "
+                    "On another machine, set TMPDIR here to a folder that it can read."
+                )
+            try:
+                yield name
+            finally:
+                with suppress(OSError):
+                    requests.post(f"{url}/v1/unload_lora_adapter", json={"lora_name": name}, timeout=30)
+
+    def _send_weights(self) -> None:
+        layout = [(name, str(w.dtype).removeprefix("torch."), list(w.shape)) for name, w in self._whole_weights()]
+        torch.cuda.synchronize(self._backend.device)  # the weights are read on the transfer's own streams
+        self._client.update_named_params(layout, self._whole_weights())
+        self._client.reset_prefix_cache()
+
+    @torch.no_grad()
+    def _whole_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Yield the weights without an adapter, dequantised one at a time."""
+        model = self._backend.causal_lm
+        for name, parameter in model.named_parameters():
+            if ".lora_" in name:
+                continue
+            path, _, kind = name.rpartition(".")
+            weight = dequantize_module_weight(model.get_submodule(path)) if kind == "weight" else parameter
+            yield name.replace(".base_layer", ""), weight.detach().to(self._backend.dtype)
+
+    @contextmanager
+    def _explaining_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except _AdapterRefusedError:
+            raise
+        except Exception as error:  # TRL's client raises plain Exceptions
+            raise RunError(
+                f"The vLLM server at {self._server.url} failed: {error}\n"
+                f"Start it again with `{self._server.start_command}`, or unset model.vllm_server."
+            ) from error
+
+
+def _start_command(config: Config, adapter: Path | None, trainable: bool) -> str:
+    """Return the command that starts a server for this run, and refuse an adapter that no server can take."""
+    rank = config.lora.rank if trainable and not config.model.full_finetuning else 0
+    if adapter:
+        rank = vllm_engine.read_plain_lora(adapter, "Unset model.vllm_server")["r"]
+    elif trainable:
+        vllm_engine.refuse_experts(config, "Unset model.vllm_server")
+    command = f"trl vllm-serve --model {loadable(config.model.name)}"
+    if not rank:
+        return command
+    max_rank = min((allowed for allowed in _RANKS if allowed >= rank), default=rank)
+    return f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {command} --enable-lora --max-lora-rank {max_rank}"
