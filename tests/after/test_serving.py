@@ -1,4 +1,4 @@
-"""The commands under "Serving" in docs/export.md, with the real llama-server."""
+"""The commands under "Serving" in docs/models.md, with the real llama-server."""
 
 from openai import OpenAI
 

@@ -66,8 +66,9 @@ def test_the_rig_sets_none_of_our_switches_and_the_docs_list_both(tmp_path):
     ours = os.environ.keys() - {"PYTEST_CURRENT_TEST"} | {FLASHINFER, MERGE}
     assert not ours & rigs
     places = {"PATH", "LIBRARY_PATH", "PYTHONPATH", rig.cards.VARIABLE, *rig.containment(tmp_path)}
-    page = (Path(__file__).parents[2] / "docs/hardware.md").read_text()
-    assert [name for name in (ours | rigs) - places if f"`{name}" not in page] == []
+    for page, names in {"docs/hardware.md": ours, "CONTRIBUTING.md": rigs}.items():
+        text = (Path(__file__).parents[2] / page).read_text()
+        assert [name for name in names - places if f"`{name}" not in text] == []
 
 
 @pytest.mark.parametrize(
