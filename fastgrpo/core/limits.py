@@ -1,23 +1,50 @@
-"""Reports a user's function that does not return, and keeps the time for a run that has been asked to stop."""
+"""Time limits for the user's code on threads: report a call that takes long, and give up one that takes too long."""
 
+import ctypes
 import logging
+import math
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from queue import SimpleQueue
+from typing import Any, NoReturn, TypeVar
+
+from fastgrpo.core.parking import parking
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_Job = tuple[Callable[[], Any], Future[Any]]
 
 REPORT_SECONDS = 60.0
 GRACE_SECONDS = 10.0  # schedulers commonly follow SIGTERM with SIGKILL after 30 s
 TICK_SECONDS = 1.0
+POLL_SECONDS = 0.05
+_FROZEN_SECONDS = 1.0  # a thread that could not run for this long was kept from it by another, which held the GIL
+_REPEAT_SECONDS = 0.5
+
+_abandoned = threading.Event()
 
 
 class Terminated(SystemExit):
     """Raised for SIGTERM. Unlike a `sys.exit()` in the user's function, it is not that function's fault."""
+
+
+class Hung(Exception):
+    """A call outlasted its time limit."""
+
+    @classmethod
+    def after(cls, seconds: float) -> "Hung":
+        return cls(f"did not return within {seconds:g} s")
+
+
+class _OutOfTime(BaseException):
+    """Ends an inline call. No `except Exception` in the user's code catches it."""
 
 
 @dataclass
@@ -27,12 +54,16 @@ class _Call:
     report_after: float
     interruption: BaseException | None = None
 
+    def __str__(self) -> str:
+        return f"{self.role} has been running for {time.monotonic() - self.began:.0f} s."
+
 
 class _Watchdog:
+    """Reports a call that does not return, and keeps the time for a run that has been asked to stop."""
+
     def __init__(self) -> None:
         self.on_tick: Callable[[], None] | None = None
-        self._calls: dict[int, _Call] = {}
-        """Each thread's."""
+        self._calls: dict[int, _Call] = {}  # by thread
         self._thread: threading.Thread | None = None
 
     @contextmanager
@@ -51,7 +82,8 @@ class _Watchdog:
 
     def interrupt(self, error: BaseException) -> NoReturn:
         """Raise the error. If a bare `except` in the user's function swallows it, the call still ends in it."""
-        if call := self._calls.get(threading.get_ident()):
+        call = self._calls.get(threading.get_ident())
+        if call:
             call.interruption = error
         raise error
 
@@ -63,7 +95,7 @@ class _Watchdog:
     def overdue(self) -> str | None:
         """Describe the oldest call in progress, if it has outlasted the grace."""
         call = self._oldest()
-        return _running(call) if call and time.monotonic() - call.began >= GRACE_SECONDS else None
+        return str(call) if call and time.monotonic() - call.began >= GRACE_SECONDS else None
 
     def _oldest(self) -> _Call | None:
         return min(self._calls.copy().values(), key=lambda call: call.began, default=None)
@@ -74,17 +106,13 @@ class _Watchdog:
             call = self._oldest()
             if call and time.monotonic() - call.began >= call.report_after:
                 call.report_after *= 2
-                log.warning("%s If it hangs, Ctrl-C or SIGTERM saves the finished steps.", _running(call))
+                log.warning("%s If it hangs, Ctrl-C or SIGTERM saves the finished steps.", str(call))
             on_tick = self.on_tick
             if on_tick:
                 on_tick()
 
 
 WATCHDOG = _Watchdog()
-
-
-def _running(call: _Call) -> str:
-    return f"{call.role} has been running for {time.monotonic() - call.began:.0f} s."
 
 
 @contextmanager
@@ -109,3 +137,127 @@ def sharing_the_gil() -> Iterator[None]:
 
 def _do_nothing(*_: object) -> None:
     pass
+
+
+class TimedThread:
+    """Makes calls one after the other. After one that did not return, it makes no more."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._thread = threading.Thread(target=_work, args=[self._jobs], daemon=True)
+        self._thread.start()
+        weakref.finalize(self, self._jobs.put, None)
+
+    def call(self, function: Callable[[], T], seconds: float) -> Future[T]:
+        """Return the finished call. Raises `Hung`, or `Terminated` if the run stops."""
+        future: Future[T] = Future()
+        with parking(self._thread, seconds + _FROZEN_SECONDS) as cpu_seconds:
+            try:
+                self._jobs.put((function, future))
+                wait_for(future, seconds, cpu_seconds)
+            except BaseException:
+                # A thread cannot be killed. This ends a loop in Python, which would otherwise slow training for good.
+                identity = ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(identity, ctypes.py_object(Terminated))
+                raise
+        return future
+
+
+def _work(jobs: SimpleQueue[_Job | None]) -> None:
+    with suppress(Terminated):
+        while job := jobs.get():
+            function, future = job
+            try:
+                future.set_result(_without_exit(function))
+            except Terminated:
+                raise
+            except BaseException as error:
+                future.set_exception(error)
+            del job, function, future  # they may hold this thread's owner, which could then never be collected
+
+
+def start_thread(function: Callable[[], T], name: str | None = None) -> Future[T]:
+    """Call the function on a thread of its own, which does not keep the process from exiting if it hangs."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def wait_for(future: Future[Any], seconds: float = math.inf, cpu_seconds: Callable[[], float] = lambda: 0.0) -> None:
+    """Wait until the future is done. Time in which the process stood still counts only for the call that computed."""
+    waited = 0.0
+    began = time.monotonic()
+    while not wait([future], POLL_SECONDS).done:
+        now = time.monotonic()
+        waited += now - began if now - began < _FROZEN_SECONDS else POLL_SECONDS
+        began = now
+        check_not_abandoned()
+        if max(waited, cpu_seconds()) >= seconds and not future.done():
+            raise Hung.after(seconds)
+
+
+def call_inline(function: Callable[[], T], seconds: float) -> T:
+    """Call the function on this thread. A signal keeps the time, so only the main thread has a limit."""
+    if threading.current_thread() is not threading.main_thread():
+        return _without_exit(function)
+    caller = threading.get_ident()
+    ended = threading.Event()
+
+    def interrupt(*_: object) -> None:
+        if not ended.is_set():
+            raise _OutOfTime
+
+    def keep_time() -> None:
+        pause = min(seconds, threading.TIMEOUT_MAX)
+        while not ended.wait(pause):
+            signal.pthread_kill(caller, signal.SIGURG)  # SIGALRM is left to the function's own limits
+            pause = _REPEAT_SECONDS  # the function may catch everything
+
+    before = signal.signal(signal.SIGURG, interrupt)
+    try:
+        try:
+            threading.Thread(target=keep_time, daemon=True).start()
+            return _without_exit(function)
+        finally:
+            ended.set()
+    except _OutOfTime:
+        ended.set()  # it may have come just before the line above
+        raise Hung.after(seconds) from None
+    finally:
+        signal.signal(signal.SIGURG, before or signal.SIG_DFL)
+
+
+def _without_exit(function: Callable[[], T]) -> T:
+    """Call the function, and turn its `sys.exit()` into an error like any other."""
+    try:
+        return function()
+    except Terminated:
+        raise
+    except SystemExit as error:
+        raise RuntimeError(f"it called exit({error.code!r})") from error
+
+
+@contextmanager
+def abandoning() -> Iterator[None]:
+    """In this context, each thread that calls or waits for a tool or an environment raises `Terminated`."""
+    if _abandoned.is_set():
+        yield
+        return
+    _abandoned.set()
+    try:
+        yield
+    finally:
+        _abandoned.clear()
+
+
+def check_not_abandoned() -> None:
+    if _abandoned.is_set():
+        raise Terminated

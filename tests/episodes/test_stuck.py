@@ -5,6 +5,7 @@ import contextvars
 import re
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -13,8 +14,8 @@ from functools import partial
 import pytest
 
 from fastgrpo import RunError
-from fastgrpo.problems.episodes.lanes import Lane
-from fastgrpo.problems.episodes.threads import Hung, side_by_side
+from fastgrpo.core.limits import Hung
+from fastgrpo.problems.episodes.threads import Lane, side_by_side
 from fastgrpo.rollouts.background import in_background
 from tests.episodes.plays import Echo, call, play, replies, with_tools
 
@@ -200,3 +201,13 @@ def test_a_close_that_hangs_is_waited_for_once(tiny):
 
     play(tiny(), {"environment": Clinging, "tool_seconds": LIMIT}, ["a"], samples=4)
     assert len(closed) == 1
+
+
+def test_the_lock_that_parked_threads_wait_for_outlives_its_module():
+    script = (
+        "import gc, weakref\nfrom fastgrpo.core import parking\n"
+        "lock = weakref.ref(parking._NEVER_RELEASED)\n"
+        "vars(parking).clear()\ngc.collect()\n"  # as when Python exits
+        "assert lock()"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,7 +6,6 @@ others for good. So the loop hands each stretch between two `await`s to a second
 
 import asyncio
 import sys
-import threading
 import time
 import types
 from collections.abc import Awaitable, Callable, Coroutine, Generator
@@ -16,8 +15,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-from fastgrpo.core.limits import Terminated
-from fastgrpo.problems.episodes.threads import TICK_SECONDS, Hung, TimedThread
+from fastgrpo.core.limits import POLL_SECONDS, Hung, Terminated, TimedThread, start_thread
 
 
 @dataclass
@@ -32,8 +30,8 @@ _BUDGET: ContextVar[_Budget] = ContextVar("budget")
 
 
 async def within(seconds: float, awaitable: Awaitable[Any]) -> Any:
-    """The awaitable's result, or `Hung`. Time in which another call blocks the loop does not count."""
-    _equip(asyncio.get_running_loop())
+    """Return the awaitable's result, or raise `Hung`. Time in which another call blocks the loop does not count."""
+    _configure(asyncio.get_running_loop())
     budget = _Budget(seconds)
     _BUDGET.set(budget)
     task = asyncio.ensure_future(awaitable)
@@ -42,15 +40,15 @@ async def within(seconds: float, awaitable: Awaitable[Any]) -> Any:
             if budget.spent >= seconds:
                 raise Hung.after(seconds)
             before = budget.spent
-            await asyncio.wait([task], timeout=TICK_SECONDS)
-            budget.spent = max(budget.spent, before + TICK_SECONDS)  # its own stretches are counted already
+            await asyncio.wait([task], timeout=POLL_SECONDS)
+            budget.spent = max(budget.spent, before + POLL_SECONDS)  # its own stretches are counted already
         return task.result()
     finally:
         task.cancel()
 
 
 @cache
-def _equip(loop: asyncio.AbstractEventLoop) -> None:
+def _configure(loop: asyncio.AbstractEventLoop) -> None:
     loop.set_task_factory(_new_task)
     loop.set_default_executor(_ThreadForEachCall())
 
@@ -66,12 +64,12 @@ def _new_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -
 
 @types.coroutine
 def _stretches(coroutine: Coroutine[Any, Any, Any], budget: _Budget) -> Generator[Any, Any, Any]:
-    """What `await coroutine` does, but with its code on the second thread."""
+    """Do what `await coroutine` does, but run its code on the second thread."""
     context = copy_context()
     resume = partial(coroutine.send, None)
     while True:
         try:
-            awaited = _run(partial(context.run, resume), budget)
+            awaited = _run_stretch(partial(context.run, resume), budget)
         except StopIteration as stop:
             return stop.value
         try:
@@ -80,9 +78,10 @@ def _stretches(coroutine: Coroutine[Any, Any, Any], budget: _Budget) -> Generato
             resume = partial(coroutine.throw, error)
 
 
-def _run(stretch: Callable[[], Any], budget: _Budget) -> Any:
-    """The loop's thread waits meanwhile, so the loop is still used by one thread at a time."""
-    loop, hooks = asyncio.get_running_loop(), sys.get_asyncgen_hooks()
+def _run_stretch(stretch: Callable[[], Any], budget: _Budget) -> Any:
+    """Run a stretch on the second thread. The loop's thread waits, so only one thread at a time uses the loop."""
+    loop = asyncio.get_running_loop()
+    hooks = sys.get_asyncgen_hooks()
 
     def as_the_loop() -> Any:
         asyncio._set_running_loop(loop)
@@ -109,17 +108,7 @@ def _second_thread() -> TimedThread:
 
 
 class _ThreadForEachCall(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. Stuck calls would use up a pool's threads, and keep the process from exiting."""
+    """Serves `asyncio.to_thread`. Stuck calls would use up a pool's threads, and keep the process from exiting."""
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        future.set_running_or_notify_cancel()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*arguments, **named))
-            except BaseException as error:
-                future.set_exception(error)
-
-        threading.Thread(target=run, daemon=True).start()
-        return future
+        return start_thread(partial(function, *arguments, **named))

@@ -2,28 +2,17 @@
 
 import ast
 import math
-import operator
 import re
 from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from fastgrpo import sandbox
-from fastgrpo.problems.episodes.threads import Hung
+from fastgrpo.core.arithmetic import OPERATIONS, NotArithmetic, evaluate
+from fastgrpo.core.limits import Hung
 
 _MOST_BITS = 4096
 _MOST_CHARACTERS = 1000
-_OPERATORS: dict[type, Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-    ast.USub: operator.neg,
-    ast.UAdd: operator.pos,
-}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "sqrt": math.sqrt}
 _SPELLINGS = str.maketrans({"\N{MULTIPLICATION SIGN}": "*", "÷": "/", "\N{MINUS SIGN}": "-", "^": "**"})
 
@@ -38,8 +27,9 @@ def calculator(expression: str) -> str:
     if len(text) > _MOST_CHARACTERS:
         raise ValueError(f"The expression has more than {_MOST_CHARACTERS} characters.")
     try:
-        value = _value(ast.parse(text, mode="eval").body)
-    except (SyntaxError, TypeError, RecursionError):
+        tree = ast.parse(text, mode="eval").body
+        value = evaluate(tree, lambda digits: _checked(Fraction(digits)), _step, functions=_FUNCTIONS)
+    except (SyntaxError, NotArithmetic, TypeError, RecursionError):
         raise ValueError("Use numbers, brackets, + - * / // % **, abs and sqrt.") from None
     except ZeroDivisionError:
         raise ValueError("Division by zero.") from None
@@ -67,23 +57,14 @@ def python(code: str) -> str:
 TOOLS: dict[str, Callable[..., str]] = {"calculator": calculator, "python": python}
 
 
-def _value(node: ast.expr) -> Fraction | float:
-    """The expression is read as a tree, and never run. A float marks a result that is not exact."""
-    value: Fraction | float
-    match node:
-        case ast.Constant(int() | float() as number) if not isinstance(number, bool):
-            value = Fraction(repr(number))
-        case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
-            value = _OPERATORS[type(sign)](_value(operand))
-        case ast.BinOp(left, sign, right) if type(sign) in _OPERATORS:
-            first, second = _value(left), _value(right)
-            if isinstance(sign, ast.Pow) and (_bits(first) - 1) * abs(Fraction(second)) > _MOST_BITS:
-                raise ValueError("The number is too large.")
-            value = _OPERATORS[type(sign)](first, second)
-        case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
-            value = _FUNCTIONS[name](_value(argument))
-        case _:
-            raise SyntaxError
+def _step(left: Fraction | float, symbol: str, right: Fraction | float) -> Fraction | float:
+    if symbol == "**" and (_bits(left) - 1) * abs(Fraction(right)) > _MOST_BITS:  # computing it could take hours
+        raise ValueError("The number is too large.")
+    return _checked(OPERATIONS[symbol](left, right))
+
+
+def _checked(value: Fraction | float) -> Fraction | float:
+    """Refuse a huge value, and make an exact one a fraction. A float marks a result that is not exact."""
     if _bits(value) > _MOST_BITS:
         raise ValueError("The number is too large.")
     return value if isinstance(value, float) else Fraction(value)

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 from fastgrpo import sandbox
 from fastgrpo.config import TaskConfig
 from fastgrpo.core.errors import RunError, UserError, suggest
+from fastgrpo.core.limits import Hung
 from fastgrpo.core.records import Problem
 from fastgrpo.problems.episodes import built_in
 from fastgrpo.problems.episodes.games import load_game
-from fastgrpo.problems.episodes.lanes import Lane
-from fastgrpo.problems.episodes.threads import Hung, side_by_side
+from fastgrpo.problems.episodes.threads import Lane, side_by_side
 from fastgrpo.problems.episodes.tools import Tool, methods_of, new_lane, schemas
 from fastgrpo.rewards.loading import describe, find_function
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core.limits import Hung
 from fastgrpo.core.records import Failure, Message
 from fastgrpo.core.secrets import redacted, without_known
 from fastgrpo.problems.episodes import built_in
-from fastgrpo.problems.episodes.lanes import Lane
-from fastgrpo.problems.episodes.threads import Hung, side_by_side
+from fastgrpo.problems.episodes.threads import Lane, side_by_side
 from fastgrpo.rewards.loading import describe
 
 Tool = Callable[..., Any]

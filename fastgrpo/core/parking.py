@@ -22,6 +22,8 @@ _NEVER_RELEASED = threading.Lock()
 _NEVER_RELEASED.acquire()
 # A built-in method, so that no Python code runs and nothing is allocated in the middle of the operation.
 _PARK = ctypes.CFUNCTYPE(None)(_NEVER_RELEASED.acquire)
+# Python would free the lock as it exits. That wakes the parked threads, which then write to the freed memory.
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_PARK))
 
 
 class _SigEvent(ctypes.Structure):
@@ -59,7 +61,7 @@ def parking(thread: threading.Thread, seconds: float) -> Iterator[Callable[[], f
 
 @cache
 def _timers() -> tuple[ctypes.PyDLL, int]:
-    """The C library's timers, and the signal that parks a thread."""
+    """Return the C library's timers, and the signal that parks a thread."""
     library = ctypes.PyDLL("librt.so.1")
     number = signal.SIGRTMIN + 7  # libraries that need one take theirs from the ends of the range
     library.signal(number, _PARK)
