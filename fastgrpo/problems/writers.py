@@ -7,7 +7,6 @@ check it. They are terse, a line a step: every token costs training time, and sh
 import ast
 import calendar
 import math
-import operator
 import re
 from collections.abc import Callable, Mapping
 from datetime import date
@@ -15,20 +14,15 @@ from decimal import Context, Decimal, Inexact, localcontext
 from importlib import import_module
 from typing import Any
 
+from fastgrpo.core.arithmetic import OPERATIONS, evaluate
+
 Columns = Mapping[str, Any]
 Worked = tuple[str, str]
 """The working, and the answer that it arrives at."""
 
-_OPERATORS: dict[type, tuple[str, Callable[[Decimal, Decimal], Decimal]]] = {
-    ast.Add: ("+", operator.add),
-    ast.Sub: ("-", operator.sub),
-    ast.Mult: ("*", operator.mul),
-    ast.Div: ("/", operator.truediv),
-}
-
 
 def arithmetic(row: Columns) -> Worked | None:
-    """One operation a line. None where a division has no end."""
+    """Write one operation a line. Return None where a division has no end."""
     with localcontext(Context()) as context:
         value, lines = _evaluate(row["metadata"]["expression"])
     return None if context.flags[Inexact] else ("\n".join(lines), f"{value:zf}")
@@ -40,15 +34,17 @@ def countdown(row: Columns) -> Worked:
 
 
 def products(row: Columns) -> Worked:
-    """Long multiplication, by one digit of the second factor at a time."""
+    """Write a long multiplication, by one digit of the second factor at a time."""
     total, *factors = map(int, row["metadata"]["expression"].split("*"))
     lines = []
     for factor in factors:
-        digits, sign = str(abs(factor)), -1 if factor < 0 else 1
+        digits = str(abs(factor))
+        sign = -1 if factor < 0 else 1
         places = [sign * int(digit) * 10 ** (len(digits) - at) for at, digit in enumerate(digits, 1) if digit != "0"]
         lines += [f"{total} * {place} = {total * place}" for place in places]
         value, sums = _evaluate(" + ".join(str(total * place) for place in places or [0]))
-        total, lines = int(value), lines + sums
+        lines += sums
+        total = int(value)
     return "\n".join(lines), str(total)
 
 
@@ -72,14 +68,16 @@ def lcm(row: Columns) -> Worked:
 
 
 def leg_counting(row: Columns) -> Worked:
-    legs, animals = import_module("reasoning_gym.arithmetic.leg_counting").ANIMALS, row["metadata"]["animals"]
+    legs = import_module("reasoning_gym.arithmetic.leg_counting").ANIMALS
+    animals = row["metadata"]["animals"]
     lines = [f"{name}: {count} * {legs[name]} = {count * legs[name]}" for name, count in animals.items()]
     total, sums = _evaluate(" + ".join(str(count * legs[name]) for name, count in animals.items()))
     return "\n".join(lines + sums), str(total)
 
 
 def count_bits(row: Columns) -> Worked:
-    number, lines, bits = row["metadata"]["number"], [], []
+    number = row["metadata"]["number"]
+    lines, bits = [], []
     while number:
         lines.append(f"{number} = 2 * {number // 2} + {number % 2}")
         bits.append(number % 2)
@@ -88,20 +86,25 @@ def count_bits(row: Columns) -> Worked:
 
 
 def simple_equations(row: Columns) -> Worked | None:
-    name, (left, right) = row["metadata"]["variable"], row["metadata"]["equation"].split(" = ")
-    constant, at_one = (_evaluate(left.replace(name, value))[0] for value in "01")
-    if not (slope := at_one - constant):
+    name = row["metadata"]["variable"]
+    left, right = row["metadata"]["equation"].split(" = ")
+    constant, _ = _evaluate(left.replace(name, "0"))
+    slope = _evaluate(left.replace(name, "1"))[0] - constant
+    if not slope:
         return None
     rest = Decimal(right) - constant
-    moved = [f"{slope}*{name} = {right} {'+' if constant < 0 else '-'} {abs(constant)} = {rest}"] if constant else []
-    return "\n".join([*moved, f"{name} = {rest} / {slope} = {rest / slope:zf}"]), f"{rest / slope:zf}"
+    sign = "+" if constant < 0 else "-"
+    lines = [f"{slope}*{name} = {right} {sign} {abs(constant)} = {rest}"] if constant else []
+    lines.append(f"{name} = {rest} / {slope} = {rest / slope:zf}")
+    return "\n".join(lines), f"{rest / slope:zf}"
 
 
 def calendar_arithmetic(row: Columns) -> Worked | None:
     metadata = row["metadata"]
     if metadata["task"] != "weekday_offset":
         return None
-    start, offset = date.fromisoformat(metadata["start_date"]).weekday(), metadata["offset_days"]
+    start = date.fromisoformat(metadata["start_date"]).weekday()
+    offset = metadata["offset_days"]
     weeks, days = divmod(abs(offset), 7)
     names = [calendar.day_name[(start + (step if offset > 0 else -step)) % 7] for step in range(days + 1)]
     lines = [f"{abs(offset)} = 7 * {weeks} + {days}"] if weeks else []
@@ -120,31 +123,38 @@ def gsm_symbolic(row: Columns) -> Worked:
 
 
 WRITERS: dict[str, Callable[[Columns], Worked | None]] = {
-    **dict.fromkeys(["chain_sum", "decimal_chain_sum", "basic_arithmetic"], arithmetic),
-    **{writer.__name__: writer for writer in (countdown, products, gcd, lcm, leg_counting, count_bits)},
-    **{writer.__name__: writer for writer in (simple_equations, calendar_arithmetic, needle_haystack, gsm_symbolic)},
+    "basic_arithmetic": arithmetic,
+    "calendar_arithmetic": calendar_arithmetic,
+    "chain_sum": arithmetic,
+    "count_bits": count_bits,
+    "countdown": countdown,
+    "decimal_chain_sum": arithmetic,
+    "gcd": gcd,
+    "gsm_symbolic": gsm_symbolic,
+    "lcm": lcm,
+    "leg_counting": leg_counting,
+    "needle_haystack": needle_haystack,
+    "products": products,
+    "simple_equations": simple_equations,
 }
 
 
 def _evaluate(expression: str) -> tuple[Decimal, list[str]]:
-    """The value of an arithmetic expression, and a line for each operation on the way to it."""
-    source, lines = expression.strip(), []
+    """Return the value of an arithmetic expression, and a line for each operation on the way to it."""
+    lines = []
 
-    def value_of(node: ast.AST) -> Decimal:
-        if isinstance(node, ast.UnaryOp):
-            return -value_of(node.operand) if isinstance(node.op, ast.USub) else value_of(node.operand)
-        if not isinstance(node, ast.BinOp):
-            return Decimal(ast.get_source_segment(source, node) or "")  # as written, so that 1.50 keeps its places
-        left, right, (symbol, operation) = value_of(node.left), value_of(node.right), _OPERATORS[type(node.op)]
-        value = operation(left, right)
+    def step(left: Decimal, symbol: str, right: Decimal) -> Decimal:
+        value = OPERATIONS[symbol](left, right)
         lines.append(f"{left:zf} {symbol} {right:zf} = {value:zf}")
         return value
 
-    return value_of(ast.parse(source, mode="eval").body), lines
+    source = expression.strip()
+    return evaluate(ast.parse(source, mode="eval").body, Decimal, step, source=source), lines
 
 
 def _euclid(first: int, second: int) -> list[str]:
-    lines, (large, small) = [], sorted((first, second), reverse=True)
+    large, small = sorted((first, second), reverse=True)
+    lines = []
     while small:
         lines.append(f"{large} = {large // small} * {small} + {large % small}")
         large, small = small, large % small

@@ -5,15 +5,15 @@ import math
 import re
 from fractions import Fraction
 from functools import lru_cache
-from string import ascii_lowercase
+from string import ascii_letters
 
 import sympy
 
+from fastgrpo.core.arithmetic import SYMBOLS
 from fastgrpo.gym.verdicts import Problem, formulas
 from fastgrpo.gym.verdicts.spelling import items, number
 from fastgrpo.gym.verdicts.values import are_roundings
 
-_SIGNS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 # Small, so that an exponential cannot dwarf a wrong term, and positive, so that logarithms are real.
 _SAMPLE_POINTS = [sympy.Rational(numerator, 1009) for numerator in (83, 311, 757)]
 
@@ -24,7 +24,7 @@ def countdown(answer: str, problem: Problem) -> bool:
 
 def puzzle24(answer: str, problem: Problem) -> bool:
     tree = formulas.read(answer)
-    used = {_SIGNS.get(type(node.op)) for node in ast.walk(tree) if isinstance(node, ast.BinOp)}
+    used = {SYMBOLS[type(node.op)] for node in ast.walk(tree) if isinstance(node, ast.BinOp)}
     return used <= set(problem.dataset.config.operators) and _makes(tree, 24, problem.metadata["numbers"])
 
 
@@ -34,8 +34,9 @@ def _makes(tree: ast.expr, target: int, numbers: list[int]) -> bool:
 
 
 def antiderivative(answer: str, problem: Problem) -> bool:
-    """Compares values of the derivative, which is faster than simplifying and misses no identity."""
-    x, constant = sympy.Symbol("x", positive=True), sympy.Symbol("C")
+    """Compare values of the derivative, which is faster than simplifying and misses no identity."""
+    x = sympy.Symbol("x", positive=True)
+    constant = sympy.Symbol("C")
     variable = problem.metadata["variable"]
     # The prompt's example writes X whatever the variable is.
     symbols = {"C": constant, "c": constant, variable.lower(): x, variable.upper(): x}
@@ -52,14 +53,14 @@ def antiderivative(answer: str, problem: Problem) -> bool:
 
 
 def expanded_polynomial(answer: str, problem: Problem) -> bool:
-    """The same terms in any order. Nothing is multiplied out here, so the question itself does not match."""
-    symbols = {spelling: sympy.Symbol(name) for name in ascii_lowercase for spelling in (name, name.upper())}
+    """Accept the same terms in any order. Nothing is multiplied out here, so the question itself does not match."""
+    symbols = {letter: sympy.Symbol(letter.lower()) for letter in ascii_letters}
     given, expected = (formulas.to_sympy(formulas.read(text), symbols) for text in (answer, problem.reference))
     return given == expected
 
 
 def polynomial_roots(answer: str, problem: Problem) -> bool:
-    """The real roots in any order, rounded or cut off at four decimals: the question can be read either way."""
+    """Accept the real roots in any order, rounded or cut off at four decimals: the question allows both."""
     listing = re.sub(rf"\b{problem.metadata['variable']}(?:_\{{?\d\}}?|\d)? ?[=≈]", "", answer)
     listing = re.sub(r"± ?([\d.]+)", r"-\1, \1", listing)
     given = sorted(number(each) for each in items(listing, r",? (?:and|or) |[,;]"))

@@ -1,26 +1,18 @@
 """Formulas as checked syntax trees. The text is parsed, never run."""
 
 import ast
-import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
 import sympy
 
-_OPERATORS = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.Div: operator.truediv,
-    ast.Pow: operator.pow,
-}
-_FUNCTIONS = {
-    **{name: getattr(sympy, name) for name in ("exp", "log", "ln", "sqrt", "Abs", "sin", "cos", "tan")},
-    **{prefix + name: getattr(sympy, "a" + name) for prefix in ("a", "arc") for name in ("sin", "cos", "tan")},
-    "abs": sympy.Abs,
-}
+from fastgrpo.core.arithmetic import evaluate
+
+_FUNCTIONS = {name: getattr(sympy, name) for name in ("exp", "log", "ln", "sqrt", "Abs", "sin", "cos", "tan")}
+_FUNCTIONS |= {"asin": sympy.asin, "acos": sympy.acos, "atan": sympy.atan}
+_FUNCTIONS |= {"arcsin": sympy.asin, "arccos": sympy.acos, "arctan": sympy.atan, "abs": sympy.Abs}
 _CONSTANTS = {"E": sympy.E, "e": sympy.E, "pi": sympy.pi}
 _SPELLINGS = {"\\times": "*", "\\cdot": "*", "\\div": "/", "\u00d7": "*", "·": "*", "÷": "/", "^": "**"}
 _SPELLINGS |= {"π": "pi", "√": "sqrt", "[": "(", "]": ")"}
@@ -42,7 +34,7 @@ MAX_SIZE = 20_000  # roughly the digits, or the degree, of the formula's value
 
 
 def parse(text: str) -> ast.expr:
-    """The tree of a formula in Python's notation. Raises ValueError for anything else or anything huge."""
+    """Parse a formula in Python's notation. Raises ValueError for anything else or anything huge."""
     if len(text) > MAX_LENGTH or not re.fullmatch(r"[A-Za-z0-9.+\-*/() ]+", text):
         raise ValueError("not a formula")
     if re.search(r"[\d.][A-Za-z]", text):
@@ -58,7 +50,7 @@ def parse(text: str) -> ast.expr:
 
 
 def read(text: str) -> ast.expr:
-    """Like `parse`, and it also takes `3x^2`, `sin 2x`, LaTeX and the printed signs for times and divide."""
+    """Parse a formula that may also use `3x^2`, `sin 2x`, LaTeX and the printed signs for times and divide."""
     if len(text) > 2 * MAX_LENGTH:
         raise ValueError("not a formula")
     for spelling, meaning in _SPELLINGS.items():
@@ -69,7 +61,9 @@ def read(text: str) -> ast.expr:
     tokens: list[str] = []
     for token in _TOKEN.findall(text):
         after_value = tokens and tokens[-1] not in _FUNCTIONS and re.search(r"[\w)]$", tokens[-1])
-        tokens += ["*", token] if after_value and (token.isalpha() or token == "(") else [token]
+        if after_value and (token.isalpha() or token == "("):
+            tokens.append("*")
+        tokens.append(token)
     return parse(" ".join(tokens))
 
 
@@ -78,49 +72,36 @@ def _without_braces(text: str) -> str:
     text = re.sub(r"(\\[dt]?frac) ?(\d)(\d)", r"\1{\2}{\3}", text)
     closers: list[str] = []  # what each open brace closes with
     pieces = [""]
-    for piece in filter(None, re.split(r"(\\[dt]?frac ?\{| ?\{|\})", text)):
+    for piece in re.split(r"(\\[dt]?frac ?\{| ?\{|\})", text):
         if piece == "}" and closers:
             pieces.append(closers.pop())
+        elif piece.endswith("{") and "frac" in piece:
+            closers.append(")/")
+            pieces.append("((")
         elif piece.endswith("{"):
-            opener, closer = ("((", ")/") if "frac" in piece else ("(", "))" if pieces[-1] == ")/" else ")")
-            pieces.append(opener)
-            closers.append(closer)
-        else:
+            closers.append("))" if pieces[-1] == ")/" else ")")  # a denominator also closes its fraction
+            pieces.append("(")
+        elif piece:
             pieces.append(piece)
     return "".join(pieces)
 
 
 def exact_value(tree: ast.expr) -> Fraction:
-    """The value of plain arithmetic: numbers and the four operations."""
+    """Return the value of plain arithmetic: numbers and the four operations."""
     if any(isinstance(node, ast.Name | ast.Pow) for node in ast.walk(tree)):
         raise ValueError("not plain arithmetic")
     try:
-        return _build(tree, Fraction, {})
+        return evaluate(tree, Fraction)
     except ZeroDivisionError as error:
         raise ValueError("division by zero") from error
 
 
 def to_sympy(tree: ast.expr, symbols: Mapping[str, Any]) -> Any:
-    return _build(tree, sympy.Rational, _CONSTANTS | dict(symbols))
-
-
-def _build(node: ast.expr, number: Callable[[str], Any], names: Mapping[str, Any]) -> Any:
-    match node:
-        case ast.Constant(value):
-            return number(repr(value))
-        case ast.Name(name) if name in names:
-            return names[name]
-        case ast.UnaryOp(sign, operand):
-            return _build(operand, number, names) * (-1 if isinstance(sign, ast.USub) else 1)
-        case ast.BinOp(left, operation, right):
-            return _OPERATORS[type(operation)](_build(left, number, names), _build(right, number, names))
-        case ast.Call(ast.Name(name), [argument]):
-            return _FUNCTIONS[name](_build(argument, number, names))
-    raise ValueError("unknown name")
+    return evaluate(tree, sympy.Rational, names={**_CONSTANTS, **symbols}, functions=_FUNCTIONS)
 
 
 def _size(node: ast.expr) -> int:
-    """A bound on how large the value can grow. This is also the grammar: other nodes are refused."""
+    """Return a bound on how large the value can grow. This is also the grammar: other nodes are refused."""
     match node:
         case ast.Constant(value) if type(value) in (int, float):
             return len(repr(value))
@@ -134,10 +115,11 @@ def _size(node: ast.expr) -> int:
             return _size(power)
         case ast.BinOp(base, ast.Pow(), power):
             _size(power)
-            if (exponent := abs(exact_value(power))) > MAX_EXPONENT:
+            exponent = abs(exact_value(power))
+            if exponent > MAX_EXPONENT:
                 raise ValueError("too large")
             return _size(base) * (int(exponent) + 1)
-        case ast.BinOp(left, operation, right) if type(operation) in _OPERATORS:
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult() | ast.Div(), right):
             return _size(left) + _size(right)
         case ast.Call(ast.Name(name), [argument], []) if name in _FUNCTIONS:
             return _size(argument)
