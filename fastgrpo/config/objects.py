@@ -35,8 +35,8 @@ class Names:
         if module != "__main__" and getattr(sys.modules.get(module), name, None) is function:
             return f"{module}:{name}"
         # A function may keep count of its calls, which must not make it another one.
-        known = next((known for known, other in _objects.items() if other is function), None)
-        return self._keep(known or f"{_PREFIX}{name.strip('<>')}#{_digest(_settings(function))}", function)
+        known = next((key for key, other in _objects.items() if other is function), None)
+        return self._keep(known or f"{_PREFIX}{name.strip('<>')}#{_checksum(_settings(function))}", function)
 
     def of_data(self, data: Any, key: str) -> str:
         data = {name: _rows(split) for name, split in data.items()} if isinstance(data, Mapping) else _rows(data)
@@ -48,7 +48,7 @@ class Names:
             )
         # A sample tells datasets apart without a pass over all of their rows.
         samples = ([len(split), split[:: len(split) // 1000 + 1]] for split in splits)
-        return self._keep(f"{_PREFIX}dataset#{_digest(samples)}", data)
+        return self._keep(f"{_PREFIX}dataset#{_checksum(samples)}", data)
 
     def _keep(self, name: str, target: Any) -> str:
         while self._given.setdefault(name, target) is not target:
@@ -58,17 +58,18 @@ class Names:
 
 
 def is_dataset(data: Any) -> bool:
-    """Whether it is a list of rows, a datasets.Dataset, or a table of pandas, Polars or Arrow."""
+    """Return whether the data is a list of rows, a datasets.Dataset, or a table of pandas, Polars or Arrow."""
     return isinstance(data, list | tuple) or hasattr(data, "num_rows") or hasattr(data, "__arrow_c_stream__")
 
 
 def _rows(data: Any) -> Any:
-    """A data frame's rows, with Python's own types and None where a value is missing. Other data stays as it is."""
+    """Turn a data frame into rows, with Python's own types and None for a missing value. Other data stays as it is."""
     if hasattr(data, "iloc") and data.ndim == 2:
-        frame = data.reset_index() if any(data.index.names) and not data.columns.isin(data.index.names).any() else data
+        has_named_index = any(data.index.names) and not data.columns.isin(data.index.names).any()
+        frame = data.reset_index() if has_named_index else data
         if frame.columns.has_duplicates:
             raise UserError(f"The DataFrame has two columns named '{frame.columns[frame.columns.duplicated()][0]}'.")
-        columns = [[*map(_unboxed, cells.astype(object).where(cells.notna(), None))] for _, cells in frame.items()]
+        columns = [_unboxed(cells.astype(object).where(cells.notna(), None)) for _, cells in frame.items()]
         return [dict(zip(frame.columns, row, strict=True)) for row in zip(*columns, strict=True)]
     if hasattr(data, "__arrow_c_stream__"):
         import pyarrow
@@ -78,11 +79,11 @@ def _rows(data: Any) -> Any:
 
 
 def _unboxed(cell: Any) -> Any:
-    """pandas holds the lists of a Parquet file as numpy's arrays, at any depth."""
+    """Turn numpy's arrays into lists at any depth, since pandas holds the lists of a Parquet file as arrays."""
     if isinstance(cell, dict):
         return {key: _unboxed(each) for key, each in cell.items()}
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
-    return [*map(_unboxed, cell)] if isinstance(cell, list) else cell
+    return [_unboxed(each) for each in cell] if isinstance(cell, list) else cell
 
 
 def is_object(reference: str) -> bool:
@@ -90,12 +91,12 @@ def is_object(reference: str) -> bool:
 
 
 def is_missing(reference: str) -> bool:
-    """Whether it names an object of another process."""
+    """Return whether the reference names an object of another process."""
     return is_object(reference) and reference not in _objects
 
 
 def names_function(reference: str) -> bool:
-    """Whether the text is file.py:name, module:name or the name of a function passed from Python."""
+    """Return whether the text is file.py:name, module:name or the name of a function passed from Python."""
     return is_object(reference) or bool(re.fullmatch(r"(?:.+\.py|[\w.]+):[\w.]+", reference))
 
 
@@ -113,7 +114,7 @@ def recall(reference: str, key: str) -> Any:
 
 
 def _settings(function: Any) -> list[Any]:
-    """What tells apart functions of one name. The body does not: a mended function may resume its run."""
+    """Return what tells apart functions of one name. The body does not: a mended function may resume its run."""
     if isinstance(function, partial):
         return [*_settings(function.func), function.args, function.keywords]
     if not inspect.isfunction(function):
@@ -122,12 +123,13 @@ def _settings(function: Any) -> list[Any]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # not assigned yet
             settings.append(cell.cell_contents)
-    if function.__name__ == "<lambda>":
+    if function.__name__ == "<lambda>":  # all lambdas share their name
         settings.append(function.__code__)
     return settings
 
 
-def _digest(values: Iterable[Any]) -> str:
+def _checksum(values: Iterable[Any]) -> str:
+    """Return the end of an object's name. Stored configs hold it, so unlike `code_digest` it can never change."""
     checksum = 0
     for value in values:
         with suppress(TypeError, ValueError, RecursionError):  # odd keys, or a value that holds itself

@@ -124,8 +124,8 @@ class Gym(AbstractContextManager["Gym"]):
         return ":" in self._locate(task)
 
     def code_digest(self, task: str) -> str:
-        """A hash of the code of a user's own dataset."""
-        return self._query("datasets:code_digest", self._locate(task))
+        """Return a hash of the code of a user's own dataset."""
+        return self._query("datasets:digest", self._locate(task))
 
     def levels(self, task: str, params: Mapping[str, Any]) -> list[dict[str, Any]]:
         """The params at each valid level of the task's curriculum, easiest first. Empty if it has none."""

@@ -1,7 +1,6 @@
 """Finds the function that `file.py:name` or `module:name` stands for."""
 
 import asyncio
-import importlib
 import inspect
 import sys
 import threading
@@ -15,10 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
+from fastgrpo.core.digest import SCHEME, code_digest
 from fastgrpo.core.errors import RunError, UserError, suggest
 from fastgrpo.core.limits import WATCHDOG, Terminated
-from fastgrpo.core.seeds import derive_seed
-from fastgrpo.rewards.digest import code_digest
+from fastgrpo.core.modules import import_from, run_file
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _STARTING = threading.Lock()  # tools on several threads must not each start a loop
@@ -29,7 +28,7 @@ _digests: dict[str, str] = {}
 def load_function(
     reference: str, key: str, modules: dict[str, ModuleType] | None = None, args: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
-    """The function that `task.<key>` names. A class, or a factory with `args`, is called to make it.
+    """Load the function that `task.<key>` names. A class, or a factory with `args`, is called to make it.
 
     `modules` holds what is loaded already, so that the functions of one file share its state.
     """
@@ -41,24 +40,24 @@ def load_function(
 
 
 def find_function(reference: str, key: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
-    """The function or class that `task.<key>` names, as it is."""
+    """Load the function or class that `task.<key>` names, without calling it."""
     with _loading(reference, key):
         return _callable(_find(reference, key, modules), reference, key)
 
 
-def on_event_loop(awaitable: Awaitable[Any], seconds: float | None = None) -> Future[Any]:
+def on_event_loop(awaitable: Awaitable[Any]) -> Future[Any]:
     """Start what a user's async function returned."""
     with _STARTING:
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, seconds), _event_loop())
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(awaitable, None), _event_loop())
 
 
 def loaded_digest(reference: str | None) -> str:
-    """The digest of a function that has been loaded, or else nothing."""
-    return _digests.get(reference or "", "")
+    """Return the end of a task's data digest: the scheme, and the digest of this function if it has been loaded."""
+    return f"@{SCHEME}:{_digests.get(reference or '', '')}"
 
 
 def loaded_digests(tasks: Iterable[TaskConfig]) -> dict[str, str]:
-    """The digest of each function that these open tasks use, under a name that does not say where its file lies."""
+    """Return the digest of each function of these open tasks, under a name that does not say where its file lies."""
     digests: dict[str, str] = {}
     for task in tasks:
         for _, reference in task.functions:
@@ -85,12 +84,9 @@ def blaming(role: str, hint: Callable[[BaseException], str] = lambda _: "") -> I
 
 
 def describe(error: BaseException) -> str:
-    """The error, with the line of the user's own code that led to it."""
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith((_PACKAGE, "<frozen", str(Path(inspect.__file__).parent)))
-    ]
+    """Describe the error, with the line of the user's own code that led to it."""
+    not_the_users = (_PACKAGE, "<frozen", str(Path(inspect.__file__).parent))
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if not each.filename.startswith(not_the_users)]
     place = f" ({frames[0].filename}, line {frames[0].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}".removesuffix(": ").rstrip(".") + f"{place}."
 
@@ -115,7 +111,7 @@ def _callable(target: Any, reference: str, key: str) -> Callable[..., Any]:
 
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """The one event loop, on a thread: a notebook's is busy, and a client is tied to its first."""
+    """Return the one event loop, on a thread of its own: a notebook's is busy, and a client is tied to its first."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop
@@ -128,35 +124,21 @@ def _find(reference: str, key: str, modules: dict[str, ModuleType]) -> Any:
         return function
     place, _, name = reference.rpartition(":")
     if place not in modules:
-        modules[place] = _run_file(Path(place), key) if place.endswith(".py") else _import(place)
+        modules[place] = _load_module(place, key)
     target: Any = modules[place]
     for step in name.split("."):
         if not hasattr(target, step):
             public = [other for other in dir(target) if not other.startswith("_")]
             raise UserError(f"{place} has no '{step}'. {suggest(step, public) if public else ''}".strip())
         target = getattr(target, step)
-    _digests[reference] = code_digest(target, modules[place], name.split("."))
+    _digests[reference] = code_digest(modules[place], name.split("."))
     return target
 
 
-def _import(name: str) -> ModuleType:
-    _allow_imports_from(Path.cwd())  # as `python -m fastgrpo` does by itself
-    return importlib.import_module(name)
-
-
-def _run_file(path: Path, key: str) -> ModuleType:
-    """Run the file as a new module. Nothing is cached, so an edit counts at once, in a notebook too."""
+def _load_module(place: str, key: str) -> ModuleType:
+    if not place.endswith(".py"):
+        return import_from(Path.cwd(), place)  # as `python -m fastgrpo` does by itself
+    path = Path(place)
     if not path.is_file():
         raise UserError(f"task.{key}: there is no file {path}.")
-    _allow_imports_from(path.parent)
-    module = ModuleType(f"{path.stem}_{derive_seed(str(path)):x}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and pickle look it up there
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
-    return module
-
-
-def _allow_imports_from(folder: Path) -> None:
-    # Last, so that a user's file never hides a library that is imported later.
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+    return run_file(path)

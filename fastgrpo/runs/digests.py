@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import logging
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,11 +12,12 @@ from pathlib import Path
 
 from fastgrpo.core.disk import file_digest
 
-_SETTINGS = (
-    *("config.json", "generation_config.json"),
-    *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"),
-)
-_OF_THE_WRITER = ("transformers_version", "_name_or_path")
+log = logging.getLogger(__name__)
+
+_SETTINGS = ["config.json", "generation_config.json"]
+_SETTINGS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"]
+_IGNORED_KEYS = ("transformers_version", "_name_or_path")  # they say who saved the model, and not what it is
+_CUSTOM_DATASET_LENGTH = 64  # only the digest of a user's own ProceduralDataset is this long, and only it covers code
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Digests:
     """Hashes of what a config only names."""
 
     data: dict[str, str]
-    """By task, with the code that writes its worked solutions."""
+    """By task: the data's digest, `@SCHEME:` for all code digests, and that of the writer of worked solutions."""
     rewards: dict[str, str]
     """By function, the task's other functions included."""
     start: str | None = None
@@ -33,18 +36,49 @@ class Digests:
     """Of the base model's weights, config and tokenizer, if they are local files."""
 
     def changed_data(self, now: "Digests") -> list[str]:
-        return [name for name, digest in now.data.items() if self.data.get(name, digest) != digest]
+        """Return the tasks whose data has changed. Code that was hashed by another scheme only gets a warning."""
+        names = _different(self.data, now.data)
+        if self._scheme() == now._scheme():
+            return names
+        changed = []
+        for name in names:
+            data, _, code = now.data[name].partition("@")
+            has_writer = not code.endswith(":")
+            if len(data) != _CUSTOM_DATASET_LENGTH and not self.data[name].startswith(data):
+                changed.append(name)
+            elif len(data) == _CUSTOM_DATASET_LENGTH or has_writer:
+                _warn_of_scheme(name)
+        return changed
 
     def changed_rewards(self, now: "Digests") -> list[str]:
-        return [name for name, digest in now.rewards.items() if self.rewards.get(name, digest) != digest]
+        """Return the functions whose code has changed. Those that were hashed by another scheme only get a warning."""
+        names = _different(self.rewards, now.rewards)
+        if self._scheme() == now._scheme():
+            return names
+        for name in names:
+            _warn_of_scheme(name)
+        return []
+
+    def _scheme(self) -> str:
+        """Return the number of the scheme by which code was hashed. The first one was stored without a number."""
+        found = re.search(r"@(\d+):", "".join(self.data.values()))
+        return found[1] if found else "1"
+
+
+def _different(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    return [name for name, digest in now.items() if before.get(name, digest) != digest]
+
+
+def _warn_of_scheme(name: str) -> None:
+    log.warning("The code of %s may have changed since the run began: another version of fastgrpo hashed it.", name)
 
 
 def base_digest(model: str) -> str | None:
-    """None for a model on the Hub, whose revision says as much."""
+    """Hash a local model's weights and settings. Return None for a model on the Hub, whose revision says as much."""
     path = Path(model)
     if path.is_file():
         return _digest([path])
-    files = [*path.glob("*.safetensors")] or [*path.glob("pytorch_model*.bin")]
+    files = list(path.glob("*.safetensors")) or list(path.glob("pytorch_model*.bin"))
     settings = [path / name for name in _SETTINGS if (path / name).is_file()]
     return _digest([*files, *settings]) if files else None
 
@@ -63,16 +97,16 @@ def _digest(files: Iterable[Path]) -> str:
 
 @cache
 def _file_digest(file: Path, size: int, changed_at: int) -> str:
-    """Reading a model takes seconds, so it is done once for each state of the file."""
+    """Hash a file once for each `size` and `changed_at`, since reading a model takes seconds."""
     if file.name.endswith("config.json"):
         with suppress(ValueError, AttributeError):  # loading the model will say what is wrong with it
-            return _what_counts(file)
+            return _config_values(file)
     return file_digest(file)
 
 
-def _what_counts(file: Path) -> str:
-    """A config's values, in any layout. Of the settings for generation, a run reads only where to stop."""
+def _config_values(file: Path) -> str:
+    """Return a config's values in a fixed layout. Of the settings for generation, a run reads only where to stop."""
     values = json.loads(file.read_bytes())
     if file.name == "generation_config.json":
         return json.dumps([values.get("eos_token_id"), values.get("stop_strings")])
-    return json.dumps({key: value for key, value in values.items() if key not in _OF_THE_WRITER}, sort_keys=True)
+    return json.dumps({key: value for key, value in values.items() if key not in _IGNORED_KEYS}, sort_keys=True)

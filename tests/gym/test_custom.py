@@ -1,6 +1,7 @@
 """Users' own ProceduralDataset classes as tasks."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -72,6 +73,7 @@ def test_a_dataset_that_ends_at_its_size_goes_on_with_later_seeds(task):
 
 def test_the_digest_follows_the_code_and_not_the_files_place(task):
     assert task().digest() == task().digest() != task("1 < divisor", "0 < divisor").digest()
+    assert task("import random", "import random  # a comment").digest() == task().digest()
 
 
 @pytest.mark.parametrize(
@@ -120,10 +122,11 @@ from fastgrpo.config import load_config
 from fastgrpo.problems.mix import open_mix
 with open_mix(load_config(task="mine", settings={"task.curriculum": True})) as mix:
     problem, task = mix.next_problem(), mix.tasks["mine"]
-    print([each.correct for each in task.judge([problem] * 2, [f"+{problem.answer}", "1"])], len(task.digest()))
+    print([each.correct for each in task.judge([problem] * 2, [f"+{problem.answer}", "1"])], task.digest())
 """
     script = SOURCE + REGISTER.format("mine") + use
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[True, False] 64\n"
+    first, again = (subprocess.check_output([sys.executable, "-c", script], text=True) for _ in range(2))
+    assert re.fullmatch(r"\[True, False\] \w{64}\n", first) and again == first
 
 
 def test_tasks_score_and_suites_take_it(cli):

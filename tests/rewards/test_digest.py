@@ -8,8 +8,9 @@ from itertools import count
 import pytest
 
 from fastgrpo.config import TaskConfig
-from fastgrpo.rewards.digest import code_digest
-from fastgrpo.rewards.loading import load_function, loaded_digests
+from fastgrpo.core.digest import code_digest
+from fastgrpo.rewards.loading import load_function, loaded_digest, loaded_digests
+from fastgrpo.runs.digests import Digests
 
 SOURCE = '''
 import functools, re
@@ -148,3 +149,20 @@ def test_a_function_without_source_counts_by_its_bytecode():
 
     assert digest("N = 1\nf = lambda x: x + N") == digest("N = 1\n\nf = lambda x: x + N  # comment")
     assert len({digest(f"N = {n}\nf = lambda x: x {sign} N") for n in (1, 2) for sign in "+-"}) == 4
+
+
+def test_code_that_an_older_scheme_hashed_only_warns_and_its_data_still_counts(caplog):
+    end = loaded_digest(None)
+    old = Digests({"same": "a" * 16, "edited": "b" * 16, "own": "c" * 64}, {"f": "1", "g": "2"})
+    now = Digests({"same": "a" * 16 + end, "edited": "d" * 16 + end, "own": "e" * 64 + end}, {"f": "1", "g": "3"})
+    assert (old.changed_data(now), old.changed_rewards(now)) == (["edited"], [])
+    assert [record.args for record in caplog.records] == [("own",), ("g",)]
+
+    later = Digests(now.data | {"own": "f" * 64 + end}, {"f": "4", "g": "3"})
+    assert (now.changed_data(later), now.changed_rewards(later)) == (["own"], ["f"])
+
+
+def test_the_digest_of_unchanged_code_changes_only_with_the_scheme(tmp_path):
+    (tmp_path / "r.py").write_text("N = 2\ndef reward(completions): return [N]\n")
+    digest_of(f"{tmp_path}/r.py:reward")
+    assert loaded_digest(f"{tmp_path}/r.py:reward") == "@2:cdf848481bb4fccb"

@@ -1,15 +1,12 @@
 """Finds a user's own `ProceduralDataset`, with its config and curriculum classes."""
 
 import dataclasses
-import hashlib
-import importlib
 import inspect
-import sys
 import typing
 from contextlib import AbstractContextManager, chdir, nullcontext
 from functools import cache
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import dill
@@ -18,7 +15,7 @@ from reasoning_gym.dataset import ProceduralDataset
 from reasoning_gym.factory import CURRICULA, DATASETS
 
 from fastgrpo.core.errors import UserError, suggest
-from fastgrpo.core.seeds import derive_seed
+from fastgrpo.core.modules import import_from, run_file
 
 _CALLERS_FOLDER = Path.cwd()  # the supervisor imports this module before it moves to a scratch folder
 
@@ -45,7 +42,7 @@ def registered(name: str) -> Classes:
 
 @cache
 def find(task: str) -> Classes:
-    """The classes of `file.py:name` or `module:name`, where the name is a class's or a registered one."""
+    """Find the classes of `file.py:name` or `module:name`, where the name is a class's or a registered one."""
     place, _, name = task.rpartition(":")
     if place.endswith(".pickle"):  # `Gym` wrote it, for classes that were registered in the caller's process
         return Classes(*dill.loads(Path(place).read_bytes()))
@@ -61,43 +58,24 @@ def find(task: str) -> Classes:
     dataset = defined[name]
     known = next((each for each in ours.values() if each.dataset is dataset), None)
     config = known.config if known else _config_class(dataset, module)
-    return Classes(dataset, config, (known and known.curriculum) or _curriculum_class(config, module))
-
-
-def code_digest(dataset: type) -> str:
-    """A hash of the file that defines the class or, for a class of a notebook or script, of its methods."""
-    file = dataset.__module__ != "__main__" and getattr(sys.modules.get(dataset.__module__), "__file__", None)
-    if file:
-        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-    methods = [each.__code__ for _, each in sorted(vars(dataset).items()) if inspect.isfunction(each)]
-    return hashlib.sha256(repr([_instructions(code) for code in methods]).encode()).hexdigest()
-
-
-def _instructions(code: CodeType) -> Any:
-    """What the code does, without the cell and the line that it stands on."""
-    constants = [_instructions(each) if isinstance(each, CodeType) else each for each in code.co_consts]
-    return code.co_code, code.co_names, constants
+    curriculum = known.curriculum if known else None
+    return Classes(dataset, config, curriculum or _curriculum_class(config, module))
 
 
 @cache
 def _load(place: str) -> ModuleType:
     if not place.endswith(".py"):
-        sys.path.append(str(_CALLERS_FOLDER))
-        return importlib.import_module(place)
+        return import_from(_CALLERS_FOLDER, place)
     path = Path(place).absolute()
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
-    sys.path.append(str(path.parent))
-    module = ModuleType(f"{path.stem}_{derive_seed(str(path)):x}")
-    module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # dataclasses and pickle look it up there
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))  # an import could use stale bytecode
-    return module
+    return run_file(path)
 
 
 def _config_class(dataset: Any, module: ModuleType) -> Any:
-    """The class that `config` is annotated with, or else the module's only dataclass that has a seed."""
-    if dataclasses.is_dataclass(hint := typing.get_type_hints(dataset.__init__).get("config")):
+    """Return the class that `config` is annotated with, or else the module's only dataclass that has a seed."""
+    hint = typing.get_type_hints(dataset.__init__).get("config")
+    if dataclasses.is_dataclass(hint):
         return hint
     found = [each for each in vars(module).values() if "seed" in getattr(each, "__dataclass_fields__", ())]
     if len(found) != 1:

@@ -6,6 +6,7 @@ import inspect
 import json
 import pickle
 import random
+import sys
 import traceback
 import typing
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from fastgrpo.core.digest import code_digest
 from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.gym import Item, TaskInfo
 from fastgrpo.gym.library import custom
@@ -90,8 +92,12 @@ def describe(task: str) -> TaskInfo:
     return TaskInfo(_title(task), "your own", (dataset.__doc__ or dataset.__name__).strip().split("\n")[0], params)
 
 
-def code_digest(task: str) -> str:
-    return custom.code_digest(_classes(task).dataset)
+def digest(task: str) -> str:
+    """Hash the file that defines a user's dataset or, for one of a notebook or script, its class."""
+    dataset = _classes(task).dataset
+    module = sys.modules.get(dataset.__module__)
+    has_file = dataset.__module__ != "__main__" and hasattr(module, "__file__")
+    return code_digest(module if has_file else dataset)
 
 
 def levels(task: str, params_json: str) -> list[dict[str, Any]]:

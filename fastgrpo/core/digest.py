@@ -1,7 +1,7 @@
-"""Hashes a user's function together with the helpers and constants that it uses, to notice when it is edited.
+"""Hashes a user's code, with the helpers and constants that it uses, to notice when it is edited.
 
 Code counts by its syntax tree, so comments, docstrings and layout do not. Installed libraries count only by name,
-and files that the function opens are not read.
+and files that the code opens are not read.
 """
 
 import ast
@@ -14,9 +14,12 @@ from contextlib import suppress
 from functools import partial
 from numbers import Number
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
+
+SCHEME = 2
+"""Runs store this number. Raise it whenever unchanged code would get another digest."""
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent))
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -27,13 +30,16 @@ _MUTATORS |= {"remove", "setdefault", "update"}
 _trees: WeakKeyDictionary[Any, ast.Module] = WeakKeyDictionary()
 
 
-def code_digest(target: Any, module: ModuleType | None = None, path: Sequence[str] = ()) -> str:
-    """The digest of a function, class or callable object. With `module`, it is found there by `path`."""
-    state: set[str] = set()
-    for _ in range(2):  # the first walk finds the variables that the code changes, and the second leaves them out
-        walk = _Walk(frozenset(state))
-        description = walk.variable(module, vars(module), path[0], path) if module else walk.describe(target)
-        state = walk.written
+def code_digest(target: Any, path: Sequence[str] = ()) -> str:
+    """Return the digest of a function, class, callable object or whole module, or of what `path` names in a module."""
+    if inspect.ismodule(target) and not path:
+        description = ast.unparse(_tree(target))
+    else:
+        state: set[str] = set()
+        for _ in range(2):  # the first walk finds the variables that the code changes, and the second leaves them out
+            walk = _Walk(frozenset(state))
+            description = walk.variable(target, vars(target), path[0], path) if path else walk.describe(target)
+            state = walk.written
     return hashlib.sha256(description.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
@@ -75,7 +81,7 @@ class _Walk:
         return type(value).__name__ + self.describe(wrapped)
 
     def variable(self, user: Any, scope: Mapping[str, Any], name: str, attributes: Iterable[str]) -> str:
-        """A global of the function or module `user`, whose code also names these `attributes`."""
+        """Describe a global of the function or module `user`, whose code also names these `attributes`."""
         if name not in scope:
             return ""
         value = scope[name]
@@ -85,7 +91,8 @@ class _Walk:
             return "".join(self.variable(value, vars(value), each, attributes) for each in attributes)
         # A module's constant counts as it is written, since its value may be the time or a key from the environment.
         # A script's or a notebook's may have been set anywhere.
-        body = [] if scope.get("__name__") == "__main__" else _tree(user).body
+        counts_as_written = scope.get("__name__") != "__main__" and _is_users(user)
+        body = _tree(user).body if counts_as_written else []
         statements = [each for each in body if not isinstance(each, _DEFINITIONS) and name in _stored(each)]
         if not statements:
             return "" if name in self._state else self.describe(value)
@@ -100,11 +107,14 @@ class _Walk:
                 bound[name] = cell.cell_contents
         if not _is_users(function):
             return function.__qualname__ + self._members(bound)
-        code, scope = function.__code__, function.__globals__
+        code = function.__code__
+        scope = function.__globals__
         # Defaults that are lists or dicts are usually caches. Their first value is in the source.
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        parts = [self._members(bound), *(self.describe(each) for each in defaults if not isinstance(each, list | dict))]
-        if nodes := [node for node in ast.walk(_tree(function)) if _defines(node, code)]:
+        parts = [self._members(bound)]
+        parts += [self.describe(each) for each in defaults if not isinstance(each, list | dict)]
+        nodes = [node for node in ast.walk(_tree(function)) if _defines(node, code)]
+        if nodes:
             return "".join(parts + [self._code(function, scope, node) for node in nodes])
         # Typed at a prompt or made by exec, so there is only bytecode.
         for each in _nested(code):
@@ -114,12 +124,13 @@ class _Walk:
         return "".join(parts)
 
     def _code(self, user: Any, scope: Mapping[str, Any], node: ast.AST) -> str:
-        """The node's source, and the globals that it names."""
+        """Describe the node's source, and the globals that it names."""
         nodes = list(ast.walk(node))
         if isinstance(node, _DEFINITIONS) and node.name not in ("__init__", "__post_init__"):
             self.written |= _mutated(node)
         own = {each.arg for each in nodes if isinstance(each, ast.arg)}
-        own |= _stored(node) - _mutated(node) if inspect.isfunction(user) else set()
+        if inspect.isfunction(user):
+            own |= _stored(node) - _mutated(node)
         names = sorted({each.id for each in nodes if isinstance(each, ast.Name)} - own)
         attributes = sorted({each.attr for each in nodes if isinstance(each, ast.Attribute)})
         return ast.unparse(node) + "".join(self.variable(user, scope, name, attributes) for name in names)
@@ -136,7 +147,7 @@ class _Walk:
 
 
 def _is_users(thing: Any) -> bool:
-    """Whether a function, class or module is the user's own, and not Python's, a library's or ours."""
+    """Return whether a function, class or module is the user's own, and not Python's, a library's or ours."""
     if inspect.isfunction(thing):
         file = thing.__code__.co_filename
     elif "__main__" in (getattr(thing, "__module__", None), thing.__name__):
@@ -147,10 +158,10 @@ def _is_users(thing: Any) -> bool:
 
 
 def _tree(user: Any) -> ast.Module:
-    """The file or notebook cell of a function or a module, without docstrings. Empty if there is no source."""
+    """Parse the file or notebook cell of a function or module, without docstrings. It is empty without source."""
     if user not in _trees:
         try:
-            tree = ast.parse("".join(inspect.findsource(user)[0] if _is_users(user) else []))
+            tree = ast.parse("".join(inspect.findsource(user)[0]))
         except (OSError, SyntaxError):
             tree = ast.parse("")
         for node in ast.walk(tree):
@@ -165,7 +176,8 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
         return (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno)
     if not isinstance(node, _DEFINITIONS):
         return False
-    return (code.co_name, code.co_firstlineno) == (node.name, [*node.decorator_list, node][0].lineno)
+    first = node.decorator_list[0] if node.decorator_list else node
+    return (code.co_name, code.co_firstlineno) == (node.name, first.lineno)
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:
@@ -175,21 +187,27 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def _stored(node: ast.AST) -> set[str]:
-    """The names that the code assigns or changes."""
+    """Return the names that the code assigns or changes."""
     names = (each for each in ast.walk(node) if isinstance(each, ast.Name))
     return {each.id for each in names if isinstance(each.ctx, ast.Store)} | _mutated(node)
 
 
 def _mutated(node: ast.AST) -> set[str]:
-    """The variables and attributes that the code changes in place, as it would a cache or a count of its calls."""
+    """Return the variables and attributes that the code changes in place, as it would a cache or a counter."""
     names: set[str] = set()
     for each in ast.walk(node):
-        if isinstance(each, ast.Global | ast.Nonlocal):
-            names.update(each.names)
-        elif isinstance(each, ast.Attribute) and isinstance(each.ctx, ast.Store):
-            names.add(each.attr)
-        elif (isinstance(each, ast.Subscript) and isinstance(each.ctx, ast.Store)) or (
-            isinstance(each, ast.Attribute) and each.attr in _MUTATORS
-        ):
-            names.add(ast.unparse(each.value).partition("[")[0].rpartition(".")[2])
+        match each:
+            case ast.Global(declared) | ast.Nonlocal(declared):
+                names.update(declared)
+            case ast.Attribute(_, attribute, ast.Store()):
+                names.add(attribute)
+            case ast.Subscript(owner, _, ast.Store()):
+                names.add(_last_name(owner))
+            case ast.Attribute(owner, method) if method in _MUTATORS:
+                names.add(_last_name(owner))
     return names
+
+
+def _last_name(node: ast.expr) -> str:
+    """Return `cache` for `self.cache[key]`."""
+    return ast.unparse(node).partition("[")[0].rpartition(".")[2]
