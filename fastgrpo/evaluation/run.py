@@ -15,7 +15,6 @@ from fastgrpo.config import Config, yaml_files
 from fastgrpo.core import disk, secrets
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import write_text
-from fastgrpo.evaluation.finishing import longest_completion
 from fastgrpo.evaluation.harness import EvalSet, evaluate, with_steps
 from fastgrpo.evaluation.plan import UNLIMITED, Plan, final_size, plan_evaluation
 from fastgrpo.evaluation.provenance import TrainingPrompts, digests_of
@@ -108,7 +107,8 @@ def _fit_context(config: Config, tokenizer: "Tokenizer", eval_sets: list[EvalSet
         raise refusals[0]
     for reason in refusals:
         log.warning("%s The task is left out.", reason)
-    context = min(max(lengths) + longest_completion(config), tokenizer.max_positions or UNLIMITED)
+    # The backend adds the room to finish.
+    context = min(max(lengths) + config.rollout.max_tokens, tokenizer.max_positions or UNLIMITED)
     return config.updated("model", max_seq_length=context), kept
 
 

@@ -233,6 +233,19 @@ def test_changed_weights_never_take_over_earlier_results(tiny):
     assert len(list(Path("results").iterdir())) == 2
 
 
+def test_a_suites_context_holds_the_room_to_finish_once(tiny, monkeypatch):
+    spare, rollout = [], RolloutWorker.rollout
+
+    def watched(worker, prompts, sampling):
+        spare.append(worker.sampler.context - max(len(prompt.ids) for prompt in prompts))
+        return rollout(worker, prompts, sampling)
+
+    monkeypatch.setattr(RolloutWorker, "rollout", watched)
+    Path("suite.yaml").write_text("categories: [{category: a, datasets: [gcd]}]")
+    evaluate(model=tiny(), suite="suite.yaml")
+    assert spare == [SHORT["rollout.max_tokens"] + 512]
+
+
 def test_a_suite_gets_the_context_it_needs_and_names_what_the_model_cannot_hold(tiny):
     Path("suite.yaml").write_text("categories: [{category: a, datasets: [gcd, string_synthesis]}]")
     roomy = evaluate(model=tiny(), suite="suite.yaml")
