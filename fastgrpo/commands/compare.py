@@ -3,35 +3,37 @@
 import json
 import textwrap
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Literal
 
-from fastgrpo.config import yaml_files
 from fastgrpo.core.errors import UserError
 from fastgrpo.evaluation.lines import ProblemLine, read_lines
 from fastgrpo.evaluation.records import from_record
-from fastgrpo.evaluation.report import find_runs, settings_of
-from fastgrpo.evaluation.results import SKILL, Cell, Table, gain_cell, headline, is_rate, label
+from fastgrpo.evaluation.report import find_runs, read_settings
+from fastgrpo.evaluation.results import SKILL, Table, gain_cell, headline, is_rate, label
 from fastgrpo.evaluation.statistics import Interval, paired_interval, welch_interval
-from fastgrpo.evaluation.summary import complete_skill, problem_metrics
+from fastgrpo.evaluation.summary import complete_skill, largest_difference, problem_metrics
 from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.folder import RunFolder
 
 Verdict = Literal["better", "worse", "cannot tell"]
+Problems = dict[tuple[str, str | None], Metrics]
+"""The final policy's means on one task, by question and answer."""
 
 _SEED = "train.seed"
-_BESIDE_THE_POINT = (_SEED, "weights", "tracking.", "hub.")
+_IGNORED_SETTINGS = (_SEED, "weights", "tracking.", "hub.")
 
 
 @dataclass(frozen=True)
 class _Run:
     path: Path
     settings: dict[str, str]
-    problems: dict[str, dict[tuple[str, str | None], Metrics]]
-    """By task, and by question and answer: the final policy's means."""
+    tasks: dict[str, Problems]
 
 
 @dataclass(frozen=True)
@@ -66,54 +68,57 @@ class Comparison:
         return json.dumps(asdict(self))
 
     def __str__(self) -> str:
-        rows, verdicts = [], []
+        figures = Table(["", "", "problems", "A", "B", "A - B, over problems", "over seeds"])
+        verdicts = []
         for each in self.differences:
             own = {other.metric: (other.a, other.b) for other in self.differences if other.task == each.task}
             if each.metric == "accuracy" and own.get(SKILL) == own["accuracy"]:
-                continue
+                continue  # the row would repeat that of skill
             name = label(each.metric, own)
-            means = [_spread(each.metric, side) for side in (each.a, each.b)]
-            seeds = gain_cell(each.metric, 0, each.seeds_ci95).interval if each.seeds_ci95 else ""
+            means = [_format_mean(each.metric, side) for side in (each.a, each.b)]
             difference = gain_cell(each.metric, each.difference, each.ci95)
-            rows.append([*map(Cell, [each.task, name, str(each.n), *means]), difference, Cell(seeds)])
+            seeds = gain_cell(each.metric, 0, each.seeds_ci95).interval if each.seeds_ci95 else ""
+            figures.add_row(each.task, name, str(each.n), *means, difference, seeds)
             verdicts.append(textwrap.fill(f"{each.task}, {name}: {each.reason}", 110))
-        figures = Table(["", "", "problems", "A", "B", "A - B, over problems", "over seeds"], rows)
-        legend = "Brackets hold 95% intervals, and sd is the standard deviation between runs."
-        differing = [
-            [Cell(key), *(Cell(", ".join(own)) for own in sides.values())] for key, sides in self.settings.items()
+        settings = Table(["setting", "A", "B"])
+        for key, values in self.settings.items():
+            settings.add_row(key, ", ".join(values["a"]), ", ".join(values["b"]))
+        blocks = [
+            f"A: {', '.join(self.a)}\nB: {', '.join(self.b)}",
+            f"{figures}\nBrackets hold 95% intervals, and sd is the standard deviation between runs.",
+            str(settings) if self.settings else "No setting differs, but for the seed.",
+            "\n".join(self.notes + verdicts),
         ]
-        settings = (
-            str(Table(["setting", "A", "B"], differing)) if differing else "No setting differs, but for the seed."
-        )
-        sides = f"A: {', '.join(self.a)}\nB: {', '.join(self.b)}"
-        return "\n\n".join([sides, f"{figures}\n{legend}", settings, "\n".join([*self.notes, *verdicts])])
+        return "\n\n".join(blocks)
 
 
 def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
-    sides = [_read_side(paths) for paths in (a, b)]
-    if both := {run.path for run in sides[0]} & {run.path for run in sides[1]}:
-        raise UserError(f"{min(both)} is on both sides.")
-    runs = [*sides[0], *sides[1]]
-    settings = _differing_settings(*sides)
-    notes = [
-        f"The runs of {name} differ in {', '.join(keys)}, and not only in their seed."
-        for name, keys in _mixed(settings)
-    ]
-    # A single task is the same one under any label, if it has the same problems.
-    names = [next(iter(run.problems)) if all(len(each.problems) == 1 for each in runs) else None for run in runs]
+    runs_a, runs_b = _read_side(a), _read_side(b)
+    on_both = {run.path for run in runs_a} & {run.path for run in runs_b}
+    if on_both:
+        raise UserError(f"{min(on_both)} is on both sides.")
+    settings = _differing_settings(runs_a, runs_b)
+    notes = []
+    for side in ("a", "b"):
+        mixed = [key for key, values in settings.items() if len(values[side]) > 1]
+        if mixed:
+            notes.append(f"The runs of {side.upper()} differ in {', '.join(mixed)}, and not only in their seed.")
+
     differences = []
-    for task in runs[0].problems:
-        own = [run.problems.get(name or task, {}) for run, name in zip(runs, names, strict=True)]
-        if not (shared := [key for key in own[0] if all(key in each for each in own)]):
+    has_seeds = _has_distinct_seeds(runs_a) and _has_distinct_seeds(runs_b)
+    for task in runs_a[0].tasks:
+        problems = _problems_of(runs_a + runs_b, task)
+        shared = _shared_problems(problems)
+        if not shared:
             continue
-        if len(shared) < (most := max(map(len, own))):
+        most = max(map(len, problems))
+        if len(shared) < most:
             notes.append(f"{task}: only the {len(shared)} problems that all runs share are compared, of up to {most}.")
-        tables = [[each[key] for key in shared] for each in own]
-        metrics = _compared_metrics([row for table in tables for row in table])
+        metrics = _compared_metrics(list(chain(*shared)))
         for metric in metrics:
-            if rows := [at for at in range(len(shared)) if all(metric in table[at] for table in tables)]:
-                values = [[table[at][metric] for at in rows] for table in tables]
-                differences.append(_difference(task, metric, values, sides))
+            values = [list(map(itemgetter(metric), rows)) for rows in shared if _all_have(metric, rows)]
+            if values:
+                differences.append(_difference(task, metric, values, len(runs_a), has_seeds))
         if not is_rate(metrics[0]) and any("reward" in key for key in settings):
             notes.append(f"{task}: the runs have different rewards, so these figures may not measure the same thing.")
     if not differences:
@@ -121,31 +126,53 @@ def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
             "The runs share no evaluated problem. Evaluate each on one task with `fastgrpo eval`, "
             "and compare the folders that it names."
         )
-    a_paths, b_paths = ([str(run.path) for run in side] for side in sides)
-    return Comparison(a_paths, b_paths, differences, settings, notes)
+    paths_a = [str(run.path) for run in runs_a]
+    paths_b = [str(run.path) for run in runs_b]
+    return Comparison(paths_a, paths_b, differences, settings, notes)
+
+
+def _has_distinct_seeds(runs: Sequence[_Run]) -> bool:
+    return len(runs) > 1 and len({run.settings.get(_SEED) for run in runs}) == len(runs)
+
+
+def _problems_of(runs: Sequence[_Run], task: str) -> list[Problems]:
+    if all(len(run.tasks) == 1 for run in runs):  # a single task is the same one under any label
+        return [next(iter(run.tasks.values())) for run in runs]
+    return [run.tasks.get(task, {}) for run in runs]
+
+
+def _shared_problems(runs: Sequence[Problems]) -> list[list[Metrics]]:
+    """Return [problems, runs] of metrics, for the problems that every run has."""
+    shared = []
+    for key in runs[0]:
+        if all(key in problems for problems in runs):
+            shared.append([problems[key] for problems in runs])
+    return shared
+
+
+def _all_have(metric: str, rows: Sequence[Metrics]) -> bool:
+    return all(metric in row for row in rows)
 
 
 def _compared_metrics(rows: Sequence[Metrics]) -> list[str]:
-    """Skill, then strict accuracy, and format unless it is the same throughout."""
+    """Return skill, then strict accuracy, and format unless it is the same throughout."""
     complete_skill(rows)
-    first = headline([metric for metric in rows[0] if all(metric in row for row in rows)])
+    first = headline([metric for metric in rows[0] if _all_have(metric, rows)])
     metrics = [SKILL, "accuracy"] if first == SKILL else [first]
     if len({row["format"] for row in rows}) > 1:
         metrics.append("format")
     return metrics
 
 
-def _difference(task: str, metric: str, values: list[list[float]], sides: Sequence[Sequence[_Run]]) -> Difference:
-    """`values` is [runs, problems], with A's runs first."""
-    a, b = values[: len(sides[0])], values[len(sides[0]) :]
-    gaps = [fmean(own) - fmean(other) for own, other in zip(zip(*a, strict=True), zip(*b, strict=True), strict=True)]
-    everything = [value for run in values for value in run]
-    over_problems = paired_interval(gaps, 1.0 if is_rate(metric) else max(everything) - min(everything))
-    means = [*map(fmean, a)], [*map(fmean, b)]
-    has_seeds = all(1 < len(side) == len({run.settings.get(_SEED) for run in side}) for side in sides)
-    over_seeds = welch_interval(*means) if has_seeds else None
+def _difference(task: str, metric: str, values: list[list[float]], count_a: int, has_seeds: bool) -> Difference:
+    """Compare the first `count_a` runs with the rest. `values` is [problems, runs]."""
+    gaps = [fmean(runs[:count_a]) - fmean(runs[count_a:]) for runs in values]
+    over_problems = paired_interval(gaps, largest_difference(metric, list(chain(*values))))
+    means = [fmean(run) for run in zip(*values, strict=True)]
+    a, b = means[:count_a], means[count_a:]
+    over_seeds = welch_interval(a, b) if has_seeds else None
     verdict, reason = _verdict(over_problems, over_seeds)
-    return Difference(task, metric, len(gaps), *means, fmean(gaps), over_problems, over_seeds, verdict, reason)
+    return Difference(task, metric, len(gaps), a, b, fmean(gaps), over_problems, over_seeds, verdict, reason)
 
 
 def _verdict(over_problems: Interval, over_seeds: Interval | None) -> tuple[Verdict, str]:
@@ -163,8 +190,9 @@ def _verdict(over_problems: Interval, over_seeds: Interval | None) -> tuple[Verd
 
 
 def _read_side(paths: Sequence[Path]) -> list[_Run]:
-    folders = {folder.path.resolve(): folder for path in paths for folder in find_runs(path.expanduser())}
-    return [_read(RunFolder(path)) for path in folders]
+    folders = chain.from_iterable(find_runs(path.expanduser()) for path in paths)
+    unique = dict.fromkeys(folder.path.resolve() for folder in folders)
+    return [_read(RunFolder(path)) for path in unique]
 
 
 def _read(folder: RunFolder) -> _Run:
@@ -172,47 +200,41 @@ def _read(folder: RunFolder) -> _Run:
         raise UserError(
             f"{folder.path} has no finished evaluation. Finish the run, or give the folder that `fastgrpo eval` names."
         )
-    # An evaluation in a run's evals/ also has that run's settings.
-    files = [RunFolder(folder.path.parent.parent).config] if folder.path.parent.name == "evals" else []
+    files = [folder.config, folder.eval_settings]
+    if folder.path.parent.name == "evals":  # an evaluation in a run's folder also has that run's settings
+        files.insert(0, RunFolder(folder.path.parent.parent).config)
     settings: dict[str, str] = {}
-    for file in filter(Path.is_file, [*files, folder.config, folder.eval_settings]):
-        settings |= _read_settings(file)
+    for file in filter(Path.is_file, files):
+        settings |= read_settings(file)[0]
     policy = "trained" if folder.config.is_file() or "weights" in settings else "base"
     records = list(read_lines(folder.eval_problems, ProblemLine))
     counts = Counter(record["policy"] for record in records)
-    if not counts["base"] == counts[policy] > 0:
+    if not counts["base"] or counts["base"] != counts[policy]:
         raise UserError(f"{folder.eval_problems} is damaged: some of its problems are missing.")
-    problems: dict[str, dict[tuple[str, str | None], Metrics]] = {}
+    tasks: dict[str, Problems] = {}
     for group in (from_record(record) for record in records if record["policy"] == policy):
         problem = group.problem
-        problems.setdefault(problem.task, {})[problem.question, problem.answer] = problem_metrics([group])[0]
-    return _Run(folder.path, settings, problems)
+        tasks.setdefault(problem.task, {})[problem.question, problem.answer] = problem_metrics([group])[0]
+    return _Run(folder.path, settings, tasks)
 
 
-def _read_settings(file: Path) -> dict[str, str]:
-    try:
-        return settings_of(yaml_files.read_mapping(file))
-    except (LookupError, TypeError, AttributeError):
-        raise UserError(f"{file} is damaged, or fastgrpo did not write it.") from None
+def _differing_settings(a: list[_Run], b: list[_Run]) -> dict[str, dict[str, list[str]]]:
+    runs = a + b
+    # A script's arguments are not a config's keys, so between the two only the keys that all runs have count.
+    mixes_scripts_and_configs = len({"train.steps" in run.settings for run in runs}) > 1
+    differing = {}
+    for key in dict.fromkeys(chain.from_iterable(run.settings for run in runs)):
+        is_comparable = not mixes_scripts_and_configs or all(key in run.settings for run in runs)
+        if is_comparable and not key.startswith(_IGNORED_SETTINGS) and len(_values_of(key, runs)) > 1:
+            differing[key] = {"a": _values_of(key, a), "b": _values_of(key, b)}
+    return differing
 
 
-def _differing_settings(a: Sequence[_Run], b: Sequence[_Run]) -> dict[str, dict[str, list[str]]]:
-    keys = [key for run in (*a, *b) for key in run.settings if not key.startswith(_BESIDE_THE_POINT)]
-    if len({"train.steps" in run.settings for run in (*a, *b)}) > 1:  # a config's keys are not a script's arguments
-        keys = [key for key in keys if all(key in run.settings for run in (*a, *b))]
-    sides = {"a": a, "b": b}
-    values = {
-        key: {name: list(dict.fromkeys(run.settings.get(key, "unset") for run in side)) for name, side in sides.items()}
-        for key in keys
-    }
-    return {key: own for key, own in values.items() if len({*own["a"], *own["b"]}) > 1}
+def _values_of(key: str, runs: Sequence[_Run]) -> list[str]:
+    return list(dict.fromkeys(run.settings.get(key, "unset") for run in runs))
 
 
-def _mixed(settings: Mapping[str, Mapping[str, list[str]]]) -> list[tuple[str, list[str]]]:
-    found = ((name.upper(), [key for key, own in settings.items() if len(own[name]) > 1]) for name in "ab")
-    return [(name, keys) for name, keys in found if keys]
-
-
-def _spread(metric: str, means: Sequence[float]) -> str:
-    mean, scale = (f"{fmean(means):.1%}", 100) if is_rate(metric) else (f"{fmean(means):.3f}", 1)
+def _format_mean(metric: str, means: Sequence[float]) -> str:
+    mean = f"{fmean(means):.1%}" if is_rate(metric) else f"{fmean(means):.3f}"
+    scale = 100 if is_rate(metric) else 1
     return f"{mean}, sd {scale * stdev(means):.3g}" if len(means) > 1 else mean

@@ -20,7 +20,7 @@ from fastgrpo.core import console, hardware
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Group, Problem
 from fastgrpo.core.seeds import derive_seed
-from fastgrpo.evaluation.results import Cell, Table
+from fastgrpo.evaluation.results import Table
 from fastgrpo.gym import Gym
 from fastgrpo.problems.gym_task import GymTask
 from fastgrpo.problems.mix import open_mix
@@ -32,8 +32,10 @@ from fastgrpo.runs.weights import Weights, check_starting_adapter
 
 log = logging.getLogger(__name__)
 
-# Problems on a CPU, shared between the tasks: for their own settings, and for all their levels. A GPU takes more.
-_PROBLEMS, _LEVEL_PROBLEMS, _GPU_FACTOR = 16, 32, 4
+# Problems on a CPU, shared between the tasks.
+_PROBLEMS = 16  # for their own settings
+_LEVEL_PROBLEMS = 32  # for all their levels
+_GPU_FACTOR = 4
 _SHORT_COMPLETION = 64  # tokens; beyond this a CPU takes half the problems, to keep the answer quick
 _ENOUGH = 0.2  # the share of groups with both right and wrong answers at which GRPO does well alone
 _SOLVED = 0.9
@@ -74,9 +76,12 @@ class Recommendation:
     settings: dict[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        values = {key: each if isinstance(each, str) else json.dumps(each) for key, each in self.settings.items()}
-        flags = " ".join(f"--set {shlex.quote(f'{key}={value}')}" for key, value in values.items())
-        return f"{textwrap.fill(f'{self.task}: {self.reason}', 110)}\n    {flags}".rstrip()
+        flags = []
+        for key, value in self.settings.items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            flags.append("--set " + shlex.quote(f"{key}={text}"))
+        reason = textwrap.fill(f"{self.task}: {self.reason}", 110)
+        return f"{reason}\n    {' '.join(flags)}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -87,24 +92,24 @@ class ProbeResult:
     recommendations: list[Recommendation]
 
     def __str__(self) -> str:
-        rows = []
+        rate_names = ["skill", "strict", f"pass@{self.k}", "signal", "mixed", "truncated", "format"]
+        table = Table(["task", "level", "problems", *rate_names])
         for each in self.levels:
-            rates = each.skill, each.accuracy, each.pass_at_k, each.signal, each.mixed, each.truncated
-            names = [each.task, "as set" if each.level is None else str(each.level), str(each.n)]
-            rows.append([*map(Cell, names), *(Cell("" if r is None else f"{r:.0%}") for r in (*rates, each.format))])
-        headers = ["task", "level", "problems", "skill", "strict", f"pass@{self.k}", "signal", "mixed"]
+            level = "as set" if each.level is None else str(each.level)
+            rates = each.skill, each.accuracy, each.pass_at_k, each.signal, each.mixed, each.truncated, each.format
+            table.add_row(each.task, level, str(each.n), *("" if rate is None else f"{rate:.0%}" for rate in rates))
         legend = (
             "skill: right in any layout, within the token limit. strict, and the rest: right as training reads it.\n"
             "signal: groups whose rewards differ. mixed: groups with both right and wrong answers."
         )
-        table = Table([*headers, "truncated", "format"], rows)
         return console.printable("\n\n".join([f"{table}\n{legend}", *map(str, self.recommendations)]))
 
 
 def plan_probe(config: str | None, task: str | None, settings: Mapping[str, Any]) -> Config:
-    """The config that `train` would take. An adapter from a run brings that run's, as it stands after a warm start."""
+    """Return the config that `train` would take. An adapter from a run brings that run's, without its warm start."""
     adapter = settings.get("model.adapter")
-    if config is None and adapter and (run := Weights(Path(adapter).expanduser()).run):
+    run = Weights(Path(adapter).expanduser()).run if adapter else None
+    if config is None and run:
         log.info("Probing as its run was set. To train so: --config %s --set warm_start.steps=0.", run.config)
         return with_secrets(run.load_config(task, settings), run.path).updated("warm_start", steps=0)
     return load_training_config(config, task, settings)
@@ -139,16 +144,17 @@ def run_probe(config: Config, size: int | None = None) -> ProbeResult:
 def recommend(
     config: Config, own: Measurement, levels: Sequence[Measurement], solutions: Solutions
 ) -> list[Recommendation]:
-    """The verdict on a task as it is configured, then the changes that would help, the most useful first."""
+    """Return the verdict on a task as it is configured, then the changes that would help, the most useful first."""
     useful = (own.signal if own.mixed is None else own.mixed) or 0.0
     kind = "rewards that differ" if own.mixed is None else "both right and wrong answers"
     seen = f"{round(useful * own.n)} of {own.n} groups have {kind}"
-    if (own.skill or 0.0) >= _SOLVED > (own.accuracy or 0.0):
+    is_solved = (own.accuracy or 0.0) >= _SOLVED
+    if (own.skill or 0.0) >= _SOLVED and not is_solved:
         verdict = f"There is little left to learn but the layout: the model already states {own.skill:.0%} right."
         advice = [(verdict, {}), *_other_layout(config, own)]
     elif useful >= _ENOUGH:
         advice = [(f"GRPO can learn from this: {seen}.", {}), *_more_room(config, own)]
-    elif (own.accuracy or 0.0) >= _SOLVED:
+    elif is_solved:
         verdict = f"There is little left to learn: the model already gets {own.accuracy:.0%} right."
         advice = [(verdict, {}), *_other_level(config, levels)]
     elif config.warm_start.steps:
@@ -156,7 +162,8 @@ def recommend(
     else:
         advice = [(f"GRPO alone is unlikely to learn this: {seen}.", {}), *_other_layout(config, own)]
         advice += [_warm_start(config, solutions), *_other_level(config, levels)]
-        advice += _more_room(config, own) if solutions.have_room_for_working else []
+        if solutions.have_room_for_working:
+            advice += _more_room(config, own)
     return [Recommendation(own.task, reason, settings) for reason, settings in advice]
 
 
@@ -179,7 +186,9 @@ def _warm_start(config: Config, solutions: Solutions) -> Advice:
 def _other_level(config: Config, levels: Sequence[Measurement]) -> Iterator[Advice]:
     best = max(levels, key=lambda each: each.mixed or 0.0, default=None)
     if best and (best.mixed or 0.0) >= _ENOUGH:
-        settings = {"task.params": best.params} | ({"task.curriculum": False} if config.task.curriculum else {})
+        settings: dict[str, Any] = {"task.params": best.params}
+        if config.task.curriculum:
+            settings["task.curriculum"] = False
         yield f"Level {best.level} has groups to learn from.", {} if config.task.mix else settings
 
 
@@ -207,13 +216,13 @@ def _measure_level(
 
 
 def _measure(worker: RolloutWorker, task: Task, problems: Sequence[Problem], level: int | None) -> Measurement:
-    config, renderer = worker.renderer.config, worker.renderer
+    renderer = worker.renderer
+    config = renderer.config
     log.info("Probing %s%s.", task.name, "" if level is None else f" at level {level}")
     prompts = [prompt for prompt in map(renderer.render, problems) if renderer.fits(prompt)]
     seed = derive_seed(config.train.seed, "probe", level)
-    groups = worker.rollout(
-        prompts, renderer.sampling(config.rollout.num_generations, config.rollout.temperature, seed)
-    )
+    sampling = renderer.sampling(config.rollout.num_generations, config.rollout.temperature, seed)
+    groups = worker.rollout(prompts, sampling)
     metrics = training_metrics(groups)
     rates = {name: metrics.get(name) for name in ("accuracy", "lenient_accuracy", "signal", "truncated", "format")}
     if "accuracy" in metrics:

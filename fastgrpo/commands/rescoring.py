@@ -43,53 +43,61 @@ def score_gym_lines(file: Path, gym: Gym) -> list[Line]:
     lines = _read_lines(file)
     for number, line in lines.items():
         _require(file, number, line, *_FIELDS)
-        if line.get("style", "think") not in _STYLES:
+        if _style(line) not in _STYLES:
             raise UserError(f"{file}, line {number}: 'style' should be one of {', '.join(_STYLES)}.")
     items = _generate(gym, file, lines)
-    styles = {number: line.get("style", "think") for number, line in lines.items()}
-    answers = {number: read_answer(line["completion"], styles[number]) for number, line in lines.items()}
-    pairs = {n: (item, answers[n]) for n, item in items.items() if isinstance(item, Item)}
-    verdicts = dict(zip(pairs, gym.judge([*pairs.values()]), strict=True))
-    verdicts |= {n: Verdict(False, error=_no_problem(item)) for n, item in items.items() if isinstance(item, Failure)}
-    scored = []
+    verdicts, pairs = {}, {}
+    for number, item in items.items():
+        if isinstance(item, Failure):
+            verdicts[number] = Verdict(False, error=_no_problem(item))
+        else:
+            pairs[number] = item, read_answer(lines[number]["completion"], _style(lines[number]))
+    verdicts.update(zip(pairs, gym.judge(list(pairs.values())), strict=True))
     for number, line in lines.items():
         verdict = verdicts[number]
-        added = {"correct": verdict.correct, "format": read_format(line["completion"], styles[number])}
-        scored.append(line | added | {"gym_score": verdict.gym_score, "error": verdict.error})
-    return scored
+        layout = read_format(line["completion"], _style(line))
+        line.update(correct=verdict.correct, format=layout, gym_score=verdict.gym_score, error=verdict.error)
+    return list(lines.values())
+
+
+def _style(line: Line) -> Any:
+    return line.get("style", "think")
 
 
 def score_task_lines(file: Path, config: Config, gym: Gym) -> list[Line]:
     """Score lines by the config's task. Each problem is read from its line, not from `task.data`."""
-    lines, parts = _read_lines(file), {part.title: part for part in config.task.parts}
+    lines = _read_lines(file)
+    parts = {part.title: part for part in config.task.parts}
+    required = ("task", "completion") if len(parts) > 1 else ("completion",)
     by_task: dict[str, dict[int, Line]] = defaultdict(dict)
     for number, line in lines.items():
-        _require(file, number, line, *(["task"] if len(parts) > 1 else []), "completion")
+        _require(file, number, line, *required)
         name = line["task"] if len(parts) > 1 else next(iter(parts))
         if name not in parts:
             raise UserError(f"{file}, line {number}: the mix has no task '{name}'. {suggest(name, parts)}")
         by_task[name][number] = line
-    scored = {}
     for name, own in by_task.items():
         if parts[name].data:
             task, problems = _table_problems(file, own, parts[name], gym, PromptConfig(style=config.prompt.style))
         else:
             task, problems = _gym_problems(file, own, parts[name], gym)
-        unscored = [
-            Group(problem, (_trajectory(line, config),)) for problem, line in zip(problems, own.values(), strict=True)
-        ]
-        for (number, line), group in zip(own.items(), TaskScorer({name: task}, config).score(unscored), strict=True):
+        trajectories = [_trajectory(line, config) for line in own.values()]
+        unscored = [Group(problem, (each,)) for problem, each in zip(problems, trajectories, strict=True)]
+        for line, group in zip(own.values(), TaskScorer({name: task}, config).score(unscored), strict=True):
             score = group.trajectories[0].score
-            added = {key: getattr(score, key) for key in ("correct", "lenient", "rewards", "reward", "error")}
-            scored[number] = {"reference": group.problem.answer, **line, "extracted": score.answer, **added}
-    return [lines[number] | scored[number] for number in lines]
+            line.setdefault("reference", group.problem.answer)
+            line["extracted"] = score.answer
+            line.update({key: getattr(score, key) for key in ("correct", "lenient", "rewards", "reward", "error")})
+    return list(lines.values())
 
 
 def _table_problems(
     file: Path, lines: Mapping[int, Line], part: TaskConfig, gym: Gym, prompt: PromptConfig
 ) -> tuple[Task, list[Problem]]:
-    columns = [{key: value for key, value in line.items() if key != "completion"} for line in lines.values()]
-    table = from_records(str(file), columns, list(lines))
+    records = [dict(line) for line in lines.values()]
+    for record in records:
+        del record["completion"]
+    table = from_records(str(file), records, list(lines))
     if not table.columns:
         raise UserError(f"{file} holds completions alone. Add the columns of each one's row in the data.")
     rows = Rows(table, part.model_copy(update={"skip_bad_rows": False}), needs_prompts=False)
@@ -100,12 +108,14 @@ def _table_problems(
 
 
 def _gym_problems(file: Path, lines: Mapping[int, Line], part: TaskConfig, gym: Gym) -> tuple[Task, list[Problem]]:
+    named = {}
     for number, line in lines.items():
         _require(file, number, line, "params", "seed", "index")
-    named = {n: {**line, "task": part.name, "params": line.get("params") or part.params} for n, line in lines.items()}
-    task, items, problems = GymTask(part, gym, run_seed=0), _generate(gym, file, named), []
-    for number in lines:
-        if isinstance(item := items[number], Failure):
+        named[number] = line | {"task": part.name, "params": line.get("params") or part.params}
+    task = GymTask(part, gym, run_seed=0)
+    problems = []
+    for number, item in sorted(_generate(gym, file, named).items()):
+        if isinstance(item, Failure):
             raise UserError(f"{file}, line {number}: {_no_problem(item)}.")
         problems.append(task.problem(item))
     return task, problems

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -19,8 +20,8 @@ _MAIN = {
     "entropy": ("Entropy", "nats per token"),
     "kl": ("KL", "from the starting policy, per token"),
 }
-_MOST_EXTRA_CHARTS = 18
-_MOST_POINTS = 300
+_MAX_CHARTS = 24
+_MAX_POINTS = 300
 _FEW_POINTS = 20  # up to this many are drawn as they are; more get a moving mean
 
 
@@ -45,24 +46,28 @@ class Chart:
 
 
 def draw_curves(metrics: Records, validation: Records = ()) -> str:
-    """An HTML fragment with the curves of these lines of metrics.jsonl and validation.jsonl."""
+    """Return an HTML fragment with the curves of these lines of metrics.jsonl and validation.jsonl."""
     return render("curves.html", charts=make_charts([(metrics, validation)]))
 
 
 def make_charts(runs: Sequence[tuple[Records, Records]]) -> list[Chart]:
-    """A chart for each metric, with a line for each run's metrics and dots for its validations."""
-    keys = dict.fromkeys(key for metrics, _ in runs for record in metrics for key in record)
-    extras = {key: titles for key in keys if (titles := _extra_titles(key))}
-    last_step = max((step for metrics, _ in runs for step, _ in _points(metrics, "step")), default=1)
-    return [
-        _chart(key, title, note, runs, last_step)
-        for key, (title, note) in [*_MAIN.items(), *list(extras.items())[:_MOST_EXTRA_CHARTS]]
-    ]
+    """Return a chart for each metric, with a line for each run's metrics and dots for its validations."""
+    keys: dict[str, None] = {}
+    steps = []
+    for metrics, _ in runs:
+        keys |= dict.fromkeys(chain(*metrics))
+        steps += [step for step, _ in _points(metrics, "step")]
+    titles = {key: _titles(key) for key in [*_MAIN, *keys]}
+    charted = [(key, title) for key, title in titles.items() if title][:_MAX_CHARTS]
+    return [_chart(key, *title, runs, max(steps, default=1)) for key, title in charted]
 
 
-def _extra_titles(key: str) -> tuple[str, str] | None:
+def _titles(key: str) -> tuple[str, str] | None:
+    """Return the title and note of a metric's chart, or None if it gets no chart."""
+    if key in _MAIN:
+        return _MAIN[key]
     task, own = _split(key)
-    if own in ("accuracy", "level") and key not in _MAIN:
+    if own in ("accuracy", "level"):
         return task or "Level", "accuracy" if own == "accuracy" else "place in the curriculum"
     if key.startswith("reward/") and key not in ("reward/accuracy", "reward/format"):
         return key.removeprefix("reward/"), "reward, before its weight"
@@ -70,7 +75,7 @@ def _extra_titles(key: str) -> tuple[str, str] | None:
 
 
 def _split(key: str) -> tuple[str | None, str]:
-    """In a mix, a task's own metrics are named task/NAME/METRIC."""
+    """Split a mix's task/NAME/METRIC into the task and the metric. Any other key has no task."""
     kind, *rest = key.split("/", 2)
     return (rest[0], rest[1]) if kind == "task" and len(rest) == 2 else (None, key)
 
@@ -88,16 +93,20 @@ def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Record
         return round(100 * point[0] / max(steps, 1), 2), round(100 - 100 * height, 2)
 
     def text(value: float) -> str:
-        return f"{value:.0%}" if is_rate else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+        if is_rate:
+            return f"{value:.0%}"
+        return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     lines = []
     for run, (points, dots) in enumerate(series):
         smooth = _moving_mean(points)
         marks = [(place(dot), f"Validation at step {dot[0]:.0f}: {text(dot[1])}") for dot in dots]
         latest = text(smooth[-1][1]) if smooth else ""
-        lines.append(Line(run, [*map(place, points)], [*map(place, smooth)], marks, latest))
-    x_ticks = [(place((s, 0))[0], f"{s:,.0f}") for s in _ticks(0, steps) if s <= steps and s == int(s)]
-    return Chart(title, note, lines, x_ticks, [(place((0, tick))[1], text(tick)) for tick in ticks])
+        lines.append(Line(run, list(map(place, points)), list(map(place, smooth)), marks, latest))
+    whole_steps = [step for step in _ticks(0, steps) if step <= steps and step == int(step)]
+    x_ticks = [(place((step, 0))[0], f"{step:,.0f}") for step in whole_steps]
+    y_ticks = [(place((0, tick))[1], text(tick)) for tick in ticks]
+    return Chart(title, note, lines, x_ticks, y_ticks)
 
 
 def _points(records: Records, key: str) -> list[Point]:
@@ -110,7 +119,8 @@ def _held_out(validation: Records, key: str) -> list[Point]:
     means = []
     for record in validation:
         tasks = [metrics for name, metrics in record.get("tasks", {}).items() if task in (None, name)]
-        if values := [value for _, value in _points(tasks, own)]:
+        values = [value for _, value in _points(tasks, own)]
+        if values:
             means.append((record["step"], fmean(values)))
     return means
 
@@ -120,7 +130,7 @@ def _mean(points: Sequence[Point]) -> Point:
 
 
 def _thin(points: list[Point]) -> list[Point]:
-    stride = math.ceil(len(points) / _MOST_POINTS) or 1
+    stride = math.ceil(len(points) / _MAX_POINTS) or 1
     return [_mean(points[at : at + stride]) for at in range(0, len(points), stride)]
 
 
@@ -131,7 +141,7 @@ def _moving_mean(points: list[Point]) -> list[Point]:
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round numbers that span the range in about four equal steps."""
+    """Return round numbers that span the range in about four equal steps."""
     if high - low < 1e-12:
         high = low + 1
     unit = 10 ** math.floor(math.log10((high - low) / 4))

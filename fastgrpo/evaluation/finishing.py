@@ -16,9 +16,9 @@ from fastgrpo.rollouts.worker import RolloutWorker
 
 log = logging.getLogger(__name__)
 
-_LEAST_ROUND = 128  # tokens sampled between two looks at whether a completion is still getting anywhere
+_MIN_ROUND = 128  # tokens sampled between two looks at whether a completion is still getting anywhere
 _LOOP = 128  # so many tokens of one repeated phrase are a loop
-_MOST_BROKEN = 0.05  # the share of characters, in a text that can still lead somewhere
+_MAX_BROKEN = 0.05  # the share of characters, in a text that can still lead somewhere
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Continued(Trajectory):
 
 
 @dataclass
-class _Rest:
+class _Unfinished:
     """A trajectory that was cut off, and how far it has got since."""
 
     prompt: Prompt
@@ -46,7 +46,7 @@ class _Rest:
     def is_stuck(self) -> bool:
         """Whether it has sunk into a loop or into broken characters, which no more room would mend."""
         whole = self.text[:-1]  # the cut may have split the last character
-        is_garbled = whole.count("\N{REPLACEMENT CHARACTER}") > _MOST_BROKEN * len(whole)
+        is_garbled = whole.count("\N{REPLACEMENT CHARACTER}") > _MAX_BROKEN * len(whole)
         earlier = (self.ids[-_LOOP - period : -period] for period in range(1, _LOOP // 2))
         return is_garbled or self.ids[-_LOOP:] in earlier
 
@@ -58,21 +58,21 @@ class _Rest:
         return Continued(**fields, longer_text=self.text, is_out_of_room=not (self.has_ended or self.is_stuck))
 
 
-def longest_completion(config: Config) -> int:
-    """The most tokens in a completion that is given room, if the context holds them."""
+def _longest_completion(config: Config) -> int:
+    """Return the most tokens in a completion that is given room, if the context holds them."""
     return config.rollout.max_tokens + config.rollout.room_to_finish
 
 
 def with_room_to_finish(
     worker: RolloutWorker, prompts: Sequence[Prompt], groups: Sequence[Group], sampling: Sampling
 ) -> list[Group]:
-    """One task's groups, in which each trajectory that was cut off has the lenient verdict on its finished text."""
+    """Return one task's groups, with the lenient verdict of each cut-off trajectory read from its finished text."""
     renderer = worker.renderer.with_context(worker.sampler.context)
-    rests: dict[int, _Rest] = {}
+    rests: dict[int, _Unfinished] = {}
     for prompt, group in zip(prompts, groups, strict=True):
         has_more_context = renderer.episode_limit(prompt) > worker.renderer.episode_limit(prompt)
         for trajectory in group.trajectories:
-            rest = _Rest(prompt, trajectory, trajectory.sampled_ids, trajectory.text)
+            rest = _Unfinished(prompt, trajectory, trajectory.sampled_ids, trajectory.text)
             if _needs_room(trajectory, has_more_context) and not rest.is_stuck:
                 rests[id(trajectory)] = rest
     if not rests:
@@ -80,8 +80,9 @@ def with_room_to_finish(
     log.info("%d completions were cut off at %d tokens, and get room to finish.", len(rests), sampling.max_tokens)
     assert isinstance(worker.scorer, TaskScorer)
     judging = replace(worker, renderer=renderer, scorer=replace(worker.scorer, calls_rewards=False))
-    finish = _play_again if groups[0].trajectories[0].outcome else _write_on
-    finish(judging, list(rests.values()), replace(sampling, samples=1, seed=derive_seed(sampling.seed, "room")))
+    finish = _replay_episodes if groups[0].trajectories[0].outcome else _continue_completions
+    sampling = replace(sampling, samples=1, seed=derive_seed(sampling.seed, "room"))
+    finish(judging, list(rests.values()), sampling)
     finished = []
     for group in groups:
         own = (rests[id(each)].continued() if id(each) in rests else each for each in group.trajectories)
@@ -101,14 +102,16 @@ def _is_cut_off(trajectory: Trajectory) -> bool:
     return trajectory.outcome.ending in ("cut_off", "tokens") if trajectory.outcome else trajectory.truncated
 
 
-def _write_on(worker: RolloutWorker, rests: Sequence[_Rest], sampling: Sampling) -> None:
+def _continue_completions(worker: RolloutWorker, rests: Sequence[_Unfinished], sampling: Sampling) -> None:
     """Continue each completion from its last token, in rounds that double its length."""
     renderer = worker.renderer
 
-    def budget(rest: _Rest) -> int:
+    def budget(rest: _Unfinished) -> int:
+        if rest.has_ended or rest.is_stuck:
+            return 0
         in_context = renderer.episode_limit(rest.prompt) - len(rest.prompt.ids)
-        room = min(longest_completion(renderer.config), in_context) - len(rest.ids)
-        return 0 if rest.has_ended or rest.is_stuck else min(room, max(len(rest.ids), _LEAST_ROUND))
+        room = min(_longest_completion(renderer.config), in_context) - len(rest.ids)
+        return min(room, max(len(rest.ids), _MIN_ROUND))
 
     while live := [rest for rest in rests if budget(rest) > 0]:
         budgets = tuple(map(budget, live))
@@ -124,10 +127,11 @@ def _write_on(worker: RolloutWorker, rests: Sequence[_Rest], sampling: Sampling)
         rest.is_right = is_right(group.trajectories[0].score)
 
 
-def _play_again(worker: RolloutWorker, rests: Sequence[_Rest], sampling: Sampling) -> None:
-    """An episode's environment is gone once it has ended, so it is played anew with longer turns."""
-    sampling = replace(sampling, max_tokens=longest_completion(worker.renderer.config))
+def _replay_episodes(worker: RolloutWorker, rests: Sequence[_Unfinished], sampling: Sampling) -> None:
+    """Play each episode anew with longer turns. It cannot be continued, because its environment is gone."""
+    sampling = replace(sampling, max_tokens=_longest_completion(worker.renderer.config))
     for rest, group in zip(rests, worker.rollout([rest.prompt for rest in rests], sampling), strict=True):
         (again,) = group.trajectories
         rest.ids, rest.text = again.sampled_ids, again.text
-        rest.has_ended, rest.is_right = not _is_cut_off(again), is_right(again.score)
+        rest.has_ended = not _is_cut_off(again)
+        rest.is_right = is_right(again.score)

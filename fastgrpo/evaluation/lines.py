@@ -31,7 +31,7 @@ class AlertLine(StepLine):
 
 
 class PromptLine(Shape):
-    """Of rollouts.jsonl or examples.jsonl."""
+    """A line of rollouts.jsonl or examples.jsonl."""
 
     prompt: str
     task: str | None = None
@@ -84,7 +84,7 @@ class _Sample(_Completion):
 
 
 class ProblemLine(Shape):
-    """Of eval_problems.jsonl."""
+    """A line of eval_problems.jsonl."""
 
     task: str
     policy: str
@@ -94,7 +94,7 @@ class ProblemLine(Shape):
 
 
 def read_lines(path: Path, shape: type[Shape]) -> Iterator[dict[str, Any]]:
-    """The file's records, less a last line that a run is still writing. A missing file has none."""
+    """Yield the file's records, less a last line that a run is still writing. A missing file has none."""
     if not path.exists():
         return
     try:

@@ -45,11 +45,14 @@ class Cell:
 @dataclass(frozen=True)
 class Table:
     headers: list[str]
-    rows: list[list[Cell]]
+    rows: list[list[Cell]] = field(default_factory=list)
+
+    def add_row(self, *cells: Cell | str) -> None:
+        self.rows.append([Cell(cell) if isinstance(cell, str) else cell for cell in cells])
 
     def __str__(self) -> str:
-        rows = [[str(cell) for cell in row] for row in self.rows]
-        sides = ["left", *["right"] * (len(self.headers) - 1)]
+        rows = [list(map(str, row)) for row in self.rows]
+        sides = ["left"] + ["right"] * (len(self.headers) - 1)
         return tabulate(rows, self.headers, disable_numparse=True, colalign=sides)
 
 
@@ -100,7 +103,8 @@ class TaskResult:
 
     @property
     def gains(self) -> dict[str, dict[str, Gain]]:
-        return {name: each for name, each in {"gain": self.gain, "gain over warm": self.gain_over_warm}.items() if each}
+        gains = {"gain": self.gain, "gain over warm": self.gain_over_warm}
+        return {name: by_metric for name, by_metric in gains.items() if by_metric}
 
     @property
     def columns(self) -> list[str]:
@@ -114,13 +118,14 @@ class TaskResult:
     @property
     def shown_metrics(self) -> list[str]:
         """The metrics that get a row in the table: the headline, the other rates, and the rest."""
-        pairs = (pair for means in self.policies.values() for pair in means.items())
-        metrics = dict.fromkeys(metric for metric, mean in pairs if mean or not metric.startswith(_MISHAPS))
-        shown = [metric for metric in metrics if metric not in _UNSHOWN and not self._repeats(metric)]
+        metrics: dict[str, float] = {}
+        for means in self.policies.values():
+            metrics |= {metric: mean for metric, mean in means.items() if mean or not metric.startswith(_MISHAPS)}
+        shown = [metric for metric in metrics if metric not in _UNSHOWN and not self._is_repeat(metric)]
         return sorted(shown, key=lambda metric: (metric != self.headline, not is_rate(metric)))
 
-    def _repeats(self, metric: str) -> bool:
-        """Whether strict accuracy equals skill for every policy, or the reward equals accuracy."""
+    def _is_repeat(self, metric: str) -> bool:
+        """Return whether strict accuracy equals skill for every policy, or the reward equals accuracy."""
         original = {"accuracy": SKILL, "reward": "accuracy"}.get(metric)
         if original is None:
             return False
@@ -130,19 +135,20 @@ class TaskResult:
         return label(metric, self.base)
 
     def cells(self, metric: str) -> list[Cell]:
-        """One for each of `columns`, empty where the metric was not measured."""
-        cells = [
-            _mean_cell(means[metric], self.ci95[policy].get(metric)) if metric in means else Cell()
-            for policy, means in self.policies.items()
-        ]
+        """Return a cell for each of `columns`. It is empty where the metric was not measured."""
+        cells = []
+        for policy, means in self.policies.items():
+            cells.append(_mean_cell(means[metric], self.ci95[policy].get(metric)) if metric in means else Cell())
         for gains in self.gains.values():
             gain = gains.get(metric)
             cells.append(gain_cell(metric, gain.value, gain.ci95) if gain else Cell())
         return cells
 
     def table(self) -> Table:
-        rows = [[Cell(self.label(metric)), *self.cells(metric)] for metric in self.shown_metrics]
-        return Table(["", *self.columns], rows)
+        table = Table(["", *self.columns])
+        for metric in self.shown_metrics:
+            table.add_row(self.label(metric), *self.cells(metric))
+        return table
 
     def notes(self) -> list[str]:
         lines = []
@@ -208,19 +214,20 @@ class EvalResult:
 
     def __str__(self) -> str:
         if self.categories:
-            text = "\n\n".join([str(self.suite_table()), str(self.category_table()), "\n".join(self.suite_notes())])
+            blocks = [str(self.suite_table()), str(self.category_table()), "\n".join(self.suite_notes())]
         else:
-            text = "\n\n".join(
-                "\n".join([f"{name}: {task.n} problems, 95% intervals in brackets", str(task.table()), *task.notes()])
-                for name, task in self.tasks.items()
-            )
+            blocks = []
+            for name, task in self.tasks.items():
+                heading = f"{name}: {task.n} problems, 95% intervals in brackets"
+                blocks.append("\n".join([heading, str(task.table()), *task.notes()]))
+        text = "\n\n".join(blocks)
         return f"{text}\n{self.step_note()}".rstrip()
 
     def _repr_html_(self) -> str:
         return render("result.html", result=self)
 
     def step_note(self) -> str:
-        """Says which step's weights "trained" is. Empty where that is unknown."""
+        """Say which step's weights "trained" is, or nothing where that is unknown."""
         if self.step is None:
             return ""
         if self.last_step is None or self.step >= self.last_step:
@@ -229,34 +236,31 @@ class EvalResult:
         return f"trained is step {self.step} of {self.last_step}, the best validated one{start}."
 
     def suite_table(self) -> Table:
-        """A row for each task."""
+        """Return a row for each task: its skill with intervals, and its other rates without."""
         first = next(iter(self.tasks.values()))
         passes = [metric for metric in first.base if metric.startswith("pass@")]
-        others = {metric: metric for metric in [*passes[-1:], "format", "truncated"]}
+        others = [*passes[-1:], "format", "truncated"]
         if any("accuracy" in task.shown_metrics for task in self.tasks.values()):
-            others = {"accuracy": "strict"} | others
-        rows = [
-            [
-                Cell(name),
-                Cell(str(task.n)),
-                *task.cells(task.headline),
-                *(Cell(" -> ".join(f"{means[m]:.0%}" for means in task.policies.values())) for m in others),
-                Cell("" if task.commonest_answer_rate is None else f"{task.commonest_answer_rate:.0%}"),
-            ]
-            for name, task in self.tasks.items()
-        ]
-        return Table(["skill", "n", *first.columns, *others.values(), "guess"], rows)
+            others.insert(0, "accuracy")
+        headers = ["strict" if metric == "accuracy" else metric for metric in others]
+        table = Table(["skill", "n", *first.columns, *headers, "guess"])
+        for name, task in self.tasks.items():
+            arrows = [_arrows(task, metric) for metric in others]
+            guess = "" if task.commonest_answer_rate is None else f"{task.commonest_answer_rate:.0%}"
+            table.add_row(name, str(task.n), *task.cells(task.headline), *arrows, guess)
+        return table
 
     def category_table(self) -> Table:
-        rows = []
+        first = next(iter(self.tasks.values()))
+        table = Table(["mean skill", *first.columns])
         for category, policies in self.categories.items():
             rates = [means[headline(means)] for means in policies.values()]
-            gain = [f"{100 * (rates[-1] - before):+.1f}" for before in rates[:-1]]
-            rows.append([*map(Cell, [category, *(f"{rate:.1%}" for rate in rates), *gain])])
-        return Table(["mean skill", *next(iter(self.tasks.values())).columns], rows)
+            gains = [f"{100 * (rates[-1] - before):+.1f}" for before in rates[:-1]]
+            table.add_row(category, *(f"{rate:.1%}" for rate in rates), *gains)
+        return table
 
     def forgetting(self) -> str:
-        """Names the tasks on which skill fell beyond its interval."""
+        """Name the tasks on which skill fell beyond its interval."""
         losses = []
         for name, task in self.tasks.items():
             gain = task.gain.get(task.headline)
@@ -291,9 +295,10 @@ class EvalResult:
 
 
 def headline(metrics: Collection[str]) -> str:
-    """Which of these measures skill. A sum of rewards does not if it holds the one for format."""
-    own_rewards = [metric for metric in metrics if metric.startswith("reward/") and metric not in _UNSHOWN]
-    ranked = [SKILL, "accuracy", *(own_rewards if "reward/format" in metrics else [])]
+    """Return the one among `metrics` that best measures skill."""
+    ranked = [SKILL, "accuracy"]
+    if "reward/format" in metrics:  # the summed reward then includes format, so the user's own reward is better
+        ranked += [metric for metric in metrics if metric.startswith("reward/") and metric not in _UNSHOWN]
     return next((metric for metric in ranked if metric in metrics), "reward")
 
 
@@ -302,7 +307,7 @@ def is_rate(metric: str) -> bool:
 
 
 def label(metric: str, beside: Collection[str] = ()) -> str:
-    """A metric's name in a table. `beside` are the others that were measured."""
+    """Return a metric's name in a table. `beside` are the others that were measured."""
     if metric == SKILL:
         return "skill"
     if metric == "accuracy" and SKILL in beside:
@@ -310,15 +315,19 @@ def label(metric: str, beside: Collection[str] = ()) -> str:
     return metric.replace("_", " ") if is_rate(metric) else metric
 
 
+def _arrows(task: TaskResult, metric: str) -> str:
+    return " -> ".join(f"{means[metric]:.0%}" for means in task.policies.values())
+
+
 def _mean_cell(value: float, interval: Interval | None) -> Cell:
-    """A rate as a percentage with its interval, or another mean as a plain number."""
+    """Show a rate as a percentage with its interval, or another mean as a plain number."""
     if interval is None:
         return Cell(f"{value:.3f}")
     return Cell(f"{value:.1%}", f"[{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]")
 
 
 def gain_cell(metric: str, value: float, interval: Interval) -> Cell:
-    """A signed gain with its interval, in percentage points for a rate."""
+    """Show a signed gain with its interval, in percentage points for a rate."""
     scale, digits = (100, 1) if is_rate(metric) else (1, 3)
     gain, low, high = (f"{scale * number:+z.{digits}f}" for number in (value, *interval))
     return Cell(gain, f"[{low}, {high}]")

@@ -42,13 +42,15 @@ class _Dataset(Section):
     @model_validator(mode="before")
     @classmethod
     def _gather_params(cls, entry: Any) -> Any:
-        """An entry may be a bare name. Params may stand beside it, and size and seed among the params."""
+        """Accept a bare name, params that stand beside the name, and a size and seed among the params."""
         if not isinstance(entry, dict):
             return {"dataset": entry} if isinstance(entry, str) else entry
-        if not isinstance(params := entry.get("params") or {}, dict):
-            return entry
+        params = entry.get("params") or {}
+        if not isinstance(params, dict):
+            return entry  # validation refuses it
         flat = params | {key: value for key, value in entry.items() if key != "params"}
-        return {key: flat.pop(key) for key in ("dataset", "size", "seed") if key in flat} | {"params": flat}
+        own = {key: flat.pop(key) for key in ("dataset", "size", "seed") if key in flat}
+        return own | {"params": flat}
 
 
 class _Category(Section):
@@ -75,7 +77,7 @@ class Suite(Section):
     """Take only questions that fastgrpo never trains on, instead of each seed's first items."""
 
     def settings(self) -> dict[str, Any]:
-        """The config keys that the suite sets."""
+        """Return the config keys that the suite sets."""
         prompt = self.developer_prompt or self.system_prompt_id
         # reasoning-gym's files give a prompt either by name or in full.
         named = gym_instructions() if prompt else {}
@@ -96,12 +98,13 @@ class Suite(Section):
         return {key: value for key, value in settings.items() if value is not None}
 
     def resized(self, size: int) -> "Suite":
+        """Return this suite with `size` problems for every task."""
         content = self.model_dump(exclude={"categories": {"__all__": {"datasets": {"__all__": {"size"}}}}})
         return validate(Suite, content | {"default_size": size})
 
     def open(self, gym: Gym, extract: str | None = None) -> tuple[dict[str, GymTask], list[EvalSet]]:
-        """The tasks and their problems. `extract` is the `task.extract` that suits the prompt."""
-        entries = list(self._entries(gym, extract))  # every name and param is checked before any problem is made
+        """Return the tasks and their problems. `extract` is the `task.extract` that suits the prompt."""
+        entries = self._entries(gym, extract)  # every name and param is checked before any problem is made
         log.info("Making the problems of %d tasks.", len(entries))
         eval_sets = [EvalSet(task.name, self._draw(task, size), category) for category, task, size in entries]
         return {task.name: task for _, task, _ in entries}, eval_sets
@@ -109,18 +112,20 @@ class Suite(Section):
     def check(self) -> None:
         """Refuse a wrong name or param."""
         with Gym() as gym:
-            list(self._entries(gym))
+            self._entries(gym)
 
     def counts(self, gym: Gym) -> Iterator[tuple[str, tuple[str, int]]]:
-        """Each task's category and size. Only held-out problems can run short, so only they are made."""
-        for category, task, size in list(self._entries(gym)):
+        """Yield each task's category and size. Only held-out problems can run short, so only they are made."""
+        for category, task, size in self._entries(gym):
             if self.held_out and task.config.name not in SLOW_TASKS:
                 self._draw(task, size)
             else:
                 _try_generator(task, size)
             yield task.name, (category, size)
 
-    def _entries(self, gym: Gym, extract: str | None = None) -> Iterator[tuple[str, GymTask, int]]:
+    def _entries(self, gym: Gym, extract: str | None = None) -> list[tuple[str, GymTask, int]]:
+        """Return each task with its category and size."""
+        entries = []
         seen: Counter[str] = Counter()
         for category in self.categories:
             for entry in category.datasets:
@@ -128,11 +133,13 @@ class Suite(Section):
                 seen[name] += 1
                 label = f"{name}#{seen[name]}" if seen[name] > 1 else None
                 seed = next(seed for seed in (entry.seed, self.default_seed, 42) if seed is not None)
+                size = entry.size or self.default_size
                 content = {"name": entry.dataset, "label": label, "params": entry.params, "seed": seed}
-                config, size = validate(TaskConfig, content | {"extract": extract}), entry.size or self.default_size
+                config = validate(TaskConfig, content | {"extract": extract})
                 if entry.dataset == "acre" and not self.held_out:  # its items depend on the dataset's size
                     config = config.model_copy(update={"params": config.params | {"size": size}})
-                yield category.category, GymTask(config, gym, run_seed=0), size
+                entries.append((category.category, GymTask(config, gym, run_seed=0), size))
+        return entries
 
     def _draw(self, task: GymTask, size: int) -> list[Problem]:
         return task.held_out("eval", size) if self.held_out else task.first_items(size)
@@ -151,14 +158,9 @@ def load_suite(reference: str | Path) -> Suite:
     content = {key: value for key, value in yaml_files.read_mapping(path).items() if key not in _IGNORED}
     if "category" in content and "categories" not in content:  # reasoning-gym's older files hold just one
         content["categories"] = [{key: content.pop(key, None) for key in ("category", "datasets")}]
-    suite = validate(Suite, content, str(path))
-    return _with_files_beside(suite, path.parent)
-
-
-def _with_files_beside(suite: Suite, folder: Path) -> Suite:
-    """Take each `file.py:Class` as relative to the suite's folder."""
-    content = suite.model_dump()
-    for entry in (entry for category in content["categories"] for entry in category["datasets"]):
-        if ".py:" in entry["dataset"]:
-            entry["dataset"] = str(folder.absolute() / Path(entry["dataset"]).expanduser())
+    content = validate(Suite, content, str(path)).model_dump()  # every entry is then a mapping
+    for category in content["categories"]:
+        for entry in category["datasets"]:
+            if ".py:" in entry["dataset"]:  # a `file.py:Class` is relative to the suite's folder
+                entry["dataset"] = str(path.parent.absolute() / Path(entry["dataset"]).expanduser())
     return validate(Suite, content)

@@ -49,7 +49,8 @@ def summarise(
 
 def problem_metrics(groups: Sequence[Group]) -> list[Metrics]:
     """Return each problem's means over its samples. A metric that does not apply to a problem is absent."""
-    has_gym_score = any(each.score.gym_score is not None for group in groups for each in group.trajectories)
+    trajectories = chain.from_iterable(group.trajectories for group in groups)
+    has_gym_score = any(each.score.gym_score is not None for each in trajectories)
     rows = []
     for group in groups:
         samples = [dict(trajectory_metrics(each)) for each in group.trajectories]

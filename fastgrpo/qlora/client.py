@@ -42,7 +42,7 @@ def unescape(text: str) -> str:
 
 
 def parse_message(line: str) -> "tuple[str, str, str] | None":
-    """The kind, argument and text of a trainer's line; None for any other line."""
+    """Return the kind, argument and text of a trainer's line, or None for any other line."""
     found = _MESSAGE.fullmatch(line.rstrip("\r\n"))
     return (found[1], found[2] or "", found[3]) if found else None
 
@@ -73,13 +73,17 @@ def train(
     """
     trainer = _Trainer(command)
     completions: list[str] = []
-    question, rewards, patience = "", [0.0], ready_timeout
+    question = ""
+    rewards = [0.0]
+    patience = ready_timeout
     try:
         while not trainer.has_ended and (message := trainer.receive(patience)):
-            (kind, argument, text), patience = message, timeout
+            kind, argument, text = message
+            patience = timeout
             if kind == "PROMPT_REQ":
                 given = prompt(int(argument))
-                question, completions = given or "", []
+                question = given or ""
+                completions = []
                 trainer.send("STOP" if given is None else f"PROMPT {escape(given)}")
             elif kind == "GEN":
                 completions.append(unescape(text))
@@ -119,7 +123,7 @@ class _Trainer:
         self._writer.submit(self._write, line.encode("utf-8", "replace") + b"\n")
 
     def receive(self, seconds: float) -> "tuple[str, str, str] | None":
-        """The next message, or None once the trainer is gone."""
+        """Return the next message, or None once the trainer is gone."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             is_gone = self._process.poll() is not None
@@ -129,7 +133,8 @@ class _Trainer:
                 line = b"" if is_gone else b"\n"  # a child of its own may be holding the pipe open
             if not line:
                 return None
-            if message := parse_message(line.decode("utf-8", "replace")):
+            message = parse_message(line.decode("utf-8", "replace"))
+            if message:
                 self._note(message[0], message[2])
                 return message
         raise _SilenceError(f"The trainer sent nothing for {seconds:g} seconds.")

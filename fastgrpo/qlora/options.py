@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -35,6 +34,7 @@ _FLAGS: list[tuple[str, type, Any, str | None, str]] = [
     ("--grpo-max-tokens", int, 512, "rollout.max_tokens", "the longest completion"),
     ("--save-every", int, 0, None, "steps between checkpoints; 0 turns them off"),
 ]
+_FLAG_OF_KEY = {key: names.split()[0] for names, _, _, key, _ in _FLAGS if key}
 _SWITCHES = {
     "--grpo-mode": "required: there is no other mode",
     "--no-chat-template": "give prompts to the model as they are",
@@ -102,7 +102,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def parse_options(arguments: Sequence[str]) -> Options:
-    given = parser().parse_args(_meaningful(arguments))
+    given = parser().parse_args(_known_arguments(arguments))
     if not given.grpo_mode:
         raise UserError("Add --grpo-mode: fastgrpo-qlora does no supervised fine-tuning.")
     if not getattr(given, "model.name"):
@@ -111,7 +111,7 @@ def parse_options(arguments: Sequence[str]) -> Options:
         raise UserError("--save-every should not be negative.")
     if given.n_gpu_layers == "0":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    start = given.lora and given.lora.expanduser()
+    start = given.lora.expanduser() if given.lora else None
     options = Options(_config(given), given.lora_out.expanduser(), start, given.save_every)
     _check_paths(options)
     return options
@@ -119,14 +119,16 @@ def parse_options(arguments: Sequence[str]) -> Options:
 
 def in_flags(message: str) -> str:
     """Replace the config keys in a message by the flags that set them."""
-    flags = {key: names.split()[0] for names, _, _, key, _ in _FLAGS if key}
-    return reduce(lambda text, key: text.replace(key, flags[key]), flags, message)
+    for key, flag in _FLAG_OF_KEY.items():
+        message = message.replace(key, flag)
+    return message
 
 
-def _meaningful(arguments: Sequence[str]) -> list[str]:
+def _known_arguments(arguments: Sequence[str]) -> list[str]:
     """Drop the flags that are not ours, since argparse would read llama.cpp's `-ctk` as `-c tk`."""
-    with_value = {"--set", *(name for names, *_ in _FLAGS for name in names.split())}
-    kept, ignored, waiting = [], [], iter(arguments)
+    with_value = {"--set"}.union(*(names.split() for names, *_ in _FLAGS))
+    kept, ignored = [], []
+    waiting = iter(arguments)
     for argument in waiting:
         if argument in with_value:
             value = next(waiting, None)
@@ -141,9 +143,10 @@ def _meaningful(arguments: Sequence[str]) -> list[str]:
 
 
 def _config(given: argparse.Namespace) -> Config:
-    flags = {key: getattr(given, key) for _, _, _, key, _ in _FLAGS if key}
+    flags = {key: getattr(given, key) for key in _FLAG_OF_KEY}
     flags["lora.alpha"] = flags["lora.alpha"] or flags["lora.rank"]
-    flags["lora.targets"] = flags["lora.targets"] and _targets(flags["lora.targets"])
+    if flags["lora.targets"]:
+        flags["lora.targets"] = _targets(flags["lora.targets"])
     flags["model.max_seq_length"] = flags["model.max_seq_length"] or 2**31  # lowered to the model's own later
     flags["train.seed"] %= 2**32
     flags["prompt.chat_template"] = not given.no_chat_template
@@ -160,7 +163,7 @@ def _config(given: argparse.Namespace) -> Config:
 def _targets(listing: str) -> list[str]:
     """Translate tensor names into module names. As in llama.cpp, a part of a name picks every tensor that has it."""
     targets: list[str] = []
-    for part in filter(None, map(str.strip, listing.split(","))):
+    for part in [part.strip() for part in listing.split(",") if part.strip()]:
         found = [ours for theirs, ours in _TENSORS.items() if part in f"{theirs}.weight" or part == ours]
         if not found:
             raise UserError(f"--lora-targets: cannot adapt '{part}'. Choose from: {', '.join(_TENSORS)}.")

@@ -50,7 +50,8 @@ class Channel:
 
     def send(self, head: str, text: str | None = None) -> None:
         line = f"[QLORA:{head}]" + ("" if text is None else f" {escape(text)}")
-        could_stop, self._may_stop = self._may_stop, False  # never half a line
+        could_stop = self._may_stop
+        self._may_stop = False  # a signal must not leave half a line
         try:
             self._outgoing.write(line.encode("utf-8", "replace") + b"\n")
             self._outgoing.flush()

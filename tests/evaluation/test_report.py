@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from fastgrpo import UserError
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.curves import draw_curves, make_charts
+from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.finishing import Continued
-from fastgrpo.evaluation.report import choose_examples, write_report
+from fastgrpo.evaluation.report import write_report
 from fastgrpo.runs.folder import RunFolder
 from tests.evaluation.outcomes import make_run, outcomes, sample, with_score
 

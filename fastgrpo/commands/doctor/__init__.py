@@ -31,7 +31,8 @@ def run_checks() -> Iterator[Finding]:
 def check_memory(gpu: Gpu | None) -> Finding:
     if not hardware.is_installed("psutil"):
         return Finding("warning", "memory", "cannot be measured without psutil.")
-    free, needed = hardware.free_memory() / GIB, 8 if gpu else 4
+    free = hardware.free_memory() / GIB
+    needed = 8 if gpu else 4
     if free >= needed:
         return Finding("ok", "memory", f"{free:.1f} GiB free")
     detail = f"{free:.1f} GiB free, of an estimated {needed} needed. End the programs that hold the rest."

@@ -70,7 +70,6 @@ def probe_torch() -> TorchProbe:
                 capture_output=True,
                 errors="replace",
                 timeout=_SECONDS,
-                check=False,
             )
     except subprocess.TimeoutExpired:
         return TorchProbe(error=f"no answer in {_SECONDS} s")
@@ -84,7 +83,8 @@ def probe_torch() -> TorchProbe:
 def _cause(answer: subprocess.CompletedProcess[str]) -> str:
     if answer.returncode < 0:
         return f"killed by signal {-answer.returncode}"
-    if compiler := re.search(r"(?m)^\S+: (fatal error: .*|cannot find -l.*)", answer.stderr):
+    compiler = re.search(r"(?m)^\S+: (fatal error: .*|cannot find -l.*)", answer.stderr)
+    if compiler:
         return compiler[1][:300]  # Python's own exception only quotes the command
     # The exception is the first line after the last traceback that is not indented.
     lines = answer.stderr.rpartition("Traceback (most recent call last):")[2].splitlines()
@@ -93,7 +93,7 @@ def _cause(answer: subprocess.CompletedProcess[str]) -> str:
 
 def check_gpu(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
     if gpu is None:
-        yield _without_gpu()
+        yield _check_missing_gpu()
         return
     yield _check_card(gpu)
     yield _check_driver(gpu, torch)
@@ -107,10 +107,11 @@ def check_torch(gpu: Gpu | None, torch: TorchProbe) -> Finding:
     build = gpu.torch_build if gpu else None
     if torch.version is None:
         return Finding("problem", "torch", f"cannot be imported: {torch.error}", _reinstall_torch(build))
-    name = f"{torch.version}, built for {f'CUDA {torch.cuda}' if torch.cuda else 'the CPU'}"
-    if companion := torch.broken_companion:
-        detail = f"{name}. {companion} does not load with it, which breaks transformers."
-        fixes = [pip("uninstall", companion)]
+    device = f"CUDA {torch.cuda}" if torch.cuda else "the CPU"
+    name = f"{torch.version}, built for {device}"
+    if torch.broken_companion:
+        detail = f"{name}. {torch.broken_companion} does not load with it, which breaks transformers."
+        fixes = [pip("uninstall", torch.broken_companion)]
         if installed_version("vllm"):  # which needs it, and names the right version
             fixes.append(pip("install", bounded("vllm")))
         return Finding("problem", "torch", detail, tuple(fixes))
@@ -121,7 +122,7 @@ def check_torch(gpu: Gpu | None, torch: TorchProbe) -> Finding:
 
 
 def check_triton(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
-    """The kernels of Unsloth, vLLM and Liger are Triton's. The portable backend needs none of them."""
+    """Check that Triton builds the kernels of Unsloth, vLLM and Liger. The portable backend needs none of them."""
     if gpu is None or not torch.triton_fails:
         return
     if "libcuda" in torch.error:
@@ -161,7 +162,7 @@ def check_backend(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
         yield Finding("ok", "backend", "portable")
 
 
-def _without_gpu() -> Finding:
+def _check_missing_gpu() -> Finding:
     answer = hardware.nvidia_smi("-L").strip()
     if not answer or answer.startswith("No devices"):
         return Finding("ok", "GPU", "none from NVIDIA, so training runs on the CPU")

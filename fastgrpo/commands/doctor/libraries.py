@@ -37,14 +37,14 @@ class Finding:
 
 
 def pip(action: Literal["install", "uninstall"], *arguments: str) -> str:
-    """A command for this very environment, which may not be the one on PATH."""
+    """Return a pip command for this very environment, which may not be the one on PATH."""
     if hardware.is_installed("pip"):
         return shlex.join([sys.executable, "-m", "pip", action, *arguments])
     return shlex.join(["uv", "pip", action, "--python", sys.executable, *arguments])
 
 
 def own_source() -> str:
-    """Where fastgrpo was installed from. It is on no index, so its name alone would not install it."""
+    """Return where fastgrpo was installed from. It is on no index, so its name alone would not install it."""
     try:
         origin = json.loads(metadata.distribution("fastgrpo").read_text("direct_url.json") or "")
     except (metadata.PackageNotFoundError, ValueError):
@@ -56,20 +56,22 @@ def own_source() -> str:
 
 
 def requirements(extra: str = "") -> dict[str, Requirement]:
-    """By name: what fastgrpo always needs, or what `extra` adds."""
+    """Return what fastgrpo always needs, or what `extra` adds, by name."""
     try:
         declared = [Requirement(line) for line in metadata.requires("fastgrpo") or ()]
     except metadata.PackageNotFoundError:
         return {}
+    if extra:
+        declared = [each for each in declared if not _applies(each, "")]
+    return {each.name: each for each in declared if _applies(each, extra)}
 
-    def applies(requirement: Requirement, extra: str) -> bool:
-        return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
 
-    return {r.name: r for r in declared if applies(r, extra) and not (extra and applies(r, ""))}
+def _applies(requirement: Requirement, extra: str) -> bool:
+    return requirement.marker is None or requirement.marker.evaluate({"extra": extra})
 
 
 def bounded(name: str) -> str:
-    """The name with our bounds, as pip takes it."""
+    """Return the name with our bounds, as pip takes it."""
     requirement = (requirements() | requirements("gpu")).get(name)
     return f"{name}{requirement.specifier}" if requirement else name
 
@@ -97,8 +99,9 @@ def check_python() -> Finding:
 
 
 def check_versions() -> Iterator[Finding]:
-    """The gpu extra's libraries may be absent, but not of another version."""
-    needed, good = requirements(), {}
+    """Check each library's version. Those of the gpu extra may be absent, but not of another version."""
+    needed = requirements()
+    good = {}
     for name, requirement in (needed | requirements("gpu")).items():
         version = installed_version(name)
         if version and _is_within(version, requirement.specifier):
@@ -107,7 +110,8 @@ def check_versions() -> Iterator[Finding]:
             state = f"is {version}" if version else "is missing"
             detail = f"{name} {state}, but fastgrpo needs {requirement.specifier}."
             yield Finding("problem", "libraries", detail, (pip("install", bounded(name)),))
-    if shown := [f"{name} {good[name]}" for name in _SHOWN if name in good]:
+    shown = [f"{name} {good[name]}" for name in _SHOWN if name in good]
+    if shown:
         yield Finding("ok", "libraries", ", ".join(shown))
 
 

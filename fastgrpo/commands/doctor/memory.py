@@ -39,6 +39,9 @@ class Target:
     memory: int | None
     """The bytes that it may use, if known."""
 
+    def uses_vllm(self, config: Config) -> bool:
+        return self.unsloth and config.model.vllm
+
 
 @dataclass(frozen=True)
 class ModelSize:
@@ -64,27 +67,27 @@ class Estimate:
 
 
 def count_parameters(config: Config) -> ModelSize:
-    """Reads the model's config.json and nothing else."""
+    """Count the parameters from the model's config.json alone."""
     model = load_skeleton(config.model)
-    settings, weights = model.config, model.num_parameters()
+    weights = model.num_parameters()
     linear = sum(module.weight.numel() for module in linear_layers(model).values())
     trainable = weights if config.model.full_finetuning else _adapter_parameters(model, config)
-    is_4bit = bool((getattr(settings, "quantization_config", None) or {}).get("load_in_4bit"))
-    takes_images = hasattr(settings, "vision_config")
-    return ModelSize(weights, linear, trainable, settings.get_text_config(), is_4bit, takes_images)
+    is_4bit = bool((getattr(model.config, "quantization_config", None) or {}).get("load_in_4bit"))
+    takes_images = hasattr(model.config, "vision_config")
+    return ModelSize(weights, linear, trainable, model.config.get_text_config(), is_4bit, takes_images)
 
 
 def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int) -> Estimate:
     """Estimate the memory of a step in which every completion reaches its limit."""
-    model, uses_vllm = config.model, target.unsloth and config.model.vllm
-    width = _width(model, target)
+    model = config.model
+    width = _bytes_per_number(model, target)
     lasting = {
         "weights": _weight_bytes(config, size, width),
         "adapter": 0 if model.full_finetuning else 4 * size.trainable,
         "gradients": 4 * size.trainable,
         "optimiser": _OPTIMISER_BYTES[config.train.optimizer] * size.trainable,
         "copies for speed and KL": _copy_bytes(config, size, target, width),
-        "runtime": (2 if uses_vllm else 1) * GIB,
+        "runtime": (2 if target.uses_vllm(config) else 1) * GIB,
     }
     if config.teacher.model:
         teacher = teacher_config(config)
@@ -93,11 +96,10 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
 
     def with_checkpointing(checkpointing: bool) -> Estimate:
         update = _activation_bytes(config, size.shape, target, prompt_tokens, width, checkpointing)
-        combine = sum if uses_vllm and not _stands_by(config, size) else max
-        peak, least = (
-            round(sum(lasting.values()) + combine([sampling, update]))
-            for sampling in (cache, cache // config.rollout.prompts_per_call)
-        )
+        # Sampling and the update take turns with one memory, unless vLLM keeps its cache throughout.
+        combine = sum if _vllm_keeps_memory(config, size, target) else max
+        peak = round(sum(lasting.values()) + combine([cache, update]))
+        least = round(sum(lasting.values()) + combine([cache // config.rollout.prompts_per_call, update]))
         parts = lasting | {"sampling cache": cache, "activations": update}
         return Estimate({name: round(part) for name, part in parts.items()}, peak, least)
 
@@ -109,20 +111,24 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
 
 
 def describe_memory(config: Config, prompt_tokens: int) -> str:
-    """The estimate as a table, and whether the run should fit."""
-    size, targets = count_parameters(config), _targets(config)
-    estimates = [estimate(config, size, target, prompt_tokens) for target in targets.values()]
-    rows = [[name, *(each.parts[name] / GIB for each in estimates)] for name in estimates[0].parts]
-    rows.append(["peak", *(each.peak / GIB for each in estimates)])
+    """Show the estimate as a table, and say whether the run should fit."""
+    size = count_parameters(config)
+    columns, verdicts = {}, []
+    for name, target in _targets(config).items():
+        found = estimate(config, size, target, prompt_tokens)
+        parts = found.parts | {"peak": found.peak}
+        columns[name] = [part / GIB for part in parts.values()]
+        verdicts.append(_verdict(config, size, name, target, found))
     heading = f"Memory estimate in GiB, for {size.weights:,} weights and {size.trainable:,} trained:"
-    verdicts = [_verdict(config, size, *named, each) for named, each in zip(targets.items(), estimates, strict=True)]
-    return "\n".join([heading, tabulate(rows, ["", *targets], floatfmt=".2f"), *verdicts])
+    table = tabulate({"": list(parts), **columns}, "keys", floatfmt=".2f")
+    return "\n".join([heading, table, *verdicts])
 
 
 def _targets(config: Config) -> dict[str, Target]:
-    """This machine. If it has no GPU, also one that has, with the gpu extra."""
+    """Return this machine and, if it has no GPU, also one that has a GPU and the gpu extra."""
     model = config.model
-    if gpu := hardware.first_gpu():
+    gpu = hardware.first_gpu()
+    if gpu:
         return {gpu.name: Target(True, backends.uses_unsloth(model), gpu.free_memory)}
     here = {} if model.backend == "unsloth" else {"this CPU": Target(False, False, hardware.free_memory())}
     is_unsloth = model.backend != "portable" and backends.suits_unsloth(model)
@@ -130,8 +136,9 @@ def _targets(config: Config) -> dict[str, Target]:
 
 
 def _verdict(config: Config, size: ModelSize, name: str, target: Target, estimate: Estimate) -> str:
-    uses_vllm = target.unsloth and config.model.vllm
-    backend = "Unsloth with vLLM" if uses_vllm else "Unsloth" if target.unsloth else "the portable backend"
+    backend = "Unsloth" if target.unsloth else "the portable backend"
+    if target.uses_vllm(config):
+        backend += " with vLLM"
     text = f"On {name}, by {backend}: an estimated {estimate.peak / GIB:.1f} GiB"
     if target.memory is None:
         return f"{text}."
@@ -139,8 +146,7 @@ def _verdict(config: Config, size: ModelSize, name: str, target: Target, estimat
     if estimate.least > target.memory:
         return f"{text} It may not fit.\n{_SAVINGS}"
     share = config.model.gpu_memory_utilization
-    if uses_vllm and not _stands_by(config, size):
-        # Without standby vLLM keeps its whole share, and the update gets what is left.
+    if _vllm_keeps_memory(config, size, target):  # the update then gets what vLLM's share leaves
         update = sum(estimate.parts[part] for part in ("adapter", "gradients", "optimiser", "activations"))
         if update > (1 - share) * target.memory:
             return f"{text} The update may not fit beside vLLM. Lower model.gpu_memory_utilization."
@@ -151,23 +157,25 @@ def _verdict(config: Config, size: ModelSize, name: str, target: Target, estimat
     return f"{text} It should fit."
 
 
-def _width(model: ModelConfig, target: Target) -> int:
-    """The bytes in a frozen weight that is not quantised, and in an activation."""
+def _bytes_per_number(model: ModelConfig, target: Target) -> int:
+    """Return the bytes in a frozen weight that is not quantised, and in an activation."""
     if target.on_gpu:
         return 4 if model.dtype == "float32" else 2
     return 4 if model.cpu_dtype in ("float32", "bfloat16-mixed") else 2
 
 
-def _stands_by(config: Config, size: ModelSize) -> bool:
-    """Unsloth turns standby off for a model that takes images, even if it only ever gets text."""
-    return config.model.standby and not size.takes_images
+def _vllm_keeps_memory(config: Config, size: ModelSize, target: Target) -> bool:
+    # Unsloth turns standby off for a model that takes images, even if it only ever gets text.
+    stands_by = config.model.standby and not size.takes_images
+    return target.uses_vllm(config) and not stands_by
 
 
 def _adapter_parameters(model: Any, config: Config) -> int:
     with torch.device("meta"):
         if config.model.adapter:
             settings = PeftConfig.from_pretrained(config.model.adapter)
-            settings.inference_mode, settings.init_lora_weights = False, True
+            settings.inference_mode = False
+            settings.init_lora_weights = True
             adapted = get_peft_model(model, settings)
         else:
             adapted = add_new_adapter(model, config)
@@ -184,7 +192,7 @@ def _weight_bytes(config: Config, size: ModelSize, width: int) -> float:
 
 def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> int:
     if target.on_gpu:  # vLLM's copy of the adapter
-        return width * size.trainable if target.unsloth and config.model.vllm else 0
+        return width * size.trainable if target.uses_vllm(config) else 0
     model = config.model
     is_packed = width == 4 and not (model.load_in_4bit or size.is_4bit_checkpoint or model.full_finetuning)
     starting_policy = 4 * size.trainable
@@ -196,12 +204,9 @@ def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> 
 
 
 def _cache_elements(config: Config, shape: Any, prompt_tokens: int) -> int:
-    """The size of a sampling call's KV cache, in which a group's rows share their prompt."""
-    rollout = config.rollout
-    tokens = rollout.prompts_per_call * (
-        prompt_tokens + rollout.num_generations * config.completion_tokens(prompt_tokens)
-    )
-    return cached_per_token(shape) * tokens
+    """Return the size of a sampling call's KV cache, in which a group's rows share their prompt."""
+    group_tokens = prompt_tokens + config.rollout.num_generations * config.completion_tokens(prompt_tokens)
+    return cached_per_token(shape) * config.rollout.prompts_per_call * group_tokens
 
 
 def _activation_bytes(

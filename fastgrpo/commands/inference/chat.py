@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from itertools import count
 from typing import Self
 
-from fastgrpo.commands.inference.model import Posing, load_tokenizer, open_policies
+from fastgrpo.commands.inference.model import Prompter, load_tokenizer, open_policies
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Message, Problem, Tokens, common_length
 from fastgrpo.evaluation.plan import Plan
@@ -25,12 +25,14 @@ class _Streaming(Renderer):
         self.show_rest((self.opening + self.decode(ids)).rstrip("\N{REPLACEMENT CHARACTER}"))  # half a letter waits
 
     def show_rest(self, text: str) -> None:
-        if new := text[common_length(self._shown, text) :]:
+        new = text[common_length(self._shown, text) :]
+        if new:
             self.on_text(new)
             self._shown = text
 
     def begin_turn(self, opening: str) -> None:
-        self.opening, self._shown = opening, ""
+        self.opening = opening
+        self._shown = ""
 
     def encode_replies(self, problem: Problem, replies: Sequence[Message], last_id: int) -> tuple[Tokens, str]:
         ids, opening = super().encode_replies(problem, replies, last_id)
@@ -46,11 +48,11 @@ class Chat:
         context = max(_CONTEXT, plan.config.model.max_seq_length)
         config = plan.config.updated("model", max_seq_length=context, vllm=False)  # vLLM's engine does not stream
         tokenizer = load_tokenizer(plan)
-        self._posing = Posing(config, plan.weights)
-        self._renderer, self._stack = _Streaming(config, tokenizer), ExitStack()
-        self._policies = self._stack.enter_context(
-            open_policies(plan.weights, self._renderer, tokenizer, self._posing, with_base=with_base)
-        )
+        self._prompter = Prompter(config, plan.weights)
+        self._renderer = _Streaming(config, tokenizer)
+        self._stack = ExitStack()  # holds the models until `close`
+        policies = open_policies(plan.weights, self._renderer, tokenizer, self._prompter, with_base=with_base)
+        self._policies = self._stack.enter_context(policies)
         self._replies = count()
         self.messages: list[Message] = []
         self.base_messages: list[Message] = []
@@ -58,13 +60,14 @@ class Chat:
         """Whether the latest reply reached a limit."""
 
     def send(self, text: str, on_text: Callable[[str], None] = lambda _: None, *, base: bool = False) -> str:
-        """The reply to `text`, whose pieces go to `on_text` as they are written. With `base`, the base model's."""
-        if (policy := self._policies.get("base" if base else "trained")) is None:
+        """Return the reply to `text`, and stream its pieces to `on_text`. With `base`, ask the base model."""
+        policy = self._policies.get("base" if base else "trained")
+        if policy is None:
             raise UserError("This chat is closed, or was not opened with base=True.")
         history = self.base_messages if base else self.messages
-        question = {"role": "user", "content": self._posing.worded(text)}
+        question = {"role": "user", "content": self._prompter.wrap_question(text)}
         renderer = self._renderer
-        prompt = renderer.render(self._posing.pose(Problem("", text, None, messages=(*history, question))))
+        prompt = renderer.render(self._prompter.prepare(Problem("", text, None, messages=(*history, question))))
         if not renderer.fits(prompt):
             raise UserError(
                 "The conversation has outgrown the model's context. Start a new one, with /reset or reset()."

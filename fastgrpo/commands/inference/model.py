@@ -11,7 +11,7 @@ from fastgrpo import backends
 from fastgrpo.config import Config, TaskConfig, objects
 from fastgrpo.config.layers import Reference
 from fastgrpo.core.errors import UserError
-from fastgrpo.core.records import Group, Problem, Prompt, Sampling, Score, Trajectory
+from fastgrpo.core.records import Group, Problem, Prompt, Score, Trajectory
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.plan import Plan, plan_evaluation
 from fastgrpo.gym import Gym
@@ -42,17 +42,19 @@ def plan_inference(
     settings: Mapping[str, Any],
     trust_remote_code: bool = False,
 ) -> Plan:
-    """The run's config. Weights without a run get their plain chat template, unless there is a `task`."""
+    """Plan to answer with the run's config. Weights without a run or a `task` get their plain chat template."""
     if (adapter is None) == (model is None):
         raise UserError("Give --adapter or --model, and not both.")
     weights = Weights.find(Path(adapter).expanduser()) if adapter else None
-    defaults = {} if task or (weights and weights.run) else _WITHOUT_A_RUN
-    named = {"model.name": str(model)} if model else {}
-    settings = {**defaults, **named, **settings, "eval.samples": 1}
-    path, run = (weights.path, weights.run) if weights else (None, None)
-    stored = run.load_config().task if run else None
-    parts = stored.parts if stored and stored.mix else []
+    stored = weights.config if weights else None
+    defaults: dict[str, Any] = {} if task or stored else dict(_WITHOUT_A_RUN)
+    if model:
+        defaults["model.name"] = str(model)
+    settings = {**defaults, **settings, "eval.samples": 1}
+    # `task` may name one part of the run's mix.
+    parts = stored.task.parts if stored and stored.task.mix else []
     chosen = next((part for part in parts if part.title == task), None)
+    path = weights.path if weights else None
     plan = plan_evaluation(
         path, None if chosen else task, None, settings, needs_task=False, trust_remote_code=trust_remote_code
     )
@@ -65,12 +67,13 @@ def plan_inference(
     return plan.on_its_base()
 
 
-class Posing:
+class Prompter:
     """What a run adds to a question beyond its config: the data's system message and shots, and the tools."""
 
     def __init__(self, config: Config, weights: Weights | None) -> None:
         part = config.task.parts[0]
-        if missing := [name for key, name in part.functions if key in _TOOL_KEYS and objects.is_missing(name)]:
+        missing = [name for key, name in part.functions if key in _TOOL_KEYS and objects.is_missing(name)]
+        if missing:
             log.warning(
                 "The run's tools came from Python, as %s did, so the model goes without them. "
                 "To name them: --set task.tools=file.py:name.",
@@ -80,18 +83,21 @@ class Posing:
         self.config = config
         # In a game's run, the user takes the environment's place.
         self.task = part.model_copy(update={"rewards": [], "environment": None, "max_concurrent": None})
-        self.extract = load_extractor(part.extract) if part.extract else extract_code if part.tests_column else None
+        default_extract = extract_code if part.tests_column else None
+        self.extract = load_extractor(part.extract) if part.extract else default_extract
         self.environment = Environment(self.task, {}) if self.task.has_tools else None
-        self.frame = _kept_frame(config, weights) or _frame_of_the_data(self.task, config)
+        self.frame = _saved_frame(config, weights) or _frame_from_data(self.task, config)
         template = part.prompt_template
         self.around_question = PromptTemplate(template).around_its_column() if template else self.frame.around_question
 
-    def worded(self, question: str) -> str:
-        """A bare question within the run's `task.prompt_template` or its one context, unless it is there already."""
+    def wrap_question(self, question: str) -> str:
+        """Put a bare question into the run's `task.prompt_template` or its one context, unless it is there already."""
         around = self.around_question or ("", "")
-        return question if question.startswith(around[0]) and question.endswith(around[-1]) else question.join(around)
+        is_wrapped = question.startswith(around[0]) and question.endswith(around[-1])
+        return question if is_wrapped else question.join(around)
 
-    def pose(self, problem: Problem) -> Problem:
+    def prepare(self, problem: Problem) -> Problem:
+        """Give the problem the run's system message, shots and tools."""
         chat = problem.chat
         if chat[0] == {"role": "system", "content": self.config.prompt.system}:  # the renderer adds it
             chat = chat[1:]
@@ -101,24 +107,23 @@ class Posing:
         return self.environment.with_tools(problem) if self.environment else problem
 
     def score(self, groups: Sequence[Group], trainer_state: Any) -> list[Group]:
-        """Only the answer is read."""
-        return [
-            group.with_values(
-                "score", [Score(find_answer(t.text, self.extract, self.config)) for t in group.trajectories]
-            )
-            for group in groups
-        ]
+        """Extract each answer. New prompts have no reference, so nothing is judged."""
+        scored = []
+        for group in groups:
+            scores = [Score(find_answer(each.text, self.extract, self.config)) for each in group.trajectories]
+            scored.append(group.with_values("score", scores))
+        return scored
 
 
 @dataclass(frozen=True)
 class Policy:
     worker: RolloutWorker
-    is_trained: bool
+    uses_adapter: bool = True
 
     def answer(self, prompts: Sequence[Prompt], number: int, **changes: Any) -> list[Trajectory]:
-        """An episode or a completion for each prompt. `number` seeds it, and `changes` are to `Sampling`."""
-        sampling: Sampling = eval_sampling(self.worker.renderer, "inference", number)
-        groups = self.worker.rollout(prompts, replace(sampling, trained=self.is_trained, **changes))
+        """Sample once for each prompt. `number` seeds the call, and `changes` are to its `Sampling`."""
+        sampling = eval_sampling(self.worker.renderer, "inference", number)
+        groups = self.worker.rollout(prompts, replace(sampling, trained=self.uses_adapter, **changes))
         return [group.trajectories[0] for group in groups]
 
 
@@ -129,31 +134,34 @@ def load_tokenizer(plan: Plan) -> "Tokenizer":
 
 @contextmanager
 def open_policies(
-    weights: Weights | None, renderer: Renderer, tokenizer: "Tokenizer", posing: Posing, *, with_base: bool
+    weights: Weights | None, renderer: Renderer, tokenizer: "Tokenizer", prompter: Prompter, *, with_base: bool
 ) -> Iterator[dict[str, Policy]]:
-    """The "trained" policy, which for a bare model is that model, and if wanted the "base" one."""
+    """Load the "trained" policy, which for a bare model is that model, and if wanted the "base" one."""
     config = renderer.config
     if with_base and not weights:
         raise UserError("--base shows an adapter's base beside it, so it needs --adapter.")
-    environments = {posing.task.title: posing.environment} if posing.environment else {}
+    environments = {prompter.task.title: prompter.environment} if prompter.environment else {}
     with ExitStack() as stack:
 
         def load(own: Config, adapter: Path | None = None) -> RolloutWorker:
             backend = stack.enter_context(closing(backends.load_backend(own, tokenizer, adapter=adapter)))
-            return RolloutWorker(renderer, backend, posing, environments)
+            return RolloutWorker(renderer, backend, prompter, environments)
 
         if weights and not weights.is_adapter:
             config = config.updated("model", vllm=config.model.vllm and not with_base)  # one engine fills the GPU
-            worker = load(config.updated("model", name=str(weights.path)))
-            base = Policy(load(config), True) if with_base else None
+            policies = {"trained": Policy(load(config.updated("model", name=str(weights.path))))}
+            if with_base:
+                policies["base"] = Policy(load(config))
         else:
             worker = load(config, weights.path if weights else None)
-            base = Policy(worker, False) if with_base else None
-        yield {"trained": Policy(worker, True)} | ({"base": base} if base else {})
+            policies = {"trained": Policy(worker)}
+            if with_base:
+                policies["base"] = Policy(worker, uses_adapter=False)
+        yield policies
 
 
-def _kept_frame(config: Config, weights: Weights | None) -> Frame | None:
-    """The frame that the run kept, if `config` has one of the run's own tasks and as many shots."""
+def _saved_frame(config: Config, weights: Weights | None) -> Frame | None:
+    """Return the frame that the run saved, if `config` has one of the run's own tasks and as many shots."""
     if not (weights and weights.run and weights.run.prompt.is_file()):
         return None
     stored = weights.run.load_config()
@@ -162,7 +170,7 @@ def _kept_frame(config: Config, weights: Weights | None) -> Frame | None:
     return load_frames(weights.run.prompt)[stored.task.parts.index(config.task.parts[0])]
 
 
-def _frame_of_the_data(task: TaskConfig, config: Config) -> Frame:
+def _frame_from_data(task: TaskConfig, config: Config) -> Frame:
     if not task.data or task.data == objects.SCRIPT_DATA:  # a script's system message is in its config
         return Frame()
     plain = task.model_copy(update={"tools": [], "environment_factory": None})

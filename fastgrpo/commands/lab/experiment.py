@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
+from itertools import product
 from statistics import fmean
 
 import torch
@@ -44,16 +45,14 @@ class Run:
 
 
 def run_all(settings: LabSettings) -> list[Run]:
-    return [
-        Run(name, beta, seed, list(_train(settings, algorithm, beta, seed)))
-        for name, algorithm in settings.algorithms().items()
-        for beta in settings.betas
-        for seed in settings.seeds
-    ]
+    runs = []
+    for (name, algorithm), beta, seed in product(settings.algorithms().items(), settings.betas, settings.seeds):
+        runs.append(Run(name, beta, seed, list(_train(settings, algorithm, beta, seed))))
+    return runs
 
 
 def exact_kl(logits: Tensor) -> Tensor:
-    """KL(policy || start), where the start makes each choice by a fair coin."""
+    """Return KL(policy || start), where the start makes each choice by a fair coin."""
     logprobs = logsigmoid(torch.stack([logits, -logits]))
     return (logprobs.exp() * (logprobs + math.log(2))).sum()
 

@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from tabulate import tabulate
 
 from fastgrpo.commands.lab.experiment import Run
 from fastgrpo.commands.lab.settings import LabSettings
+from fastgrpo.config.algorithms import Algorithm
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.textfiles import write_text
+from fastgrpo.evaluation.results import Table
+from fastgrpo.rollouts.metrics import means
 
 _SHOWN = {
     "exact_reward": "exact reward",
@@ -28,10 +29,9 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def save(settings: LabSettings, runs: Sequence[Run], folder: Path) -> None:
-    algorithms = settings.algorithms().items()
     content = {
         "settings": settings.model_dump(exclude={"algorithm", "epsilon"}),
-        "algorithms": {name: {part: getattr(algorithm, part) for part in _PARTS} for name, algorithm in algorithms},
+        "algorithms": {name: _parts(algorithm) for name, algorithm in settings.algorithms().items()},
         "runs": [asdict(run) for run in runs],
     }
     try:
@@ -42,13 +42,17 @@ def save(settings: LabSettings, runs: Sequence[Run], folder: Path) -> None:
         raise RunError(f"Cannot write the results to {folder}: {error.strerror}.") from error
 
 
+def _parts(algorithm: Algorithm) -> dict[str, object]:
+    return {part: getattr(algorithm, part) for part in _PARTS}
+
+
 def _write_plot(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     figure.suptitle(f"Mean and range over seeds ({len(settings.seeds)})")
     rounds = np.arange(1, settings.rounds + 1)
     for axes, (key, title) in zip(figure.subplots(2, 2).flat, _SHOWN.items(), strict=True):
         for number, ((name, beta), seeds) in enumerate(_by_setting(runs).items()):
-            values = np.array([[getattr(one, key) for one in run.rounds] for run in seeds])
+            values = np.array([_series(run, key) for run in seeds])
             # A colour per algorithm and a dash per beta; with one algorithm, the betas get the colours.
             colour = f"C{number // len(settings.betas) if len(settings.algorithms()) > 1 else number}"
             dash = _DASHES[settings.betas.index(beta) % len(_DASHES)]
@@ -64,13 +68,16 @@ def _write_plot(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
 
 
 def table(runs: Sequence[Run]) -> str:
-    """The last round, as a mean over seeds."""
-    rows = [
-        [name, f"{beta:g}", *(f"{fmean(getattr(run.rounds[-1], key) for run in seeds):.3f}" for key in _SHOWN)]
-        for (name, beta), seeds in _by_setting(runs).items()
-    ]
-    headers = ["algorithm", "beta", *_SHOWN.values()]
-    return tabulate(rows, headers, disable_numparse=True, colalign=["left", *["right"] * (len(headers) - 1)])
+    """Show the last round, as a mean over seeds."""
+    shown = Table(["algorithm", "beta", *_SHOWN.values()])
+    for (name, beta), seeds in _by_setting(runs).items():
+        last = means(asdict(run.rounds[-1]) for run in seeds)
+        shown.add_row(name, f"{beta:g}", *(f"{last[key]:.3f}" for key in _SHOWN))
+    return str(shown)
+
+
+def _series(run: Run, key: str) -> list[float]:
+    return [getattr(each, key) for each in run.rounds]
 
 
 def _by_setting(runs: Sequence[Run]) -> dict[tuple[str, float], list[Run]]:

@@ -11,7 +11,7 @@ from fastgrpo.config.fields import Integer, Number, Section, Seed
 from fastgrpo.config.schema import AlgorithmName
 from fastgrpo.core.errors import UserError
 
-_MOST_UPDATES = 200_000
+_MAX_UPDATES = 200_000
 
 
 class LabSettings(Section):
@@ -33,15 +33,13 @@ class LabSettings(Section):
         return values
 
     def algorithms(self) -> dict[str, Algorithm]:
-        """The chosen presets as they are, or else GSPO at 0.2. An epsilon replaces both clip bounds."""
+        """Return the chosen presets as they are, or else GSPO at 0.2. An epsilon replaces both clip bounds."""
         epsilon = self.epsilon or (None if self.algorithm else 0.2)
-        presets: dict[str, Algorithm] = {name: PRESETS[name] for name in self.algorithm or ("gspo",)}
-        return {
-            name: replace(preset, epsilon=epsilon, epsilon_high=epsilon)
-            if epsilon and preset.clip == "objective"
-            else preset
-            for name, preset in presets.items()
-        }
+        algorithms: dict[str, Algorithm] = {name: PRESETS[name] for name in self.algorithm or ("gspo",)}
+        for name, preset in algorithms.items():
+            if epsilon and preset.clip == "objective":
+                algorithms[name] = replace(preset, epsilon=epsilon, epsilon_high=epsilon)
+        return algorithms
 
 
 def parse(arguments: Mapping[str, Any]) -> LabSettings:
@@ -55,6 +53,7 @@ def parse(arguments: Mapping[str, Any]) -> LabSettings:
             raise UserError(f"{flag} needs at least one value.") from None
         raise UserError(f"{flag} {problem}, but is {first['input']!r:.80}.") from None
     runs = len(settings.seeds) * len(settings.betas) * len(settings.algorithms())
-    if (updates := runs * settings.rounds * settings.updates) > _MOST_UPDATES:
-        raise UserError(f"That makes {updates:,} updates; the limit is {_MOST_UPDATES:,}. Lower --rounds or --updates.")
+    updates = runs * settings.rounds * settings.updates
+    if updates > _MAX_UPDATES:
+        raise UserError(f"That makes {updates:,} updates; the limit is {_MAX_UPDATES:,}. Lower --rounds or --updates.")
     return settings
