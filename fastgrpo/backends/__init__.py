@@ -72,10 +72,11 @@ def load_backend(
     else:
         from fastgrpo.backends.portable.backend import load
     from fastgrpo.backends import adapters, samplers
+    from fastgrpo.backends.samplers.server import Server
 
     if adapter:
         adapters.warn_of_another_base(adapter, config.model.name)
-    server = samplers.Server(config, adapter, trainable) if config.model.vllm_server else None
+    server = Server(config, adapter, trainable) if config.model.vllm_server else None
     backend = load(config, tokenizer, adapter, trainable, checkpoint)
     # A whole model is saved with its generation_config, which transformers may refuse to write again.
     backend.causal_lm.generation_config = backend.plain_generation

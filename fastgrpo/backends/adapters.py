@@ -20,7 +20,7 @@ _TARGETS = ("target_modules", "target_parameters", "exclude_modules", "layers_to
 
 
 def read_settings(adapter: Path) -> dict[str, Any]:
-    """The adapter's config, with lists for its sets."""
+    """Return the adapter's config, with lists for its sets."""
     try:
         saved = PeftConfig.from_pretrained(str(adapter)).to_dict()
     except (ValueError, TypeError, KeyError) as error:
@@ -40,7 +40,7 @@ def read_weights(adapter: Path) -> dict[str, torch.Tensor]:
 
 
 def warn_of_another_base(adapter: Path, model: str) -> None:
-    """An adapter loads onto any model of its base's shape. Only names are compared, since folders move."""
+    """Warn, since an adapter loads onto any model of its base's shape. Only names are compared: folders move."""
     base = read_settings(adapter)["base_model_name_or_path"]
     if base and _short_name(base) not in (_short_name(model), _short_name(loadable(model))):
         log.warning("The adapter in %s was trained on %s, but goes on %s. Check model.name.", adapter, base, model)
@@ -55,7 +55,7 @@ def is_for_text_class(adapter: Path) -> bool:
 
 
 def saved_targets(adapter: Path, model: Any) -> dict[str, Any]:
-    """PEFT's arguments that put a new LoRA on the modules that the saved one is on."""
+    """Return PEFT's arguments that put a new LoRA on the modules that the saved one is on."""
     saved = read_settings(adapter)
     settings = {key: saved[key] for key in _TARGETS}
     if targets.is_multimodal(model) and is_for_text_class(adapter):
@@ -67,11 +67,15 @@ def saved_targets(adapter: Path, model: Any) -> dict[str, Any]:
 
 
 def saved_embeddings(model: Any, adapter: Path) -> dict[str, torch.Tensor]:
-    """The whole embedding and head matrices among the adapter's weights, by the name of their module."""
+    """Return the whole embedding and head matrices among the adapter's weights, by the name of their module."""
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     names = "|".join(name.rpartition(".")[2] for name, module in model.named_modules() if module in layers)
-    pattern = re.compile(rf"\.({names})(\.token_adapter)?(\.base_layer)?\.weight$")
-    return {found[1]: tensor for name, tensor in read_weights(adapter).items() if (found := pattern.search(name))}
+    embeddings = {}
+    for name, tensor in read_weights(adapter).items():
+        found = re.search(rf"\.({names})(\.token_adapter)?(\.base_layer)?\.weight$", name)
+        if found:
+            embeddings[found[1]] = tensor
+    return embeddings
 
 
 def fit_embeddings(model: Any, adapter: Path) -> None:
@@ -94,8 +98,8 @@ def misfit(adapter: Path, cause: object) -> UserError:
 def fill(model: Any, adapter: Path) -> None:
     """Load a saved adapter's weights into the one that the model has."""
     weights = read_weights(adapter)
-    if targets.is_multimodal(base := model.get_base_model()):
-        decoder = targets.decoder_name(base)
+    if targets.is_multimodal(model.get_base_model()):
+        decoder = targets.decoder_name(model.get_base_model())
         weights = {_TEXT_DECODER.sub(decoder, name): tensor for name, tensor in weights.items()}
     try:
         result = set_peft_model_state_dict(model, weights)
@@ -104,5 +108,6 @@ def fill(model: Any, adapter: Path) -> None:
     # PEFT passes over tensors whose names match nothing, which leaves a model that acts like the base.
     own = {name for name, _ in model.named_parameters() if ".default" in name and name.startswith("base_model.")}
     unused = [name for name in result.unexpected_keys if "lora_" in name]
-    if wrong := unused + sorted(own.intersection(result.missing_keys)):
+    wrong = unused + sorted(own.intersection(result.missing_keys))
+    if wrong:
         raise misfit(adapter, f"{len(wrong)} tensors, such as {wrong[0]}, were not loaded.")

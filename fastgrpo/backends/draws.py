@@ -9,17 +9,18 @@ from fastgrpo.core.records import Sampling
 
 
 def uniforms(prompt_number: int, sampling: Sampling) -> list[list[float]]:
-    """[samples, max_tokens] numbers in [0, 1): one for each token that the prompt's rows may draw."""
+    """Return [samples, max_tokens] numbers in [0, 1): one for each token that the prompt's rows may draw."""
     generator = np.random.default_rng([sampling.seed, prompt_number])
     return generator.random((sampling.samples, sampling.max_tokens)).tolist()
 
 
 def draw(logits: Tensor, quantiles: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """Tokens and their log-probs, on [rows, draws], from logits on [rows, vocabulary].
+    """Draw tokens and their log-probs, on [rows, draws], from logits on [rows, vocabulary].
 
     Each quantile is looked up in the cumulative distribution, which needs no sorting.
     """
-    probabilities = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).softmax(-1)
+    scaled = logits if sampling.temperature in (0, 1) else logits / sampling.temperature
+    probabilities = scaled.softmax(-1)
     if probabilities[:, 0].isnan().any():
         raise DivergedError("The model's output is not a number. Lower train.learning_rate, or change model.dtype.")
     if sampling.temperature == 0:
@@ -33,7 +34,7 @@ def draw(logits: Tensor, quantiles: Tensor, sampling: Sampling) -> tuple[Tensor,
 
 
 def _filtered(probabilities: Tensor, sampling: Sampling) -> Tensor:
-    """Without the tokens that top_k, top_p and min_p rule out, in transformers' order."""
+    """Zero the tokens that top_k, top_p and min_p rule out, in transformers' order."""
     if 0 < sampling.top_k < probabilities.shape[1]:
         probabilities = probabilities * (probabilities >= probabilities.topk(sampling.top_k).values[:, -1:])
         probabilities = probabilities / probabilities.sum(-1, keepdim=True)

@@ -45,9 +45,10 @@ class Head:
     def logprobs(
         self, hidden: Tensor, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], temperature: float
     ) -> Tensor:
-        """[rows, tokens]: the log-prob of `targets[r][t]`, predicted from `hidden[sources[r][t]]`."""
-        positions, owners = torch.tensor([*chain(*sources)], device=hidden.device).unique(return_inverse=True)
-        tokens = torch.tensor([*chain(*targets)], device=hidden.device)
+        """Return on [rows, tokens] the log-prob of `targets[r][t]`, predicted from `hidden[sources[r][t]]`."""
+        # Rows that share a prefix predict from the same positions. A token's owner is its place in `positions`.
+        positions, owners = torch.tensor(list(chain(*sources)), device=hidden.device).unique(return_inverse=True)
+        tokens = torch.tensor(list(chain(*targets)), device=hidden.device)
         is_linear_and_frozen = not self.softcap and not any(p.requires_grad for p in self.linear.parameters())
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(self.linear.weight))
         flat = hidden.new_zeros(len(tokens), dtype=torch.promote_types(hidden.dtype, torch.float32))
@@ -67,7 +68,7 @@ class Head:
         return take(logprobs.flatten(), owners * logprobs.shape[1] + tokens)
 
     def _select_with_gradient(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        """`_select`, with its gradient worked out now, so that no logits are kept or recomputed.
+        """Do what `_select` does, and work its gradient out at once, so that no logits are kept or recomputed.
 
         With logits z = c W h, log p(t) = z[t] - logsumexp(z), and so d log p(t) / d h = c (W[t] - p W).
         The result is the value plus (h - h.detach()) . slope, which adds 0 and has exactly that gradient.
@@ -88,10 +89,10 @@ class Head:
 
 
 def take(rows: Tensor, places: Tensor) -> Tensor:
-    """`rows[places]`, but repeatable: with brackets, a CPU's threads add a repeated row's gradients in any order."""
+    """Return `rows[places]`, repeatably: with brackets, a CPU's threads add a row's gradients in any order."""
     return rows.index_select(0, places)
 
 
 def agree(first: Tensor, second: Tensor) -> bool:
-    """Whether two results of one computation differ by no more than 16-bit rounding."""
+    """Return whether two results of one computation differ by no more than 16-bit rounding."""
     return bool((first.float() - second.float()).norm() <= 0.05 * second.float().norm())

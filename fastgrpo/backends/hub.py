@@ -21,7 +21,7 @@ def is_gguf(name: str) -> bool:
 
 
 def loadable(name: str) -> str:
-    """The name that `from_pretrained` takes. transformers' own GGUF reader gets the tokenizer wrong."""
+    """Return the name that `from_pretrained` takes. transformers' own GGUF reader gets the tokenizer wrong."""
     if not is_gguf(name):
         return name
     from fastgrpo.gguf.model import unpacked
@@ -37,8 +37,8 @@ def locate_model(name: str) -> str | None:
         return None
     if Path(name).is_dir():
         if not (Path(name) / "config.json").is_file():
-            is_adapter = (Path(name) / "adapter_config.json").is_file()
-            raise UserError(f"{name} is not a model: it {'is an adapter' if is_adapter else 'has no config.json'}.")
+            reason = "is an adapter" if (Path(name) / "adapter_config.json").is_file() else "has no config.json"
+            raise UserError(f"{name} is not a model: it {reason}.")
         return None
 
     from huggingface_hub import errors, hf_hub_download
@@ -62,10 +62,18 @@ def locate_model(name: str) -> str | None:
 
 
 def at_revision(name: str, revision: str | None) -> str:
-    """The model's name, or a folder with its Hub commit `revision` if the repository has moved on."""
+    return resolve_model(name, revision)[0]
+
+
+def resolve_model(name: str, revision: str | None) -> tuple[str, str | None]:
+    """Return what to load for the Hub commit `revision`, and that commit. It is the newest, unless one is given.
+
+    What to load is the model's name, or a folder if the repository has moved on.
+    """
     newest = locate_model(name)
-    if not (revision and newest) or newest == revision:
-        return name
+    revision = revision or newest
+    if not revision or newest in (None, revision):
+        return name, revision
     from huggingface_hub import is_offline_mode, snapshot_download
 
     snapshot = partial(snapshot_download, name, revision=revision, local_files_only=is_offline_mode())
@@ -81,7 +89,7 @@ def at_revision(name: str, revision: str | None) -> str:
             f"Could not download revision {revision} of {name}, which the run trained on ({type(error).__name__}). "
             f"Try again, or take the newest revision with --set model.name={name} (for export, --model)."
         ) from error
-    return str(folder)
+    return str(folder), revision
 
 
 def download(name: str, *patterns: str) -> Path | None:
@@ -96,7 +104,7 @@ def download(name: str, *patterns: str) -> Path | None:
         """Shows nothing when the files are cached."""
 
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"delay": 2})
+            super().__init__(*arguments, **dict(options, delay=2))
 
     if Path(name).exists() or is_offline_mode():
         return None
@@ -146,7 +154,8 @@ def explaining(what: str) -> Iterator[None]:
         cause = " ".join(str(error).strip().partition("\n")[0].split())[:300].rstrip(".")
         remedy = "Check that it is a whole checkpoint of a causal language model that this transformers knows."
         if "trust_remote_code" in str(error):
-            cause, remedy = "it brings its own code", "If you trust that code, set model.trust_remote_code=true."
+            cause = "it brings its own code"
+            remedy = "If you trust that code, set model.trust_remote_code=true."
         elif isinstance(error, MemoryError) or "out of memory" in cause:
             remedy = "Set model.load_in_4bit=true, or take a smaller model."
             raise RunError(f"There is no memory for {what}. {remedy}") from error

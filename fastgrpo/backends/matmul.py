@@ -9,7 +9,7 @@ from torch import Tensor
 
 @cache
 def prefers_onednn() -> bool:
-    """torch multiplies through MKL, which leaves AVX-512 unused on AMD's processors. oneDNN is twice as fast there.
+    """Return whether this is an AMD processor with AVX-512. torch's MKL leaves that unused, at half oneDNN's speed.
 
     The processor decides, and never a timing: the two round differently, and a resumed run must repeat itself.
     """
@@ -18,7 +18,7 @@ def prefers_onednn() -> bool:
 
 
 def frozen_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`, with a gradient for the inputs alone."""
+    """Compute `inputs @ weight.T + bias`, with a gradient for the inputs alone."""
     if prefers_onednn() and inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32:
         return _OneDnnLinear.apply(inputs, weight, bias)
     return torch.nn.functional.linear(inputs, weight, bias)

@@ -28,7 +28,7 @@ class Line:
 
 
 def pack(rows: Sequence[Row], share_prompts: bool) -> Line:
-    """With `share_prompts`, neighbours that have the same prompt hold one copy of it."""
+    """Lay the rows end to end. With `share_prompts`, neighbours that have the same prompt hold one copy of it."""
     line = Line()
     for stem, alike in groupby(rows, lambda row: _stem(row, share_prompts)):
         line.add(stem, list(alike))
@@ -36,7 +36,7 @@ def pack(rows: Sequence[Row], share_prompts: bool) -> Line:
 
 
 def added_tokens(rows: Sequence[Row], share_prompts: bool) -> Iterator[int]:
-    """By how much each row in turn makes the line longer."""
+    """Yield by how much each row in turn makes the line longer."""
     last = None
     for row in rows:
         stem = _stem(row, share_prompts)
@@ -45,5 +45,5 @@ def added_tokens(rows: Sequence[Row], share_prompts: bool) -> Iterator[int]:
 
 
 def _stem(row: Row, share_prompts: bool) -> Tokens:
-    """A row keeps its prompt's last token, which predicts its first target."""
+    """Return what a row may share. It keeps its prompt's last token, which predicts its first target."""
     return row.prompt[:-1] if share_prompts else ()

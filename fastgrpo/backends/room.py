@@ -12,13 +12,13 @@ _LEAST_TOKENS = 1024
 @dataclass(frozen=True)
 class Plan:
     tokens: int
-    """The most in a micro-batch."""
+    """The most tokens in a micro-batch."""
     recomputes: bool
     """Whether gradient checkpointing is on."""
 
 
 def plans(tokens: int, checkpointing: bool | None) -> Iterator[Plan]:
-    """From the quickest to the thriftiest. Smaller micro-batches add no arithmetic, and recomputing adds a pass."""
+    """Yield plans from the quickest to the thriftiest. Smaller micro-batches add no work, and recomputing does."""
     sizes = [tokens]
     while sizes[-1] // 2 >= _LEAST_TOKENS:
         sizes.append(sizes[-1] // 2)
@@ -29,14 +29,12 @@ def plans(tokens: int, checkpointing: bool | None) -> Iterator[Plan]:
 
 
 def free_gpu_bytes(device: torch.device) -> int:
-    """What the driver has left, and what torch has cached in its default pool.
+    """Return what the driver has left, and what torch has cached in its default pool.
 
     vLLM's cache and its CUDA graphs have private pools, whose spare room no other tensor can take.
     """
-    segments = [
-        segment
-        for segment in torch.cuda.memory_snapshot()
-        if segment["device"] == device.index and tuple(segment["segment_pool_id"]) == (0, 0)
-    ]
-    cached = sum(segment["total_size"] - segment["active_size"] for segment in segments)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    free = torch.cuda.mem_get_info(device)[0]
+    for segment in torch.cuda.memory_snapshot():
+        if segment["device"] == device.index and tuple(segment["segment_pool_id"]) == (0, 0):
+            free += segment["total_size"] - segment["active_size"]
+    return free

@@ -14,4 +14,5 @@ class Sampler(Protocol):
         """Sample `sampling.samples` completions of each prompt."""
 
     def close(self) -> None:
-        """Release whatever the sampler holds besides the model."""
+        """Release whatever the sampler holds besides the model. Most hold nothing."""
+        return

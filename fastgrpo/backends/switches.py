@@ -21,7 +21,7 @@ _DEFAULTS = {
 
 
 def apply() -> None:
-    """For the whole process."""
+    """Set our defaults for the whole process."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     if os.environ.get(MERGE, "").strip().lower() in ("attention", "attn"):
@@ -29,12 +29,12 @@ def apply() -> None:
 
 
 def allows_merging() -> bool:
-    """Whether the user has left Unsloth free to merge the adapter for rollouts."""
+    """Return whether the user has left Unsloth free to merge the adapter for rollouts."""
     return os.environ.get(MERGE, "").strip().lower() in ("", "auto", "1")
 
 
 def flashinfer(capability: tuple[int, int], takes_images: bool) -> dict[str, str]:
-    """For loading a model. vLLM would compile FlashInfer's sampler at the start, and seeded requests never use it."""
+    """Return the variable that turns FlashInfer off. vLLM would compile its sampler, which seeded requests skip."""
     name = "UNSLOTH_VLLM_NO_FLASHINFER"
     # On newer cards the switch also pins FlashAttention, which vLLM refuses for models such as Gemma 3 4B.
     is_refused = takes_images and capability >= (8, 0)

@@ -21,12 +21,12 @@ _SPARED = re.compile(r"\.(router|gate|shared_expert_gate|altup|laurel|per_layer_
 
 
 def lora_settings(lora: LoraConfig, model: Any) -> dict[str, Any]:
-    """PEFT's arguments for a new adapter."""
+    """Return PEFT's arguments for a new adapter."""
     layers = model.config.get_text_config().num_hidden_layers
     if lora.freeze_layers >= layers:
         raise UserError(f"lora.freeze_layers leaves nothing to train: the model has {layers} layers.")
-    settings: dict[str, Any] = {"r": lora.rank, "lora_alpha": lora.alpha}
-    settings |= _chosen(lora.targets, model) if lora.targets else _default(model)
+    settings = _chosen(lora.targets, model) if lora.targets else _default(model)
+    settings |= {"r": lora.rank, "lora_alpha": lora.alpha}
     if is_multimodal(model):
         settings["exclude_modules"] = outside_the_decoder(model)
     if lora.freeze_layers:
@@ -36,14 +36,17 @@ def lora_settings(lora: LoraConfig, model: Any) -> dict[str, Any]:
 
 def report_left_out(model: Any) -> None:
     """Say which of the text layers' matrices have no adapter. It is a warning if they are a tenth of the weights."""
-    decoder, sizes = decoder_name(model), Counter[str]()
+    decoder = decoder_name(model)
+    sizes: Counter[str] = Counter()  # what has an adapter counts under ""
     for name, weight in model.named_parameters():
-        if name.startswith(f"{decoder}.") and _IN_A_LAYER.search(name) and weight.ndim > 1 and "lora_" not in name:
+        is_in_text_layer = name.startswith(f"{decoder}.") and _IN_A_LAYER.search(name)
+        if is_in_text_layer and weight.ndim > 1 and "lora_" not in name:
             part = "" if ".base_layer." in name else _IN_A_LAYER.split(name)[-1].removesuffix(".weight")
             quantised = getattr(weight, "quant_state", None)
             sizes[part] += torch.Size(quantised.shape).numel() if quantised else weight.numel()
-    share = 1 - sizes[""] / sizes.total() if sizes else 0
-    if parts := sorted(part for part in sizes if part and not part.endswith("bias")):
+    parts = sorted(part for part in sizes if part and not part.endswith("bias"))
+    if parts:
+        share = 1 - sizes[""] / sizes.total()
         remedy = f" To adapt the experts, name '{EXPERTS}' among lora.targets." if _fused_experts(model) else ""
         text = f"The adapter leaves out {', '.join(parts)}: {share:.0%} of the text layers' weights.{remedy}"
         log.log(logging.WARNING if share >= 0.1 else logging.INFO, text)
@@ -52,18 +55,18 @@ def report_left_out(model: Any) -> None:
 
 
 def linear_layers(model: Any) -> dict[str, Any]:
-    """The text decoder's linear modules, by name."""
+    """Return the text decoder's linear modules, by name."""
     decoder = decoder_name(model)
-    return {
-        name: module
-        for name, module in model.get_submodule(decoder).named_modules(prefix=decoder)
-        if module is not model.get_output_embeddings()
-        and (isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D")
-    }
+    layers = {}
+    for name, module in model.get_submodule(decoder).named_modules(prefix=decoder):
+        is_linear = isinstance(module, torch.nn.Linear) or type(module).__name__ == "Conv1D"
+        if is_linear and module is not model.get_output_embeddings():
+            layers[name] = module
+    return layers
 
 
 def decoder_name(model: Any) -> str:
-    """The name of the module that holds the token embeddings and the text layers."""
+    """Return the name of the module that holds the token embeddings and the text layers."""
     embeddings = model.get_input_embeddings()
     return next(name for name, module in model.named_modules() if module is embeddings).rpartition(".")[0]
 
@@ -73,28 +76,34 @@ def is_multimodal(model: Any) -> bool:
 
 
 def outside_the_decoder(model: Any) -> str:
-    """A pattern for the names of the modules that are not in the text decoder."""
+    """Return a pattern for the names of the modules that are not in the text decoder."""
     return rf"(?!{re.escape(decoder_name(model))}\.).*"
 
 
 def _default(model: Any, only_attention: bool = False) -> dict[str, Any]:
     linear = linear_layers(model)
-    wanted = {
-        name for name in linear if _IN_A_LAYER.search(name) and not (_SPARED.search(name) or _is_bypassed(model, name))
-    }
-    if only_attention and not (wanted := {name for name in wanted if "Attention" in _owner(model, name)}):
+    wanted = {name for name in linear if _IN_A_LAYER.search(name) and not _SPARED.search(name)}
+    wanted = {name for name in wanted if not _is_bypassed(model, name)}
+    if only_attention:
+        wanted = {name for name in wanted if "Attention" in _parent_class(model, name)}
+    if not wanted and only_attention:
         raise UserError("lora.targets: this model has no attention layers to adapt. Set lora.targets=null.")
     if not wanted:
         raise UserError("Found no text layers to adapt. Name a causal language model; docs/models.md lists some.")
     # A short name must not also match what was left out, and PEFT would take an MLP's for the experts' weights.
-    ambiguous = _endings(linear.keys() - wanted, 1) | (_MLP if _fused_experts(model) else set())
+    ambiguous = _endings(linear.keys() - wanted, 1)
+    if _fused_experts(model):
+        ambiguous |= _MLP
     qualified = {name for name in wanted if name.rpartition(".")[2] in ambiguous}
     return {"target_modules": sorted(_endings(qualified, 2) | _endings(wanted - qualified, 1))}
 
 
 def _chosen(targets: list[str], model: Any) -> dict[str, Any]:
-    linear, experts = linear_layers(model), _fused_experts(model)
-    known = _endings(set(linear), 1) | {ATTENTION} | ({EXPERTS} if experts else set())
+    linear = linear_layers(model)
+    experts = _fused_experts(model)
+    known = _endings(set(linear), 1) | {ATTENTION}
+    if experts:
+        known.add(EXPERTS)
     for target in targets:
         matches = [name for name in linear if f".{name}".endswith(f".{target}")]
         if not matches and target not in known:
@@ -104,24 +113,26 @@ def _chosen(targets: list[str], model: Any) -> dict[str, Any]:
     modules = [target for target in targets if target not in (EXPERTS, ATTENTION)]
     if ATTENTION in targets:
         modules += _default(model, only_attention=True)["target_modules"]
-    return {"target_modules": modules} | ({"target_parameters": experts} if EXPERTS in targets else {})
+    if EXPERTS in targets:
+        return {"target_modules": modules, "target_parameters": experts}
+    return {"target_modules": modules}
 
 
 def _is_bypassed(model: Any, name: str) -> bool:
-    """Mamba's fused kernels read the weights of all its projections but the first, and never call them."""
-    return not name.endswith(".in_proj") and bool(re.search(r"Mixer$|Mamba\w*Layer$", _owner(model, name)))
+    """Return whether Mamba's fused kernels read this projection's weight, and never call the module."""
+    return not name.endswith(".in_proj") and bool(re.search(r"Mixer$|Mamba\w*Layer$", _parent_class(model, name)))
 
 
-def _owner(model: Any, name: str) -> str:
-    """The class of the module that holds this one."""
+def _parent_class(model: Any, name: str) -> str:
     return type(model.get_submodule(name.rpartition(".")[0])).__name__
 
 
 def _fused_experts(model: Any) -> list[str]:
-    """The parameters that each hold one matrix for every expert. They are no linear modules."""
+    """Name the parameters that each hold one matrix for every expert. They are no linear modules."""
     names = {name for name, weight in model.named_parameters() if weight.ndim == 3 and "conv" not in name}
     return sorted(_endings({name for name in names if re.search("experts|moe", name)}, 2))
 
 
 def _endings(names: set[str], parts: int) -> set[str]:
+    """Cut each name down to its last few `parts`, after any layer number."""
     return {".".join(_IN_A_LAYER.split(name)[-1].split(".")[-parts:]) for name in names}

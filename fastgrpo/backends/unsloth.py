@@ -37,7 +37,7 @@ def load(
     if trainable and not adapter:
         refuse_experts(config, "Set model.backend=portable")
     dtype = choose_dtype(config.model.dtype, on_gpu=True)
-    context = tokenizer.context(config.model)
+    context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
     with ExitStack() as cleanup:
         cleanup.enter_context(switches.environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
         rank = saved["r"] if saved else config.lora.rank

@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig
@@ -30,9 +30,8 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
     os.environ["UNSLOTH_VLLM_STANDBY"] = str(int(settings.vllm and settings.standby and can_stand_by()))
     shape = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     flashinfer = switches.flashinfer(torch.cuda.get_device_capability(), hasattr(shape, "vision_config"))
-    precision = _sampling_4bit_in_the_models_dtype() if settings.vllm else nullcontext()
     try:
-        with switches.environment(**flashinfer), precision:
+        with switches.environment(**flashinfer), _patch_4bit_dtype(settings):
             model, _ = FastLanguageModel.from_pretrained(
                 name,
                 use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
@@ -53,15 +52,13 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
     return model
 
 
-@contextmanager
-def _sampling_4bit_in_the_models_dtype() -> Iterator[None]:
+def _patch_4bit_dtype(settings: ModelConfig) -> AbstractContextManager[Any]:
     """Give vLLM's 4-bit layers the model's dtype. With the checkpoint's, a T4 would emulate bfloat16.
 
     Unsloth sets the dtype too, but only after vLLM has compiled the layers.
     """
-    if not hardware.is_installed("vllm_bnb_plugin"):
-        yield
-        return
+    if not (settings.vllm and hardware.is_installed("vllm_bnb_plugin")):
+        return nullcontext()
     from vllm_bnb_plugin.bitsandbytes_loader import BitsAndBytesModelLoader
 
     load = BitsAndBytesModelLoader.load_weights
@@ -74,11 +71,7 @@ def _sampling_4bit_in_the_models_dtype() -> Iterator[None]:
                 for state in shards.values():
                     state.dtype = model_config.dtype
 
-    BitsAndBytesModelLoader.load_weights = load_and_set_dtype
-    try:
-        yield
-    finally:
-        BitsAndBytesModelLoader.load_weights = load
+    return patch.object(BitsAndBytesModelLoader, "load_weights", load_and_set_dtype)
 
 
 def add_adapter(

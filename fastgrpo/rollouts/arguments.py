@@ -9,7 +9,7 @@ Schemas = Sequence[Mapping[str, Any]]
 
 
 def verbatim_grammar(grammar: Any) -> Any | None:
-    """For calls whose texts stand unquoted between tags: the response template that leaves each value as written."""
+    """Return a response template that leaves each value as written, if calls have them unquoted between tags."""
     calls = grammar["fields"]["tool_calls"]
     settings = calls.get("content_args", {})
     is_quoted = "string_delims" in settings.get("value_parser", {}).get("args", {})
@@ -23,22 +23,24 @@ def verbatim_grammar(grammar: Any) -> Any | None:
 
 
 def parameters(name: str, tools: Schemas) -> Mapping[str, Any]:
-    """The schema of each parameter of the named tool."""
+    """Return the schema of each parameter of the named tool."""
     functions = {tool["function"]["name"]: tool["function"] for tool in tools}
     return functions.get(name, {}).get("parameters", {}).get("properties", {})
 
 
 def typed(value: Any, schema: Any, written: str | None = None) -> Any:
-    """The parsed value, in a type that the schema allows if it can be. `written` is its text, where that is known."""
+    """Convert a parsed value to a type that the schema allows, if possible. `written` is its text, where known."""
     if not isinstance(schema, Mapping):
         return value
-    types = _declared(schema)
+    types = _declared_types(schema)
     if isinstance(value, list) and "array" in types:
         return [typed(each, schema.get("items")) for each in value]
     if isinstance(value, dict) and "object" in types:
-        schemas, others = schema.get("properties", {}), schema.get("additionalProperties")
+        schemas = schema.get("properties", {})
+        others = schema.get("additionalProperties")
         return {key: typed(each, schemas.get(key, others)) for key, each in value.items()}
-    if isinstance(value, float) and value.is_integer() and "integer" in types and "number" not in types:
+    is_whole_float = isinstance(value, float) and value.is_integer()
+    if is_whole_float and "integer" in types and "number" not in types:
         return int(value)
     if "string" not in types or _fits(value, types):
         return value
@@ -47,16 +49,16 @@ def typed(value: Any, schema: Any, written: str | None = None) -> Any:
     return value if value is None or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _declared(schema: Mapping[str, Any]) -> set[str]:
+def _declared_types(schema: Mapping[str, Any]) -> set[str]:
     declared = schema.get("type", [])
     types = {declared} if isinstance(declared, str) else set(declared)
     for choice in schema.get("anyOf", ()):
-        types |= _declared(choice)
+        types |= _declared_types(choice)
     return types | {"null"} if schema.get("nullable") else types
 
 
 def _fits(value: Any, types: set[str]) -> bool:
-    """Whether the value has one of the types, text apart."""
+    """Return whether the value has one of the types, text apart."""
     if value is None:
         return "null" in types
     if isinstance(value, bool):

@@ -14,7 +14,7 @@ _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 
 
 def with_matched_results(messages: Sequence[Message]) -> list[Message]:
-    """The messages, with each turn's results in the order of its calls and under their names."""
+    """Return the messages, with each turn's results in the order of its calls and under their names."""
     matched: list[Message] = []
     for message, results in _steps(messages):
         matched += [message, *_matched(message.get("tool_calls") or [], results)]
@@ -22,7 +22,7 @@ def with_matched_results(messages: Sequence[Message]) -> list[Message]:
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
-    """The messages, with a turn for each call that has a result of its own."""
+    """Return the messages, with a turn for each call that has a result of its own."""
     split: list[Message] = []
     for message, results in _steps(with_matched_results(messages)):
         calls = message.get("tool_calls") or []
@@ -31,7 +31,8 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
             continue
         silent = {key: value for key, value in message.items() if key not in REASONING_KEYS} | {"content": ""}
         for number, (call, result) in enumerate(zip(calls, results, strict=True)):
-            split += [(silent if number else message) | {"tool_calls": [call]}, result]
+            turn = silent if number else message  # only the first keeps the text and the reasoning
+            split += [turn | {"tool_calls": [call]}, result]
     return split
 
 
@@ -52,20 +53,21 @@ def _matched(calls: Sequence[Message], results: list[Message]) -> list[Message]:
     names = [call["function"]["name"] for call in calls]
     for key, expected in (("tool_call_id", [call.get("id") for call in calls]), ("name", names)):
         by_key = {result.get(key): result for result in separate}
-        if len(by_key) == len(separate) == len(expected) and by_key.keys() == set(expected):
+        is_one_each = len(by_key) == len(separate) == len(expected)
+        if is_one_each and by_key.keys() == set(expected):
             separate = [by_key[each] for each in expected]
             break
-    names += [""] * len(separate)
+    names += [""] * len(separate)  # there may be more results than calls
     return [result | {"name": result.get("name") or name} for result, name in zip(separate, names, strict=False)]
 
 
 def _texts(content: str, calls: int, results: int) -> list[str]:
-    """The results in one message. Hermes' data has each between tags, and ShareGPT's has a list of all."""
+    """Split a message into results. Hermes' data has each between tags, and ShareGPT's has a list of all."""
     tagged = _TAGGED_RESULT.findall(content)
     if tagged and not _TAGGED_RESULT.sub("", content).strip():
         return [text.strip() for text in tagged]
     with suppress(ValueError):
-        items = json.loads(content) if calls > results == 1 else None
+        items = json.loads(content) if results == 1 and calls > 1 else None
         if isinstance(items, list) and len(items) == calls:
             return [item if isinstance(item, str) else json.dumps(item, ensure_ascii=False) for item in items]
     return [content]

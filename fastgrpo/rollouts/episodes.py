@@ -40,39 +40,38 @@ class EpisodeLoop:
 
     def play(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Group]:
         """Play `sampling.samples` episodes from each prompt. Those of one prompt have the same seed."""
-        seeded = [
-            (prompt, derive_seed(sampling.seed, number) if prompt.problem.seed is None else prompt.problem.seed)
-            for number, prompt in enumerate(prompts)
-            for _ in range(sampling.samples)
-        ]
+        seeded = []
+        for number, prompt in enumerate(prompts):
+            seed = derive_seed(sampling.seed, number) if prompt.problem.seed is None else prompt.problem.seed
+            seeded += [(prompt, seed)] * sampling.samples
         wave = min(self.environments[prompt.problem.task].config.max_concurrent or len(seeded) for prompt in prompts)
         trajectories = []
         for start in range(0, len(seeded), wave):
             plays = self._start(seeded[start : start + wave])
             self._play_out(plays, replace(sampling, samples=1, seed=derive_seed(sampling.seed, start), memory={}))
             outcomes = self._each(plays, [play.episode.finish for play in plays])
-            trajectories += [replace(play.trajectory, outcome=own) for play, own in zip(plays, outcomes, strict=True)]
-        self._report_errors(prompts, trajectories, sampling.samples)
-        starts = range(0, len(trajectories), sampling.samples)
-        return [
-            Group(prompt.problem, _without_escapes(trajectories[at : at + sampling.samples]))
-            for prompt, at in zip(prompts, starts, strict=True)
-        ]
+            trajectories += [replace(play.trajectory, outcome=end) for play, end in zip(plays, outcomes, strict=True)]
+        groups = []
+        for number, prompt in enumerate(prompts):
+            own = trajectories[number * sampling.samples : (number + 1) * sampling.samples]
+            self._report_errors(self.environments[prompt.problem.task], own)
+            groups.append(Group(prompt.problem, _penalise_stalling(own)))
+        return groups
 
     def _start(self, seeded: Sequence[tuple[Prompt, int]]) -> list[_Play]:
         episodes = [Episode(self.environments[prompt.problem.task], prompt.problem, seed) for prompt, seed in seeded]
         for environment in self.environments.values():
             environment.each([each.reset for each in episodes if each.environment is environment], are_resets=True)
-        prompts = [
-            prompt if episode.problem is prompt.problem else self.renderer.render(episode.problem)
-            for episode, (prompt, _) in zip(episodes, seeded, strict=True)
-        ]
+        prompts = []
+        for episode, (prompt, _) in zip(episodes, seeded, strict=True):  # a reset may pose another problem
+            prompts.append(prompt if episode.problem is prompt.problem else self.renderer.render(episode.problem))
         if all(self.renderer.episode_limit(prompt) <= len(prompt.ids) for prompt in prompts):
             raise self.renderer.too_long(prompts)
         plays = []
         for episode, prompt in zip(episodes, prompts, strict=True):
             trajectory = Trajectory(prompt=episode.problem.chat).with_context(prompt.ids)
-            plays.append(play := _Play(episode, trajectory, prompt.opening, self.renderer.episode_limit(prompt)))
+            play = _Play(episode, trajectory, prompt.opening, self.renderer.episode_limit(prompt))
+            plays.append(play)
             if play.room < 1 and not episode.ending:
                 episode.ending = "tokens"
         return plays
@@ -80,7 +79,8 @@ class EpisodeLoop:
     def _play_out(self, plays: Sequence[_Play], sampling: Sampling) -> None:
         max_turns = self.renderer.config.rollout.max_turns
         for number in range(1, max_turns + 1):
-            if not (live := [play for play in plays if not play.episode.ending]):
+            live = [play for play in plays if not play.episode.ending]
+            if not live:
                 return
             budgets = tuple(min(sampling.max_tokens, play.room) for play in live)
             request = replace(sampling, seed=derive_seed(sampling.seed, number), budgets=budgets)
@@ -108,15 +108,15 @@ class EpisodeLoop:
         results: dict[int, T] = {}
         for environment in self.environments.values():
             own = [at for at, play in enumerate(plays) if play.episode.environment is environment]
-            results |= zip(own, environment.each([calls[at] for at in own]), strict=True)
+            results.update(zip(own, environment.each([calls[at] for at in own]), strict=True))
         return [results[at] for at in range(len(plays))]
 
-    def _report_errors(self, prompts: Sequence[Prompt], trajectories: Sequence[Trajectory], samples: int) -> None:
+    def _report_errors(self, environment: Environment, trajectories: Sequence[Trajectory]) -> None:
         """Warn of a failed episode. A batch's worth of them in a row means that the environment is dead."""
         rollout = self.renderer.config.rollout
-        for at, trajectory in enumerate(trajectories):
-            environment = self.environments[prompts[at // samples].problem.task]
-            if not (error := trajectory.outcome and trajectory.outcome.error):
+        for trajectory in trajectories:
+            error = trajectory.outcome.error if trajectory.outcome else None
+            if not error:
                 environment.failures_in_a_row = 0
                 continue
             environment.failures_in_a_row += 1
@@ -125,14 +125,14 @@ class EpisodeLoop:
                 raise RunError(f"The environment failed in {environment.failures_in_a_row} episodes in a row. {error}")
 
 
-def _without_escapes(trajectories: Sequence[Trajectory]) -> tuple[Trajectory, ...]:
-    """A game that a limit ended earns no more than the group's worst loss, or stalling would beat playing."""
+def _penalise_stalling(trajectories: Sequence[Trajectory]) -> tuple[Trajectory, ...]:
+    """Give a game that a limit ended no more than the group's worst loss, or stalling would beat playing."""
     outcomes = [each.outcome for each in trajectories if each.outcome]
     worst = min((each.rewards.get("environment") or 0 for each in outcomes if each.ending == "finished"), default=0)
-    lowered = [
-        replace(each, rewards={"environment": min(worst, reward)})
-        if worst < 0 and each.ending != "finished" and (reward := each.rewards.get("environment")) is not None
-        else each
-        for each in outcomes
-    ]
-    return tuple(replace(each, outcome=outcome) for each, outcome in zip(trajectories, lowered, strict=True))
+    penalised = []
+    for trajectory, outcome in zip(trajectories, outcomes, strict=True):
+        reward = outcome.rewards.get("environment")
+        if worst < 0 and outcome.ending != "finished" and reward is not None:
+            outcome = replace(outcome, rewards={"environment": min(worst, reward)})
+        penalised.append(replace(trajectory, outcome=outcome))
+    return tuple(penalised)

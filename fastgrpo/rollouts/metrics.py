@@ -13,7 +13,7 @@ Values = Mapping[str, float | None]
 
 
 def is_right(score: Score) -> bool:
-    """The verdict that counts as skill: the lenient one, where there is one."""
+    """Return the verdict that counts as skill: the lenient one, where there is one."""
     return bool(score.correct if score.lenient is None else score.lenient)
 
 
@@ -32,7 +32,7 @@ def trajectory_metrics(trajectory: Trajectory) -> Values:
 
 
 def training_metrics(groups: Sequence[Group]) -> Metrics:
-    """The trajectories' means, with what only training needs: length, entropy and signal."""
+    """Return the trajectories' means, with what only training needs: length, entropy and signal."""
     trajectories = [trajectory for group in groups for trajectory in group.trajectories]
     if not trajectories:
         return {}
@@ -47,7 +47,7 @@ def training_metrics(groups: Sequence[Group]) -> Metrics:
 
 
 def columns(rows: Iterable[Values]) -> dict[str, list[float]]:
-    """Each metric's values, from the rows to which it applies."""
+    """Collect each metric's values, from the rows to which it applies."""
     found: dict[str, list[float]] = {}
     for row in rows:
         for name, value in row.items():
@@ -61,7 +61,8 @@ def means(rows: Iterable[Values]) -> Metrics:
 
 
 def _episode_metrics(trajectory: Trajectory) -> Values:
-    if (outcome := trajectory.outcome) is None:
+    outcome = trajectory.outcome
+    if outcome is None:
         return {}
     return {
         "turns": outcome.turns,
@@ -74,9 +75,10 @@ def _episode_metrics(trajectory: Trajectory) -> Values:
 
 
 def _signals(group: Group) -> Values:
-    """Whether the reward, and each of the user's own rewards, tells the group's trajectories apart."""
+    """Return whether the reward, and each of the user's own rewards, tells the group's trajectories apart."""
     rewards = [trajectory.score.rewards for trajectory in group.trajectories]
-    own = [name for name in rewards[0] if name not in BUILT_IN]
-    return {"signal": group.has_signal} | {
-        f"signal/{name}": len({each.get(name) for each in rewards}) > 1 for name in own
-    }
+    signals = {"signal": group.has_signal}
+    for name in rewards[0]:
+        if name not in BUILT_IN:
+            signals[f"signal/{name}"] = len({each.get(name) for each in rewards}) > 1
+    return signals

@@ -26,7 +26,7 @@ _TOOL_INSTRUCTIONS = "Use the tools where they help. Then give the final answer 
 
 
 def gym_instructions() -> dict[str, str]:
-    """reasoning-gym's system prompts, by name."""
+    """Return reasoning-gym's system prompts, by name."""
     return import_module("reasoning_gym.utils").SYSTEM_PROMPTS
 
 
@@ -40,20 +40,16 @@ class Renderer:
         has_template = bool(without_exported_prompt(str(tokenizer.pretrained.chat_template or "")))
         if config.has_episodes and not has_template:
             tokenizer.pretrained.chat_template = shipped_template("turns")
-        self._is_chat = config.prompt.chat_template and (has_template or config.has_episodes)
-        self.instructions = config.prompt.system
-        if self.instructions is None and config.prompt.style != "none":
-            brief = _TOOL_INSTRUCTIONS if has_tools else _ANSWER_INSTRUCTIONS
-            self.instructions = gym_instructions()["DeepSeekZero"] if config.prompt.style == "think" else brief
-        template = str(tokenizer.pretrained.chat_template) if self._is_chat else ""
-        if unread := [
-            name for name in config.prompt.template_args if not re.search(rf"\b{re.escape(name)}\b", template)
-        ]:
+        is_chat = config.prompt.chat_template and (has_template or config.has_episodes)
+        self.instructions = _instructions(config, has_tools)
+        source = str(tokenizer.pretrained.chat_template) if is_chat else ""
+        unread = [name for name in config.prompt.template_args if not re.search(rf"\b{re.escape(name)}\b", source)]
+        if unread:
             log.warning("prompt.template_args.%s has no effect: no chat template reads it.", unread[0])
         self.template: ChatTemplate | None = None
-        if self._is_chat:
-            style = config.prompt.style
-            self.template = ChatTemplate(tokenizer.pretrained, config.prompt.template_args, thinks=style == "think")
+        if is_chat:
+            thinks = config.prompt.style == "think"
+            self.template = ChatTemplate(tokenizer.pretrained, config.prompt.template_args, thinks=thinks)
             self._reply_header = self.template.reply_header(to_answer=self._opens_answer)
         self.tool_calls = ToolCalls(self.template, tokenizer) if self.template and has_tools else None
 
@@ -62,12 +58,13 @@ class Renderer:
         if self.template:
             return self._opened(self._apply_template(self.template, messages, problem))
         text = "\n\n".join(message["content"] for message in messages)
-        return self._opened(text + ("" if self.config.prompt.style == "none" and not problem.shots else "\n\n"))
+        is_plain_continuation = self.config.prompt.style == "none" and not problem.shots
+        return self._opened(text if is_plain_continuation else text + "\n\n")
 
     def render(self, problem: Problem) -> Prompt:
-        tokenizer, text = self._tokenizer.pretrained, self.text(problem)
+        text = self.text(problem)
         # A chat template writes its own BOS.
-        ids = tokenizer(text, add_special_tokens=not self._is_chat, verbose=False)["input_ids"]
+        ids = self._tokenizer.pretrained(text, add_special_tokens=not self.template, verbose=False)["input_ids"]
         return Prompt(problem, tuple(ids), self._opening(text))
 
     def decode(self, ids: Tokens) -> str:
@@ -78,13 +75,13 @@ class Renderer:
         return self.template.with_think_tags(text) if self.template else text
 
     def stops_early(self, text: str) -> bool:
-        """Whether a sampler that set out to write `text` would meet a stop text or token before its end."""
+        """Return whether a sampler that set out to write `text` would meet a stop text or token before its end."""
         text = self._without_stop_token(text)
         stops = (*self._stop_tokens, *self._tokenizer.stop_texts)
         return cut_at_stop(text, self.config).strip() != text.strip() or any(stop in text for stop in stops)
 
     def encode(self, prompt: Prompt, text: str) -> Tokens:
-        """The tokens that a sampler would have to draw after `prompt`, to give `text` and then stop."""
+        """Return the tokens that a sampler would have to draw after `prompt`, to give `text` and then stop."""
         text = cut_at_stop(self._without_stop_token(text), self.config)
         is_stopped = text.endswith(self.config.stop_texts)
         rest = text.removeprefix(prompt.opening)
@@ -96,27 +93,31 @@ class Renderer:
 
     def read_turn(self, problem: Problem, opening: str, completion: Completion) -> Turn:
         text = opening + self.decode(completion.ids)
-        message, fault = {"role": "assistant", "content": text}, None
-        if self.tool_calls and self.template and problem.tools and not completion.truncated:
+        message = {"role": "assistant", "content": text}
+        fault = None
+        may_call = problem.tools and not completion.truncated
+        if may_call and self.tool_calls and self.template:
             written = self._tokenizer.pretrained.decode(completion.ids, clean_up_tokenization_spaces=False)
             message, fault = self.tool_calls.read(self.template.in_own_spelling(opening) + written, problem.tools)
         action = read_answer(text, self.config.prompt.style) or read_answer(text, "none") or ""
-        return Turn(message, "" if fault or message.get("tool_calls") else text, action, fault, completion.truncated)
+        is_call = fault or message.get("tool_calls")
+        return Turn(message, "" if is_call else text, action, fault, completion.truncated)
 
     def encode_replies(self, problem: Problem, replies: Sequence[Message], last_id: int) -> tuple[Tokens, str]:
-        """The tokens between a turn that ended on `last_id` and the next, and the tag that they leave open.
+        """Return the tokens between a turn that ended on `last_id` and the next, and the tag that they leave open.
 
         Earlier turns are never rendered again: templates rewrite them, and the same text can give other ids.
         """
         text = self.between_turns(problem, replies)
         ids = self.ids(text)
-        # The template begins with the end of the turn, which the model lacks if a stop text ended it.
-        return ids[1:] if ids[0] == last_id else ids, self._opening(text)
+        if ids[0] == last_id:  # the end of the turn, which the model has written unless a stop text came first
+            ids = ids[1:]
+        return ids, self._opening(text)
 
     def between_turns(self, problem: Problem, replies: Sequence[Message]) -> str:
-        """The text from the end of a turn, over what the model then reads, to the start of its next."""
+        """Return the text from the end of a turn, over what the model then reads, to the start of its next."""
         assert self.template
-        replies = [_bare(reply) | {"content": self._defused(reply["content"])} for reply in replies]
+        replies = [self._sanitised(reply) for reply in replies]
         if self.tool_calls and replies and replies[0]["role"] == "tool":
             return self._opened(self.tool_calls.after_call(replies, problem.tools))
         return self._opened(self.template.after_reply(replies, problem.tools))
@@ -136,31 +137,34 @@ class Renderer:
         return self.config.prompt.style != "think" and (self._opens_answer or is_closed)
 
     def reply_start(self) -> str:
-        """What we write after the chat template's own prompt."""
+        """Return what we write after the chat template's own prompt."""
         assert self.template
         prompt = self.template.apply([QUESTION])
         return self._opened(prompt).removeprefix(prompt)
 
     def with_context(self, tokens: int) -> Self:
-        """The same renderer, with another limit than `model.max_seq_length`."""
+        """Copy the renderer, with another limit than `model.max_seq_length`."""
         renderer = copy(self)
         renderer._context = tokens
         return renderer
 
     def episode_limit(self, prompt: Prompt) -> int:
-        """The most tokens in an episode that starts with this prompt."""
+        """Return the most tokens in an episode that starts with this prompt."""
         return min(self._context, len(prompt.ids) + (self.config.rollout.episode_tokens or self._context))
 
     def ids(self, text: str) -> Tokens:
-        """Of text in the middle of a sequence. SentencePiece would put a space before it, but after a special token."""
+        """Encode text for the middle of a sequence."""
         pretrained = self._tokenizer.pretrained
+        # SentencePiece would put a space before the text, unless a special token comes first.
         return tuple(pretrained.encode(pretrained.decode([self._end_of_turn]) + text, add_special_tokens=False)[1:])
 
-    def _defused(self, text: str) -> str:
-        """A reply stays text: a space of no width keeps it from spelling a special token, or half a character."""
+    def _sanitised(self, reply: Message) -> Message:
+        """Keep a reply from spelling a special token or half a character, and drop a recorded call's id."""
+        text = reply["content"]
         for token in self._special_tokens:
             text = text.replace(token, f"{token[0]}\N{ZERO WIDTH SPACE}{token[1:]}")
-        return text.encode(errors="replace").decode()
+        kept = {key: value for key, value in reply.items() if key in ("role", "name")}  # all that a live reply has
+        return kept | {"content": text.encode(errors="replace").decode()}
 
     @cached_property
     def _special_tokens(self) -> list[str]:
@@ -173,24 +177,26 @@ class Renderer:
         return [added[token].content for token in sorted(self._tokenizer.stop_ids) if token in added]
 
     def _without_stop_token(self, text: str) -> str:
-        """Some data ends its replies with one."""
-        return next(
-            (text.rstrip().removesuffix(stop) for stop in self._stop_tokens if text.rstrip().endswith(stop)), text
-        )
+        """Remove a final stop token, with which some data ends its replies."""
+        for stop in self._stop_tokens:
+            if text.rstrip().endswith(stop):
+                return text.rstrip().removesuffix(stop)
+        return text
 
     @cached_property
     def _end_of_turn(self) -> int:
         """The stop token with which the chat template ends a reply."""
-        pretrained, stop_ids = self._tokenizer.pretrained, self._tokenizer.stop_ids
+        pretrained = self._tokenizer.pretrained
+        stop_ids = self._tokenizer.stop_ids
         after = pretrained.encode(self.template.reply_ending() if self.template else "", add_special_tokens=False)
         return next(token for token in (*after, pretrained.eos_token_id, *sorted(stop_ids)) if token in stop_ids)
 
     def fits(self, prompt: Prompt) -> bool:
-        """Whether the context has room for a completion after it."""
+        """Return whether the context has room for a completion after the prompt."""
         return len(prompt.ids) + self.config.rollout.max_tokens <= self._context
 
     def render_fitting(self, problems: Sequence[Problem]) -> list[Prompt]:
-        """The prompts that leave room for a completion. None is ever cut; if most are too long, refuse."""
+        """Render the prompts that leave room for a completion. None is ever cut; if most are too long, refuse."""
         prompts = [self.render(problem) for problem in problems]
         fitting = [prompt for prompt in prompts if self.fits(prompt)]
         if 2 * len(fitting) < len(prompts):
@@ -200,25 +206,23 @@ class Renderer:
     def too_long(self, prompts: Sequence[Prompt]) -> UserError:
         longest = max(prompts, key=lambda prompt: len(prompt.ids))
         max_tokens = self.config.rollout.max_tokens
-        needed = len(longest.ids) + max_tokens
+        remedy = "That is this model's limit, so lower rollout.max_tokens or change task.params."
+        if self._context == self.config.model.max_seq_length:
+            remedy = f"Set model.max_seq_length={len(longest.ids) + max_tokens}, or lower rollout.max_tokens."
         return UserError(
             f"Most prompts of {longest.problem.task} do not fit in {self._context} tokens: they take up to "
-            f"{len(longest.ids)}, and the completion {max_tokens}. "
-            + (
-                f"Set model.max_seq_length={needed}, or lower rollout.max_tokens."
-                if self._context == self.config.model.max_seq_length
-                else "That is this model's limit, so lower rollout.max_tokens or change task.params."
-            )
+            f"{len(longest.ids)}, and the completion {max_tokens}. {remedy}"
         )
 
     def sampling(self, samples: int, temperature: float, seed: int) -> Sampling:
-        """The sampler's settings, with this run's token limit and stops."""
-        max_tokens, stop_texts = self.config.rollout.max_tokens, self.config.stop_texts + self._tokenizer.stop_texts
+        """Return the sampler's settings, with this run's token limit and stops."""
+        max_tokens = self.config.rollout.max_tokens
+        stop_texts = self.config.stop_texts + self._tokenizer.stop_texts
         return Sampling(samples, max_tokens, temperature, seed, self._tokenizer.stop_ids, stop_texts)
 
     def messages(self, problem: Problem) -> list[Message]:
-        """The conversation that poses the problem, with the instructions and the worked examples."""
-        system, turns = _turns(problem)
+        """Return the conversation that poses the problem, with the instructions and the worked examples."""
+        system, turns = _split_system(problem)
         messages = [*system, *shot_turns(problem.shots), *turns]
         if not self.instructions:
             return messages
@@ -246,7 +250,7 @@ class Renderer:
         return text
 
     def _opened(self, text: str) -> str:
-        """The text up to a reply, with whatever the reply must begin with."""
+        """Append whatever a reply must begin with."""
         if self.template:
             ends_thinking = self._opens_answer and self.template.thinking(text) == "open"
             text += self.template.end_of_thinking() if ends_thinking else self._reply_header
@@ -258,6 +262,14 @@ class Renderer:
         return "<think>" if self.template and self.template.thinking(text) == "open" else ""
 
 
+def _instructions(config: Config, has_tools: bool) -> str | None:
+    if config.prompt.system is not None or config.prompt.style == "none":
+        return config.prompt.system
+    if config.prompt.style == "think":
+        return gym_instructions()["DeepSeekZero"]
+    return _TOOL_INSTRUCTIONS if has_tools else _ANSWER_INSTRUCTIONS
+
+
 def cut_at_stop(text: str, config: Config) -> str:
     """Drop what follows a stop text: the token that completes one may carry more characters."""
     for stop in config.stop_texts:
@@ -266,20 +278,16 @@ def cut_at_stop(text: str, config: Config) -> str:
 
 
 def shot_turns(shots: Sequence[Problem]) -> list[Message]:
-    """Worked examples as earlier turns."""
+    """Return worked examples as earlier turns."""
     turns: list[Message] = []
     for shot in shots:
-        turns += [*_turns(shot)[1], {"role": "assistant", "content": shot.solution or ""}]
+        _, asked = _split_system(shot)
+        turns += [*asked, {"role": "assistant", "content": shot.solution or ""}]
     return turns
 
 
-def _turns(problem: Problem) -> tuple[list[Message], list[Message]]:
-    """Copies of the problem's own system message, if it has one, and of its other turns."""
+def _split_system(problem: Problem) -> tuple[list[Message], list[Message]]:
+    """Copy the problem's own system message, if it has one, and its other turns."""
     messages = [dict(message) for message in problem.chat]
-    start = int(messages[0]["role"] in SYSTEM_ROLES)
+    start = 1 if messages[0]["role"] in SYSTEM_ROLES else 0
     return messages[:start], messages[start:]
-
-
-def _bare(reply: Message) -> Message:
-    """A recorded reply without its call's id, which a live one lacks."""
-    return {key: value for key, value in reply.items() if key in ("role", "name")}

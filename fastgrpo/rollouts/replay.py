@@ -25,14 +25,16 @@ class Unteachable(Exception):
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(cause)
-        self.cause, self.remedy = cause, remedy
+        self.cause = cause
+        self.remedy = remedy
 
 
 def replay(renderer: Renderer, prompt: Prompt, messages: Sequence[Message]) -> Trajectory:
-    """The episode, masked to the assistant's turns that are to be taught."""
+    """Return the episode, masked to the assistant's turns that are to be taught."""
     check_turns(renderer, messages, has_tools=bool(renderer.tool_calls))
-    problem, opening = prompt.problem, prompt.opening
-    trajectory, messages = Trajectory().with_context(prompt.ids), _as_played(renderer, messages)
+    messages = _as_played(renderer, messages)
+    trajectory = Trajectory().with_context(prompt.ids)
+    opening = prompt.opening
     for at, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
@@ -40,13 +42,13 @@ def replay(renderer: Renderer, prompt: Prompt, messages: Sequence[Message]) -> T
         if is_muted(message):
             trajectory = trajectory.with_context(ids)
         else:
-            completion = Completion(ids, (0.0,) * len(ids), False)
+            completion = Completion(ids, (0.0,) * len(ids), truncated=False)
             trajectory = trajectory.with_turn(completion, with_reasoning(message)["content"])
         rest = messages[at + 1 :]
         if rest:
             replies = list(takewhile(lambda each: each["role"] != "assistant", rest))
-            _check_shown(renderer, problem, replies)
-            ids, opening = renderer.encode_replies(problem, replies, ids[-1])
+            _check_shown(renderer, prompt.problem, replies)
+            ids, opening = renderer.encode_replies(prompt.problem, replies, ids[-1])
             trajectory = trajectory.with_context(ids)
     return trajectory
 
@@ -61,11 +63,12 @@ def check_turns(renderer: Renderer, messages: Sequence[Message], *, has_tools: b
             )
         if message["role"] != "assistant":
             continue
-        mark, field = unreadable_mark(message), reasoning_field(message)
+        mark = unreadable_mark(message)
         if mark:
             raise Unteachable(
                 f"a turn marked {mark}", "A turn is taught whole or not at all: mark it weight: 1 or weight: 0."
             )
+        field = reasoning_field(message)
         if field and renderer.rules_out_reasoning:
             raise Unteachable(
                 f"reasoning in {field}, for which the prompt leaves no room",
@@ -74,6 +77,7 @@ def check_turns(renderer: Renderer, messages: Sequence[Message], *, has_tools: b
 
 
 def _as_played(renderer: Renderer, messages: Sequence[Message]) -> list[Message]:
+    """Return the messages with their calls and results in the form that a live episode gives them."""
     if not renderer.tool_calls:
         return list(messages)
     messages = [with_tagged_calls(each) if each["role"] == "assistant" else each for each in messages]
@@ -114,7 +118,7 @@ def _check_not_stopped(renderer: Renderer, text: str) -> None:
 
 
 def _check_shown(renderer: Renderer, problem: Problem, replies: Sequence[Message]) -> None:
-    """Templates pass over roles that they do not know."""
+    """Refuse a reply that the template drops, as templates do with roles that they do not know."""
     marked = [reply | {"content": f"fastgrpo-{number}."} for number, reply in enumerate(replies)]
     text = renderer.between_turns(problem, marked)
     for reply in marked:

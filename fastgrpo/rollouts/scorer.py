@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from fastgrpo.config import Config
@@ -18,7 +18,8 @@ from fastgrpo.rewards.reading import Extractor, read_answer, read_format
 from fastgrpo.rewards.statements import is_name
 from fastgrpo.rollouts.metrics import is_right
 
-_ROWS_FOR_LABELS, _MOST_LABELS = 1000, 100
+_ROWS_FOR_LABELS = 1000
+_MOST_LABELS = 100
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class TaskScorer:
 
     def score(self, groups: Sequence[Group], trainer_state: Any = None) -> list[Group]:
         """Give every trajectory its score, with one call to each task's judge and reward functions."""
-        scores = {
-            name: iter(self._task_scores(task, [each for each in groups if each.problem.task == name], trainer_state))
-            for name, task in self.tasks.items()
-        }
-        return [
-            each.with_values("score", [next(scores[each.problem.task]) for _ in each.trajectories]) for each in groups
-        ]
+        scores = {}
+        for name, task in self.tasks.items():
+            own = [group for group in groups if group.problem.task == name]
+            scores[name] = iter(self._task_scores(task, own, trainer_state))
+        scored = []
+        for group in groups:
+            scored.append(group.with_values("score", [next(scores[group.problem.task]) for _ in group.trajectories]))
+        return scored
 
     def _task_scores(self, task: Task, groups: Sequence[Group], trainer_state: Any) -> list[Score]:
         problems = [group.problem for group in groups for _ in group.trajectories]
@@ -48,15 +50,15 @@ class TaskScorer:
         for at, verdict in enumerate(verdicts or ()):
             scores[at] = Score(answers[at], verdict.correct, gym_score=verdict.gym_score, error=verdict.error)
         if verdicts and not task.config.tests_column:
-            lenient = _lenient(task, problems, texts, answers, verdicts)
+            lenient = _lenient_verdicts(task, problems, texts, answers, verdicts)
             scores = [replace(score, lenient=is_stated) for score, is_stated in zip(scores, lenient, strict=True)]
         ratings = task.rewards.rate(groups, trainer_state) if self.calls_rewards else [Rating() for _ in texts]
         judged: Sequence[Verdict | None] = verdicts or [None] * len(texts)
-        scores = [self._rewarded(task, *row) for row in zip(trajectories, scores, ratings, judged, strict=True)]
+        scores = [self._with_rewards(task, *row) for row in zip(trajectories, scores, ratings, judged, strict=True)]
         task.rewards.require_values(scores, trainer_state)
         return scores
 
-    def _rewarded(
+    def _with_rewards(
         self, task: Task, trajectory: Trajectory, score: Score, rating: Rating, verdict: Verdict | None
     ) -> Score:
         outcome = trajectory.outcome
@@ -71,10 +73,12 @@ class TaskScorer:
             score = replace(score, format=read_format(trajectory.text, self.config.prompt.style))
             rewards["format"] = self._format_reward(trajectory, score)
         given = outcome.rewards if outcome else {}
-        rewards |= {**given, **rating.values}
+        rewards.update(given)
+        rewards.update(rating.values)
         weights = {"accuracy": task.config.accuracy_weight, "format": task.config.format_weight}
-        reward = _weighted_sum(rewards, weights | dict.fromkeys(given, 1.0) | task.rewards.weights)
-        score = replace(score, rewards=rewards, reward=reward, extra=rating.extra)
+        weights.update(dict.fromkeys(given, 1.0))
+        weights.update(task.rewards.weights)
+        score = replace(score, rewards=rewards, reward=_weighted_sum(rewards, weights), extra=rating.extra)
         # An environment's failure is not the model's, so the episode is compared with no other.
         return replace(score, reward=None, error=outcome.error) if outcome and outcome.error else score
 
@@ -94,51 +98,53 @@ def find_answer(text: str, extract: Extractor | None, config: Config) -> str | N
 
     # A stop text is no part of the answer, but it may be what closes it.
     stop = next((stop for stop in config.rollout.stop if text.endswith(stop)), None)
-    return (read(text.removesuffix(stop)) if stop else None) or read(text)
+    answer = read(text.removesuffix(stop)) if stop else None
+    return answer or read(text)
 
 
-def _lenient(
+def _lenient_verdicts(
     task: Task,
     problems: Sequence[Problem],
     texts: Sequence[str],
     answers: Sequence[str | None],
     verdicts: Sequence[Verdict],
 ) -> list[bool]:
-    """Whether each text states the right answer, even where the strict reading does not look."""
+    """Return whether each text states the right answer, even where the strict reading does not look."""
     labels = _labels(task)
-    stated = [
-        None if verdict.correct else lenient_answer(text, problem.answer, labels, problem.question)
-        for problem, text, verdict in zip(problems, texts, verdicts, strict=True)
-    ]
-    unjudged = [None if found == answer else found for found, answer in zip(stated, answers, strict=True)]
-    return [verdict.correct or again for verdict, again in zip(verdicts, _right(task, problems, unjudged), strict=True)]
+    unjudged = []
+    for problem, text, answer, verdict in zip(problems, texts, answers, verdicts, strict=True):
+        stated = None if verdict.correct else lenient_answer(text, problem.answer, labels, problem.question)
+        unjudged.append(None if stated == answer else stated)
+    rejudged = _are_right(task, problems, unjudged)
+    return [verdict.correct or again for verdict, again in zip(verdicts, rejudged, strict=True)]
 
 
 def _labels(task: Task) -> list[str]:
-    """The answers of data that sorts its rows into a few named classes. Yes and no are too common in prose."""
+    """Return the answers of data that sorts its rows into a few named classes."""
     if not isinstance(task, TableTask):
         return []
     labels: dict[str, None] = {}
     rows = list(islice(task.rows.questions, _ROWS_FOR_LABELS))
-    for answer in (answer for row in rows for answer in task.rows.answers(row)):
+    for answer in chain.from_iterable(map(task.rows.answers, rows)):
         labels[answer] = None
-        if len(labels) > _MOST_LABELS or len(answer) < 2 or not is_name(answer) or answer.lower() in ("yes", "no"):
+        is_common_in_prose = len(answer) < 2 or answer.lower() in ("yes", "no")
+        if len(labels) > _MOST_LABELS or is_common_in_prose or not is_name(answer):
             return []
     return list(labels) if 1 < len(labels) <= len(rows) / 2 else []
 
 
-def _right(task: Task, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[bool]:
-    """A user's `task.match` may fail on text that their `task.extract` never gives it. Such text is not right."""
+def _are_right(task: Task, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[bool]:
+    """Judge the answers. One on which a user's `task.match` fails is wrong: their `task.extract` never gives it."""
     try:
         return [verdict.correct for verdict in task.judge(problems, answers) or ()]
     except RunError:
         if len(problems) == 1:
             return [False]
-        return [_right(task, [problem], [answer])[0] for problem, answer in zip(problems, answers, strict=True)]
+        return [_are_right(task, [problem], [answer])[0] for problem, answer in zip(problems, answers, strict=True)]
 
 
 def _weighted_sum(rewards: Mapping[str, float | None], weights: Mapping[str, float]) -> float | None:
-    """None if no reward applies. One that is only logged must not turn that into 0."""
+    """Add the rewards up, or return None if none applies. One that is only logged must not turn that into 0."""
     counted = {name: value for name, value in rewards.items() if weights[name]}
     terms = [weights[name] * value for name, value in counted.items() if value is not None]
     return None if counted and not terms else float(sum(terms))

@@ -37,12 +37,12 @@ _SPELLINGS = {
 
 
 def without_exported_prompt(source: str) -> str:
-    """The model's own template. It is empty if the model had none before it was exported."""
+    """Return the model's own template. It is empty if the model had none before it was exported."""
     return re.sub(f"(?s){re.escape(EXPORT_START)}.*?{re.escape(EXPORT_END)}", "", source)
 
 
 class ChatTemplate:
-    """With `thinks`, a template that would rule reasoning out is asked for it, unless `variables` say otherwise."""
+    """A model's chat template. With `thinks`, it is asked to allow reasoning, unless `variables` say otherwise."""
 
     def __init__(self, pretrained: Any, variables: Mapping[str, Any], *, thinks: bool) -> None:
         self._pretrained = pretrained
@@ -61,7 +61,7 @@ class ChatTemplate:
         self.takes_system = _SYSTEM["content"] in self.attempt([_SYSTEM, QUESTION], reply=True)
 
     def apply(self, messages: Sequence[Message], tools: Sequence[Any] = ()) -> str:
-        """The conversation, up to where the model's reply begins."""
+        """Render the conversation, up to where the model's reply begins."""
         if len(messages) > 1 and messages[0]["role"] == "system" and not self.takes_system:
             system, first, *rest = messages
             messages = [first | {"content": f"{system['content'].strip()}\n\n{first['content']}"}, *rest]
@@ -76,7 +76,7 @@ class ChatTemplate:
             ) from error
 
     def reply_header(self, *, to_answer: bool) -> str:
-        """What must still follow the prompt before the reply's text, such as the name of gpt-oss's channel.
+        """Return what must still follow the prompt before the reply's text, such as the name of gpt-oss's channel.
 
         Where we can read the model's own channels, it chooses one itself, unless it is `to_answer` at once.
         """
@@ -87,55 +87,55 @@ class ChatTemplate:
         return header if is_needed and (to_answer or not self._spellings) else ""
 
     def thinking(self, prompt: str) -> Thinking:
-        """Whether the prompt ends by opening the model's reasoning, by closing it, or neither."""
+        """Return whether the prompt ends by opening the model's reasoning, by closing it, or neither."""
         tag = re.search(r"</?think>$", self.with_think_tags(prompt).rstrip())
         if tag is None:
             return None
         return "open" if tag[0] == "<think>" else "closed"
 
     def without_empty_thinking(self, text: str, *, at_start: bool) -> str:
-        """The text without a block of no reasoning at its start, or without a closed or open one at its end."""
+        """Remove a block of no reasoning from the text's start, or else a closed or open one from its end."""
         start, end = (re.escape(self.in_own_spelling(tag)) for tag in ("<think>", "</think>"))
         return re.sub(rf"^\s*{start}\s*{end}\s*" if at_start else rf"{start}\s*(?:{end}\s*)?$", "", text)
 
     def continuing(self, opening: str, reply: str) -> str:
-        """What a model must write to give a reply in its own spelling, if its prompt leaves `opening` open."""
+        """Return what a model must write to give a reply in its own spelling, if its prompt leaves `opening` open."""
         if opening != "<think>":
             return reply
         before, tag, rest = reply.partition(self.in_own_spelling(opening))
         return rest.removeprefix("\n") if tag and not before.strip() else self.end_of_thinking() + reply
 
     def answer_channel(self) -> str:
-        """What begins a reply that has no reasoning, where the model names a channel for it."""
+        """Return what begins a reply that has no reasoning, where the model names a channel for it."""
         return next((own for own, tag in self._spellings.items() if not tag), "")
 
     def end_of_thinking(self) -> str:
         return next((own for own, tag in self._spellings.items() if tag == "</think>"), "\n</think>\n")
 
     def with_think_tags(self, text: str) -> str:
-        """The text with its reasoning between <think> tags, however the model marks it."""
+        """Put the text's reasoning between <think> tags, however the model marks it."""
         for own, tag in self._spellings.items():
             text = text.replace(own, tag)
         return text
 
     def in_own_spelling(self, text: str) -> str:
-        """The reverse of `with_think_tags`."""
+        """Replace <think> tags with the model's own marks."""
         for own, tag in self._spellings.items():
             text = text.replace(tag, own) if tag else text
         return text
 
     def reply_ending(self) -> str:
-        """What the template writes after a reply: where that is the last, and then before the user's next turn."""
+        """Return what the template writes after a last reply, and then what it writes before the user's next turn."""
         last = self.attempt([QUESTION, _REPLY], reply=False).partition(_REPLY["content"])[2]
         followed = self.attempt([QUESTION, _REPLY, QUESTION], reply=False).partition(_REPLY["content"])[2]
         return last + followed.partition(QUESTION["content"])[0]
 
     def after_reply(self, messages: Sequence[Message], tools: Sequence[Any]) -> str:
-        """What the template writes from the end of a reply, over further messages, to the start of the next."""
+        """Return the template's text from the end of a reply, over further messages, to the start of the next."""
         return self.apply([QUESTION, _REPLY, *messages], tools).partition(_REPLY["content"])[2]
 
     def attempt(self, messages: Sequence[Message], tools: Sequence[Any] = (), *, reply: bool) -> str:
-        """The conversation, or nothing if the template refuses it."""
+        """Render the conversation, or nothing if the template refuses it."""
         try:
             return self._render(messages, tools, reply=reply)
         except (TypeError, ValueError, TemplateError):
@@ -144,7 +144,8 @@ class ChatTemplate:
     def _render(self, messages: Sequence[Message], tools: Sequence[Any], *, reply: bool) -> str:
         # prompt_as_trained turns off the prompt that an export's template adds.
         variables = {"prompt_as_trained": False, **CLOCK, **self.variables}
-        variables |= {"tools": list(tools)} if tools else {}
+        if tools:
+            variables["tools"] = list(tools)
         return self._pretrained.apply_chat_template(
             list(messages), add_generation_prompt=reply, tokenize=False, **variables
         )

@@ -17,7 +17,7 @@ _USUAL_ROWS = 64  # oneDNN lays the weights out for this many, and takes any num
 
 
 def forwards(model: nn.Module, linears: Sequence[nn.Linear]) -> dict[nn.Module, Forward]:
-    """A replacement for the forward method of each of the model's `linears`."""
+    """Return a replacement for the forward method of each of the model's `linears`."""
     replacements: dict[nn.Module, Forward] = {}
     for group in _groups(model, linears):
         product = _Product(group)
@@ -27,7 +27,7 @@ def forwards(model: nn.Module, linears: Sequence[nn.Linear]) -> dict[nn.Module, 
 
 
 def _groups(model: nn.Module, linears: Sequence[nn.Linear]) -> Iterator[list[nn.Linear]]:
-    """The layers that are expected to read the same input, and each other layer alone."""
+    """Yield the layers that are expected to read the same input, and each other layer alone."""
     alone = set(linears)
     for parent in model.modules():
         for names in _SIBLINGS:
@@ -52,9 +52,10 @@ class _Product:
     def output(self, place: int, inputs: Tensor) -> Tensor:
         if inputs.dim() != 2:  # an adapted layer is given rows, and its sibling without an adapter is not
             return self.output(place, inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], -1)
-        seen, output = self._waiting.pop(place, (None, None))
-        if seen is not None and output is not None and seen.is_set_to(inputs):
-            return output
+        if place in self._waiting:
+            seen, output = self._waiting.pop(place)
+            if seen.is_set_to(inputs):
+                return output
         outputs = _WithGradient.apply(inputs, self) if inputs.requires_grad else self.forward(inputs)
         self._waiting = {other: (inputs, each) for other, each in enumerate(outputs) if other != place}
         return outputs[place]
@@ -72,7 +73,7 @@ class _Product:
 
     @cached_property
     def _multiply_back(self) -> Forward:
-        """It takes another copy of the weights, which only training needs."""
+        """Make the backward product at first use: it takes another copy of the weights, which only training needs."""
         return _multiplier(self._weight().T.contiguous())
 
     def _weight(self) -> Tensor:
@@ -91,7 +92,7 @@ class _WithGradient(torch.autograd.Function):
 
 
 def _multiplier(weight: Tensor) -> Forward:
-    """`inputs @ weight.T`, in bfloat16."""
+    """Return a function that computes `inputs @ weight.T` in bfloat16."""
     if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
         # A run that was moved here keeps its rounding. torch's own bfloat16 would be many times slower.
         return lambda inputs: nn.functional.linear(inputs.float(), weight.float()).bfloat16()

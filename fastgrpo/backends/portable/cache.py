@@ -12,11 +12,12 @@ DTYPE = torch.float32
 
 
 class SlotCache:
-    """Allocated once and written in place. The rows in use fill the first slots, so they need no gathering."""
+    """A cache that is written in place. The rows in use fill the first slots, so they need no gathering."""
 
     def __init__(self, prefix: Prefix, slots: int, length: int) -> None:
         self._shared = {layer: (k[0].to(DTYPE), v[0].to(DTYPE)) for layer, (k, v) in prefix.key_values.items()}
-        self._slots, self._length = slots, length
+        self._slots = slots
+        self._length = length
         self._store = torch.empty(0)
         """[layers, key or value, slots, key heads, tokens, head size]"""
         self._cleared = (0, 0)
@@ -32,7 +33,7 @@ class SlotCache:
             self._store[:, :, slot, :, : len(path)] = nodes[:, :, :, path]
 
     def states(self, slot: int, length: int) -> Tensor:
-        """[layers, key or value, key heads, tokens, head size]"""
+        """Return a slot's first states on [layers, key or value, key heads, tokens, head size]."""
         return self._store[:, :, slot, :, :length]
 
     def copy(self, source: int, target: int, length: int) -> None:
@@ -42,16 +43,19 @@ class SlotCache:
     def _clear(self, slots: int, length: int) -> None:
         """Zero what is about to come into use. A mask does not hide NaN, and untouched memory costs nothing."""
         old_slots, old_length = self._cleared
-        slots, length = self._cleared = max(slots, old_slots), max(length, old_length)
+        slots, length = max(slots, old_slots), max(length, old_length)
+        self._cleared = (slots, length)
         self._store[:, :, old_slots:slots, :, :length] = 0
         self._store[:, :, :old_slots, :, old_length:length] = 0
 
     def step(self, lengths: Sequence[int]) -> Attend:
-        """Attention for one new token in each slot, which holds `lengths[slot]` tokens so far."""
-        rows, width, device = len(lengths), max(lengths) + 1, self._store.device
+        """Return the attention for one new token in each slot, which holds `lengths[slot]` tokens so far."""
+        rows, width = len(lengths), max(lengths) + 1
+        device = self._store.device
         self._clear(rows, width)
         in_use = self._store[:, :, :rows, :, :width]
-        slots, places = torch.arange(rows, device=device), torch.tensor(lengths, device=device)
+        slots = torch.arange(rows, device=device)
+        places = torch.tensor(lengths, device=device)
         unwritten = torch.arange(width, device=device) > places[:, None, None, None]
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -74,5 +78,5 @@ class SlotCache:
 
 
 def _across_rows(own: Tensor, shared: Tensor) -> Tensor:
-    """[rows, heads, a, b] @ [heads, b, c] as one product, so that `shared` is read once and never copied."""
+    """Multiply [rows, heads, a, b] by [heads, b, c] in one product, so that `shared` is never copied."""
     return own.transpose(0, 1).flatten(1, 2).bmm(shared).unflatten(1, (len(own), -1)).transpose(0, 1)

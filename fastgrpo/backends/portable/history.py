@@ -17,29 +17,29 @@ class History:
         """For each node: [layers, key or value, key heads, head size]"""
 
     def path(self, ids: Tokens) -> list[int]:
-        """The nodes of as many of the first tokens as are known."""
+        """Return the nodes of as many of the first tokens as are known."""
         path = [-1]
         for token in ids:
-            if (node := self._nodes.get((path[-1], token))) is None:
+            if (path[-1], token) not in self._nodes:
                 break
-            path.append(node)
+            path.append(self._nodes[path[-1], token])
         return path[1:]
 
     def states(self, nodes: list[int]) -> Tensor:
-        """[layers, key or value, key heads, tokens, head size]"""
+        """Return the nodes' states on [layers, key or value, key heads, tokens, head size]."""
         return torch.stack([self._states[node] for node in nodes], 3)
 
     def add(self, ids: Tokens, states: Tensor) -> None:
-        """Take the `states` of the last tokens of `ids`, if all those before them are known."""
-        path, start = self.path(ids), len(ids) - states.shape[3]
+        """Store the `states` of the last tokens of `ids`, if all those before them are known."""
+        path = self.path(ids)
+        start = len(ids) - states.shape[3]
         new = states[:, :, :, len(path) - start :]
         if len(path) < start or new.nbytes > self._room_bytes:
             return
         self._room_bytes -= new.nbytes
         node = path[-1] if path else -1
-        copies = new.movedim(3, 0).to(
-            self._dtype, copy=True, memory_format=torch.contiguous_format
-        )  # the caller writes over its own
+        # The caller writes over its own tensor.
+        copies = new.movedim(3, 0).to(self._dtype, copy=True, memory_format=torch.contiguous_format)
         for token, state in zip(ids[len(path) :], copies, strict=True):
             node = self._nodes.setdefault((node, token), len(self._states))
             self._states.append(state)

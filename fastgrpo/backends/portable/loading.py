@@ -23,7 +23,7 @@ from fastgrpo.core.errors import UserError
 
 
 def load_model(config: Config, device: torch.device, dtype: torch.dtype, adapter: Path | None = None) -> Any:
-    """The frozen model, of a class that `adapter` fits."""
+    """Load the frozen model, of a class that `adapter` fits."""
     settings = config.model
     download(settings.name, *WEIGHTS)
     model = load_pretrained(
@@ -53,7 +53,7 @@ def load_pretrained(
     trust_remote_code: bool = False,
     **options: Any,
 ) -> Any:
-    """The class that the checkpoint names, as Unsloth and vLLM load it.
+    """Load the class that the checkpoint names, as Unsloth and vLLM do.
 
     With `as_text`, a vision-language checkpoint gives its text class, whose tensors have other names.
     """
@@ -61,9 +61,7 @@ def load_pretrained(
         shape = AutoConfig.from_pretrained(location, trust_remote_code=trust_remote_code)
         loader = _loader(shape, as_text)
         if in_4bit:
-            has_vision = loader is AutoModelForImageTextToText
-            spared = targets.outside_the_decoder(_skeleton(shape, loader, trust_remote_code)) if has_vision else None
-            options["quantization_config"] = _four_bit(dtype, spared)
+            options["quantization_config"] = _quantization(shape, loader, dtype, trust_remote_code)
         # sdpa has no cap on attention scores, and transformers would silently compute Gemma 2 without its own.
         if getattr(shape.get_text_config(), "attn_logit_softcapping", None) and not options.get("attn_implementation"):
             options["attn_implementation"] = "eager"
@@ -76,7 +74,8 @@ def load_pretrained(
             **options,
         )
     text_parts = (targets.decoder_name(model), "lm_head")
-    if missing := sorted(name for name in report["missing_keys"] if name.startswith(text_parts)):
+    missing = sorted(name for name in report["missing_keys"] if name.startswith(text_parts))
+    if missing:
         raise UserError(
             f"{location} lacks {len(missing)} of a causal language model's tensors, such as {missing[0]}, which "
             "would be left random. Name a checkpoint that generates text."
@@ -95,7 +94,7 @@ def trainable_in_4bit(model: Any) -> Any:
 
 
 def load_skeleton(settings: ModelConfig) -> Any:
-    """The model that `load_model` gives, without its weights. Only its config.json is read."""
+    """Build the model that `load_model` gives, without its weights. Only its config.json is read."""
     adapter = Path(settings.adapter) if settings.adapter else None
     with explaining(f"the model {settings.name}"):
         shape = AutoConfig.from_pretrained(loadable(settings.name), trust_remote_code=settings.trust_remote_code)
@@ -103,7 +102,7 @@ def load_skeleton(settings: ModelConfig) -> Any:
 
 
 def add_new_adapter(model: Any, config: Config, checkpoint: Path | None = None) -> Any:
-    """A run that goes on from a `checkpoint` keeps that one's targets, whatever the default is now."""
+    """Put a new LoRA on. A run that goes on from a `checkpoint` keeps that one's targets, whatever the default is."""
     settings = targets.lora_settings(config.lora, model)
     if checkpoint:
         settings |= adapters.saved_targets(checkpoint, model)
@@ -135,8 +134,15 @@ def _needs_text_class(settings: ModelConfig, adapter: Path | None) -> bool:
 
 
 def _loader(shape: Any, as_text: bool) -> Any:
-    has_vision = _names_a_vision_class(shape) and not (as_text and _has_another_text_class(shape))
-    return AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+    """Return the Auto class for the checkpoint."""
+    names = shape.architectures or ()
+    vision_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(shape), None)
+    if vision_class is None or vision_class.__name__ not in names:
+        return AutoModelForCausalLM
+    text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(shape), None) if as_text else None
+    if text_class is not None and text_class.__name__ not in names:  # it loads only the text part
+        return AutoModelForCausalLM
+    return AutoModelForImageTextToText
 
 
 def _skeleton(shape: Any, loader: Any, trust_remote_code: bool) -> Any:
@@ -144,23 +150,15 @@ def _skeleton(shape: Any, loader: Any, trust_remote_code: bool) -> Any:
         return loader.from_config(deepcopy(shape), trust_remote_code=trust_remote_code)
 
 
-def _four_bit(dtype: torch.dtype | str, spared: str | None) -> BitsAndBytesConfig:
-    """As Unsloth quantises, so that an adapter meets the same weights on both backends and in an export."""
+def _quantization(shape: Any, loader: Any, dtype: torch.dtype | str, trust_remote_code: bool) -> BitsAndBytesConfig:
+    """Quantise as Unsloth does, so that an adapter meets the same weights on both backends and in an export."""
+    spared = None
+    if loader is AutoModelForImageTextToText:
+        spared = [targets.outside_the_decoder(_skeleton(shape, loader, trust_remote_code)), "lm_head"]
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=[spared, "lm_head"] if spared else None,
+        llm_int8_skip_modules=spared,
     )
-
-
-def _names_a_vision_class(shape: Any) -> bool:
-    vision_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(shape), None)
-    return vision_class is not None and vision_class.__name__ in (shape.architectures or ())
-
-
-def _has_another_text_class(shape: Any) -> bool:
-    """Whether AutoModelForCausalLM would load only the text part of this vision-language model."""
-    text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(shape), None)
-    return _names_a_vision_class(shape) and text_class is not None and text_class.__name__ not in shape.architectures

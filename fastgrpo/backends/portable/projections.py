@@ -28,22 +28,25 @@ class Projections:
         self._rounded = bfloat16.forwards(model, self._linears) if in_bfloat16 else {}
         self.are_rounded = bool(self._rounded)
 
-    @contextmanager
-    def for_decoding(self) -> Iterator[None]:
+    def for_decoding(self) -> AbstractContextManager[None]:
         forwards = dict(self._rounded or self._packed)
         for layer in self._adapted:
-            if base := forwards.pop(layer.base_layer, None):
-                factors = (factor.contiguous() for factor in _factors(layer))
-                forwards[layer] = base if layer.disable_adapters else partial(_add_adapter, base, *factors)
-        with _replaced(forwards):
-            yield
+            base = forwards.pop(layer.base_layer, None)
+            if base and layer.disable_adapters:
+                forwards[layer] = base
+            elif base:
+                down, up = _factors(layer)
+                forwards[layer] = partial(_add_adapter, base, down.contiguous(), up.contiguous())
+        return _replaced(forwards)
 
-    @contextmanager
-    def for_training(self) -> Iterator[None]:
-        frozen = {each: partial(frozen_linear, weight=each.weight, bias=each.bias) for each in self._linears}
-        fused = {layer: partial(_adapted_product, layer) for layer in self._adapted if not _has_dropout(layer)}
-        with _replaced({**frozen, **self._rounded, **fused}):
-            yield
+    def for_training(self) -> AbstractContextManager[None]:
+        forwards = dict(self._rounded)
+        for linear in self._linears:
+            forwards.setdefault(linear, partial(frozen_linear, weight=linear.weight, bias=linear.bias))
+        for layer in self._adapted:
+            if not _has_dropout(layer):
+                forwards[layer] = partial(_adapted_product, layer)
+        return _replaced(forwards)
 
     def for_plain_path(self) -> AbstractContextManager[None]:
         return _replaced(self._rounded)
@@ -97,7 +100,7 @@ def _packed_product(linear: Any) -> Forward:
 
 
 def _factors(layer: Any) -> tuple[Tensor, Tensor]:
-    """The adapter as two matrices to multiply by, in turn."""
+    """Return the adapter as two matrices to multiply by, in turn."""
     (name,) = layer.active_adapters
     return layer.lora_A[name].weight.T, (layer.lora_B[name].weight * layer.scaling[name]).T
 
@@ -107,6 +110,6 @@ def _adapted_product(layer: Any, inputs: Tensor) -> Tensor:
 
 
 def _add_adapter(base: Forward, down: Tensor, up: Tensor, inputs: Tensor) -> Tensor:
-    """What PEFT computes, less its two passes over the output to scale and to add."""
+    """Compute what PEFT does, less its two passes over the output to scale and to add."""
     rows = inputs.flatten(0, -2)
     return base(rows).addmm_(rows @ down, up).view(*inputs.shape[:-1], -1)

@@ -41,7 +41,7 @@ AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
 def forward(decoder: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
-    """Hidden states on [tokens, hidden], with `attend` deciding what each token sees."""
+    """Return hidden states on [tokens, hidden], with `attend` deciding what each token sees."""
     ids, position_ids = torch.tensor([[tokens], [positions]], device=decoder.device)
     unused_mask = ids.new_ones((1, 1, 1, 1), dtype=torch.bool)  # given four dimensions, the model builds none
     output = decoder(
@@ -62,21 +62,25 @@ NO_PREFIX = Prefix(0, {})
 
 
 class Tree:
-    """The nodes that a `history` knows come first, and are not computed again. A sequence's last never is one."""
+    """Sequences as nodes. Those that a `history` knows come first, and run again only if they end a sequence."""
 
     def __init__(self, sequences: Sequence[Tokens], prefix: Prefix = NO_PREFIX, history: History | None = None) -> None:
         self.prefix = prefix
         self.tokens: list[int] = []
-        """Of the nodes to compute."""
+        """The tokens of the nodes to compute."""
         self.positions: list[int] = []
         self.key_values: KeyValues = {}
-        """Of the prefix and then the nodes, once the tree has run."""
-        known: dict[int, int] = {}
-        recalled = [history.path(sequence[:-1])[prefix.length :] if history else [] for sequence in sequences]
-        self.paths = [[known.setdefault(node, len(known)) for node in path] for path in recalled]
+        """The keys and values of the prefix and then of the nodes, once the tree has run."""
+        self.paths: list[list[int]] = []
         """For each sequence, the nodes of its tokens after the prefix."""
+        known: dict[int, int] = {}  # from the history's numbers to ours
+        for sequence in sequences:
+            recalled = history.path(sequence[:-1])[prefix.length :] if history else []
+            self.paths.append([known.setdefault(node, len(known)) for node in recalled])
         self.known = len(known)
-        self._earlier = _joined(prefix.key_values, history.states([*known])) if history and known else prefix.key_values
+        self._earlier = prefix.key_values
+        if history and known:
+            self._earlier = _joined(prefix.key_values, history.states(list(known)))
         nodes: dict[tuple[int, int], int] = {}
         for sequence, path in zip(sequences, self.paths, strict=True):
             node = path[-1] if path else -1
@@ -88,14 +92,15 @@ class Tree:
                 path.append(node)
 
     def run(self, decoder: Any, *, keep_key_values: bool = False) -> Tensor:
-        """Hidden states on [computed nodes, hidden]."""
+        """Return hidden states on [computed nodes, hidden]."""
         is_one_row = not self._earlier and len(self.tokens) == max(map(len, self.paths))
         mask = None if is_one_row else self._mask().to(decoder.device)
         key_values, earlier = self.key_values, self._earlier
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if earlier:
-                key, value = torch.cat([earlier[layer][0], key], 2), torch.cat([earlier[layer][1], value], 2)
+                key = torch.cat([earlier[layer][0], key], 2)
+                value = torch.cat([earlier[layer][1], value], 2)
             if keep_key_values:
                 key_values.setdefault(layer, (key, value))  # checkpointing calls us a second time
             if query.is_cuda:  # there, the kernel that takes a mask wants a key head for every query head
@@ -108,28 +113,32 @@ class Tree:
         return forward(decoder, self.tokens, self.positions, attend)
 
     def states(self) -> Tensor:
-        """The nodes' keys and values, on [layers, key or value, key heads, nodes, head size]."""
+        """Return the nodes' keys and values, on [layers, key or value, key heads, nodes, head size]."""
         pairs = (self.key_values[layer] for layer in range(len(self.key_values)))
         return torch.stack([torch.cat(pair)[:, :, self.prefix.length :] for pair in pairs])
 
     def _mask(self) -> Tensor:
         ancestors = torch.zeros(len(self.tokens), self.known + len(self.tokens), dtype=torch.bool)
-        for path in map(torch.tensor, filter(None, self.paths)):
+        for path in [torch.tensor(nodes) for nodes in self.paths if nodes]:
             ancestors[path[path >= self.known, None] - self.known, path] = True
         # Nodes are numbered parents first, so the lower triangle drops each path's descendants.
         return torch.cat([ancestors.new_ones(len(self.tokens), self.prefix.length), ancestors.tril(self.known)], 1)
 
 
 def _joined(first: KeyValues, states: Tensor) -> KeyValues:
-    """`first`, followed by the tokens of `states`."""
-    later = {layer: (keys[None], values[None]) for layer, (keys, values) in enumerate(states)}
-    if not first:
-        return later
-    return {at: (torch.cat([k, later[at][0]], 2), torch.cat([v, later[at][1]], 2)) for at, (k, v) in first.items()}
+    """Return `first`, followed by the tokens of `states`."""
+    joined = {}
+    for layer, pair in enumerate(states):
+        keys, values = pair[0][None], pair[1][None]
+        if first:
+            keys = torch.cat([first[layer][0], keys], 2)
+            values = torch.cat([first[layer][1], values], 2)
+        joined[layer] = (keys, values)
+    return joined
 
 
 def shared_stem(prompts: Sequence[Tokens]) -> int:
-    """How many tokens all prompts begin with. Each keeps its last, which predicts its completion."""
+    """Return how many tokens all prompts begin with. Each keeps its last, which predicts its completion."""
     return min(common_length(min(prompts), max(prompts)), min(map(len, prompts)) - 1)
 
 

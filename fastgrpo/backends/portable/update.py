@@ -11,7 +11,7 @@ One backward pass then takes that sum through the stem. Stems nest: all prompts'
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, groupby, pairwise
+from itertools import chain, pairwise
 
 import torch
 
@@ -23,7 +23,6 @@ from fastgrpo.core.records import Row, Tokens, common_length
 class SharedUpdate:
     def __init__(self, backend: Backend, rows: Sequence[Row], temperature: float) -> None:
         self._backend = backend
-        self._decoder = backend.decoder
         self._rows = rows
         self._temperature = temperature
 
@@ -42,17 +41,17 @@ class SharedUpdate:
         with self._extended(prefix, prompts[0][: shared_stem(prompts)]) as stem:
             # The branches are the prompts; within one prompt, they are the rows.
             is_one_prompt = prompts[0] == prompts[-1]
-            branches = [
-                list(branch)
-                for _, branch in groupby(batch, lambda i: self._rows[i] if is_one_prompt else self._rows[i].prompt)
-            ]
-            for part in self._parts(branches, stem):
+            branches: dict[Row | Tokens, list[int]] = {}
+            for index in batch:
+                row = self._rows[index]
+                branches.setdefault(row if is_one_prompt else row.prompt, []).append(index)
+            for part in self._parts(list(branches.values()), stem):
                 yield from self._visit(part, stem)
 
     def _parts(self, branches: list[list[int]], prefix: Prefix) -> list[list[int]]:
-        """Neighbouring branches that fit one pass. Episodes often have whole turns in common, which count once."""
+        """Join neighbouring branches that fit one pass. Episodes often have whole turns in common, which count once."""
         budget = self._backend.micro_batch_tokens
-        if not any(self._rows[index].has_replies for branch in branches for index in branch):
+        if not any(self._rows[index].has_replies for index in chain.from_iterable(branches)):
             runs = pack(branches, [self._size(branch, prefix) for branch in branches], budget)
             return [list(chain.from_iterable(run)) for run in runs]
         parts = [branches[0]]
@@ -64,7 +63,7 @@ class SharedUpdate:
         return parts
 
     def _size(self, batch: list[int], prefix: Prefix) -> int:
-        """How many nodes the rows' tree has."""
+        """Count the nodes of the rows' tree."""
         inputs = sorted(self._rows[index].inputs[prefix.length :] for index in batch)
         return sum(map(len, inputs)) - sum(common_length(*pair) for pair in pairwise(inputs))
 
@@ -72,8 +71,10 @@ class SharedUpdate:
         rows = [self._rows[index] for index in batch]
         tree = Tree([row.inputs for row in rows], prefix)
         with self._backend.autocast():
-            hidden = tree.run(self._decoder)
-        sources = [[path[at - prefix.length] for at in row.sources] for row, path in zip(rows, tree.paths, strict=True)]
+            hidden = tree.run(self._backend.decoder)
+        sources = []
+        for row, path in zip(rows, tree.paths, strict=True):
+            sources.append([path[source - prefix.length] for source in row.sources])
         return self._backend.head.logprobs(hidden, sources, [row.targets for row in rows], self._temperature)
 
     @contextmanager
@@ -84,17 +85,18 @@ class SharedUpdate:
             return
         tree = Tree([tokens], prefix)
         with self._backend.autocast():
-            tree.run(self._decoder, keep_key_values=True)
-        leaves = {
-            layer: (key.detach().requires_grad_(key.requires_grad), value.detach().requires_grad_(value.requires_grad))
-            for layer, (key, value) in tree.key_values.items()
-        }
+            tree.run(self._backend.decoder, keep_key_values=True)
+        leaves = {layer: (_leaf(key), _leaf(value)) for layer, (key, value) in tree.key_values.items()}
         yield Prefix(len(tokens), leaves)
-        pairs = [
-            (computed, leaf.grad)
-            for layer in leaves
-            for computed, leaf in zip(tree.key_values[layer], leaves[layer], strict=True)
-            if leaf.grad is not None
-        ]
-        if pairs:
-            torch.autograd.backward([computed for computed, _ in pairs], [gradient for _, gradient in pairs])
+        outputs, gradients = [], []
+        for layer in leaves:
+            for computed, leaf in zip(tree.key_values[layer], leaves[layer], strict=True):
+                if leaf.grad is not None:
+                    outputs.append(computed)
+                    gradients.append(leaf.grad)
+        if outputs:
+            torch.autograd.backward(outputs, gradients)
+
+
+def _leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)

@@ -67,15 +67,15 @@ class _Decoding:
         # In sorted order, prompts that begin alike are computed together.
         self._waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
         self._branches: list[_Branch] = []
-        self._finished: list[dict[int, Completion]] = [{} for _ in prompts]
-        """For each prompt, its completions by the number of the sample."""
+        self._groups = [[Completion((), (), truncated=True)] * sampling.samples for _ in prompts]
+        """Each prompt's completions, filled in as they end."""
 
     def run(self) -> list[list[Completion]]:
         while self._branches or self._waiting:
             hidden = [self._advance()] if self._branches else []
             hidden += self._admit()
             self._place(self._draw(torch.cat(hidden)))
-        return [[group[sample] for sample in sorted(group)] for group in self._finished]
+        return self._groups
 
     def _compute_prefix(self) -> Prefix:
         stem = self._prompts[0][: shared_stem(self._prompts)]
@@ -161,7 +161,7 @@ class _Decoding:
             return False
         completion = Completion(branch.ids, branch.logprobs, truncated=not stopped)
         for prompt, sample in branch.quantiles:
-            self._finished[prompt][sample] = completion
+            self._groups[prompt][sample] = completion
         return True
 
     def _place(self, successors: list[list[_Branch]]) -> None:

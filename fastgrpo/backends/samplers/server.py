@@ -24,10 +24,6 @@ _REQUESTS = 64  # at once: as many connections as TRL's client keeps
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
 
 
-class _AdapterRefusedError(RunError):
-    pass
-
-
 class Server:
     """A connection to `model.vllm_server`. It needs no model, so a wrong address is refused before one loads."""
 
@@ -69,7 +65,8 @@ class ServerSampler(Sampler):
 
     def _request(self, model: str, sampling: Sampling, number: int, prompt: Tokens) -> list[Completion]:
         """Sample one prompt. A request has one seed, so prompts that shared one would share their random numbers."""
-        settings = vllm_engine.sampling_params(sampling, number) | {"model": model}
+        settings = vllm_engine.sampling_params(sampling, number)
+        settings["model"] = model
         reply = self._client.generate([list(prompt)], n=settings["n"], generation_kwargs=settings)
         completions = []
         for ids, steps in zip(reply["completion_ids"], reply["logprobs"], strict=True):
@@ -81,7 +78,7 @@ class ServerSampler(Sampler):
         try:
             with self._served(trained=True):
                 pass
-        except _AdapterRefusedError:
+        except RunError:
             self.close()
             self._backend.unload()
             raise
@@ -105,7 +102,7 @@ class ServerSampler(Sampler):
             self._backend.model.save_pretrained(folder, save_embedding_layers=False)
             reply = requests.post(f"{url}/v1/load_lora_adapter", json={"lora_name": name, "lora_path": folder})
             if not reply.ok:
-                raise _AdapterRefusedError(
+                raise RunError(
                     f"model.vllm_server: the server at {url} did not take the adapter: {reply.text[:300]}\n"
                     f"Start it with `{self._server.start_command}`. "
                     "On another machine, set TMPDIR here to a folder that it can read."
@@ -137,7 +134,7 @@ class ServerSampler(Sampler):
     def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
-        except _AdapterRefusedError:
+        except RunError:
             raise
         except Exception as error:  # TRL's client raises plain Exceptions
             raise RunError(
