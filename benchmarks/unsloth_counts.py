@@ -20,12 +20,13 @@ import typer
 from tabulate import tabulate
 
 from fastgrpo import backends
-from fastgrpo.config import Config, algorithms, load_config
+from fastgrpo.config import Config, load_config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import console
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.rollouts.prompts import Renderer, gym_instructions
+from fastgrpo.rollouts.queue import RolloutQueue
 from fastgrpo.rollouts.worker import RolloutWorker
 from tests.gpu_stack import rig
 
@@ -57,6 +58,12 @@ class Replay:
 
     def observe(self, groups: Sequence[Group]) -> dict[str, dict[str, float]]:
         return {}
+
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Do nothing: a count is never resumed."""
 
     def score(self, groups: Sequence[Group], trainer_state: Any) -> list[Group]:
         return [g.with_values("score", [Score(reward=at) for at in range(len(g.trajectories))]) for g in groups]
@@ -106,22 +113,17 @@ def replay_and_count(model: Any, trace: list[Recorded], without_gradient: list[s
 
 
 def count_ours(config: Config, tokenizer: Any, renderer: Renderer, trace: list[Recorded]) -> Counter[str]:
-    from fastgrpo.training.batches import BatchSampler
-    from fastgrpo.training.gradient import PolicyLoss, accumulate_gradient
+    from fastgrpo.training.batches import RolloutBatches
 
-    with closing(backends.load_backend(config, tokenizer, trainable=True)) as backend:
+    with closing(backends.load_backend(config, tokenizer, trainable=True)) as backend, TemporaryDirectory() as folder:
+        from fastgrpo.training.trainer import GRPOTrainer
+
+        learner = GRPOTrainer(config, backend, Path(folder)).learner
         counts = replay_and_count(backend.model, trace, ["old or reference log-probs"])
         replay = Replay(group.prompt.problem for group in trace)
-        batches = BatchSampler(config, replay, RolloutWorker(renderer, backend, replay))
+        batches = RolloutBatches(config, RolloutQueue(config, replay, RolloutWorker(renderer, backend, replay)))
         for step in range(1, config.train.steps + 1):
-            accumulate_gradient(
-                backend,
-                batches.next_batch(step),
-                PolicyLoss(algorithms.resolve(config.train), corrects_sampler=True),
-                lambda loss: loss.backward(),
-                temperature=config.rollout.temperature,
-                with_kl=False,
-            )
+            learner.compute_gradient(batches.next(step))
     return counts
 
 

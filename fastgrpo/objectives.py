@@ -8,13 +8,11 @@ from fastgrpo.config.schema import RewardScaling
 
 __all__ = ["group_advantages", "objective"]
 
-# Both as in TRL.
-_STD_FLOOR = 1e-4
-_SAMPLER_CAP = 3.0
+_STD_FLOOR = 1e-4  # as in TRL
 
 
 def group_advantages(rewards: Tensor, scale: RewardScaling = "group") -> Tensor:
-    """Each reward's distance from its group's mean, on [groups, size].
+    """Return each reward's distance from its group's mean, on [groups, size].
 
     `scale` divides by the sample standard deviation of the group, of all rewards, or by nothing.
     A NaN stands for a missing reward: it is left out of its group and gets advantage 0.
@@ -57,7 +55,7 @@ def objective(
     max_tokens: int | None = None,
     sampled: Tensor | None = None,
 ) -> Tensor:
-    """The clipped policy objective, to be maximised. By default, GSPO's.
+    """Return the clipped policy objective, to be maximised. By default it is GSPO's.
 
     `current`, `old` and `reference` are log-probs on [rows, tokens], `mask` marks the real tokens,
     and `advantages` is [rows]. No gradient flows into `old` or `reference`.
@@ -92,17 +90,39 @@ def token_objectives(
     reference: Tensor | None = None,
     sampled: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Each token's term of `objective`, and whether it was clipped. Everything is, or broadcasts to, [rows, tokens]."""
+    """Return each token's term of `objective`, and whether it was clipped, both on [rows, tokens]."""
     terms, clipped = _surrogate(current, old, mask, advantages, algorithm)
     if sampled is not None:
-        # Truncated importance sampling: how much likelier the trainer finds each token than the sampler did.
-        weights = torch.where(mask, old - sampled, 0.0).detach().exp().clamp(max=_SAMPLER_CAP)
-        if algorithm.ratio == "sequence" and algorithm.clip == "objective":
-            weights = _row_means(weights * mask, mask)  # GSPO's tokens share one ratio, and so one weight
-        terms = terms * weights
+        terms = terms * sampler_weights(old, sampled, mask, algorithm)
     if algorithm.beta and reference is not None:
-        terms = terms - algorithm.beta * kl_estimate(current, reference, mask)
+        terms = terms - algorithm.beta * kl_penalty(current, old, reference, mask, algorithm)
     return terms, clipped
+
+
+def sampler_weights(old: Tensor, sampled: Tensor, mask: Tensor, algorithm: Algorithm) -> Tensor:
+    """Return importance weights: how much likelier the trainer finds each token than the sampler did, bounded."""
+    correction = algorithm.correction
+    log_ratio = torch.where(mask, old - sampled, 0.0).detach()
+    if correction.level == "sequence":
+        log_ratio = log_ratio.sum(1, keepdim=True)
+    ratio = log_ratio.exp()
+    weights = ratio.clamp(correction.low, correction.high)
+    if correction.action == "mask":
+        weights = ratio * (weights == ratio)
+    is_gspo = algorithm.ratio == "sequence" and algorithm.clip == "objective"
+    if is_gspo and correction.level == "token":
+        return _row_means(weights * mask, mask)  # GSPO's tokens share one ratio, and so one weight
+    return weights
+
+
+def kl_penalty(current: Tensor, old: Tensor, reference: Tensor, mask: Tensor, algorithm: Algorithm) -> Tensor:
+    kl = kl_estimate(current, reference, mask)
+    if not algorithm.weights_kl_by_ratio:
+        return kl
+    log_ratio = (current - old.detach()) * mask
+    if algorithm.ratio == "sequence":
+        log_ratio = _row_means(log_ratio, mask)
+    return kl * log_ratio.exp()
 
 
 def _surrogate(
@@ -132,18 +152,18 @@ def _surrogate(
 
 
 def _row_means(values: Tensor, mask: Tensor) -> Tensor:
-    """[rows, 1], of values that are 0 outside the mask."""
+    """Return each row's mean on [rows, 1]. The values must be 0 outside the mask."""
     return values.sum(1, keepdim=True) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
 def kl_estimate(current: Tensor, reference: Tensor, mask: Tensor) -> Tensor:
-    """GRPO's estimate of KL(current || reference) at each token: unbiased and never negative."""
+    """Estimate KL(current || reference) at each token as GRPO does: unbiased and never negative."""
     gap = torch.where(mask, reference.detach() - current, 0.0)
     return gap.expm1() - gap
 
 
 def row_weights(lengths: Tensor, average: Average, max_tokens: int) -> Tensor:
-    """What each row's summed terms count for. Set on a whole batch, they hold however it is split."""
+    """Return the weight of each row's summed terms. Set on a whole batch, they hold however it is split."""
     if average == "sequence":
         return 1 / (lengths.clamp(min=1) * len(lengths))
     if average == "token":

@@ -144,11 +144,11 @@ def compare_gradients(trainer, groups, *, off_policy=False):
         reference = plain_logprobs(backend, groups, temperature)
     nudge(backend.trainable_parameters, 0.03, seed=1)
     batch = make_batch(groups, trainer.run_config)
-    metrics, old = trainer.compute_gradient(batch), None
+    metrics, old = trainer.learner.compute_gradient(batch), None
     if off_policy:
         with torch.no_grad():
             old = plain_logprobs(backend, groups, temperature)
         nudge(backend.trainable_parameters, 0.08, seed=2)
-        metrics = trainer.compute_gradient(batch)
+        metrics = trainer.learner.compute_gradient(batch)
     found = gradient(backend)
     return found, gradient_of(backend, plain_loss(trainer, groups, old, reference)), metrics

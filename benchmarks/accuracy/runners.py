@@ -64,7 +64,7 @@ def run_fastgrpo(source: Path, settings: Settings, folder: Path) -> Validations:
 
 def run_peer(python: str, flags: list[str], changes: Settings, folder: Path) -> Validations:
     """Train with TRL on the problems that fastgrpo would meet, under fastgrpo's rewards and validation."""
-    from fastgrpo.training.arguments import wanted_arguments
+    from fastgrpo.training.trl_setup import wanted_arguments
 
     config = load_config(RECIPE, None, changes | {"model.backend": "portable"})
     tokenizer = backends.load_tokenizer(config.model)

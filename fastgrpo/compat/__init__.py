@@ -9,6 +9,6 @@ if "unsloth" in sys.modules:
 
 from trl import GRPOConfig
 
-from fastgrpo.compat.trainer import GRPOTrainer
+from fastgrpo.compat.trainer import ScriptTrainer as GRPOTrainer
 
 __all__ = ["GRPOConfig", "GRPOTrainer"]

@@ -4,157 +4,121 @@ import random
 import time
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from fastgrpo import objectives
 from fastgrpo.compat.data import RowStream, each_row
-from fastgrpo.compat.metrics import ScriptLog
 from fastgrpo.compat.rollouts import ScriptRollouts
-from fastgrpo.config.algorithms import Algorithm, Clip
-from fastgrpo.core.records import Row, Trajectory
+from fastgrpo.compat.settings import AVERAGES
+from fastgrpo.core.records import Trajectory
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.rollouts.metrics import training_metrics
-from fastgrpo.training.batches import Batch, with_advantages
-from fastgrpo.training.gradient import LossInputs, accumulate_gradient, fixed_logprobs
-from fastgrpo.training.held import for_later_updates, read_batch
+from fastgrpo.training.batches import Batch, BatchSource, to_row, trained_tokens, trajectories_of, with_advantages
+from fastgrpo.training.checkpointing import batch_state, restore_batch
 
 _EVAL_COMPLETIONS = 256  # in one call to the sampler
 
 
 @dataclass
-class ScriptBatches:
+class ScriptBatches(BatchSource):
     trainer: Any
     rows: RowStream
     rollouts: ScriptRollouts
-    _waiting: deque[tuple[Batch, bool]] = field(default_factory=deque)
+    _waiting: deque[Batch] = field(default_factory=deque)
 
-    def next_batch(self, step: int, trainer_state: Any = None) -> Batch:
-        if not self._waiting:
-            self._refill(step)
-        batch, is_first = self._waiting.popleft()
-        if not is_first:
-            batch = replace(batch, groups=[], metrics={"rollout_seconds": 0.0, "scoring_seconds": 0.0})
-        batch.has_successor = bool(self._waiting)
-        return batch
+    def next(self, step: int, trainer_state: Any = None) -> Batch:
+        if self._waiting:
+            return self._waiting.popleft().reused()
+        self._waiting.extend(self._sample(step) * self.trainer.args.num_iterations)
+        return self._waiting.popleft()
 
-    def held(self) -> list[Any]:
-        return [(for_later_updates(batch), self.rollouts.log.entropy) for batch, _ in self._waiting]
+    def state(self) -> Any:
+        return {"batches": [batch_state(batch) for batch in self._waiting], "entropy": self.trainer.script_log.entropy}
 
-    def take_up(self, held: list[Any]) -> None:
-        for saved, entropy in held:
-            self._waiting.append((read_batch(saved, self.trainer.backend.device), False))
-            self.rollouts.log.entropy = entropy
+    def restore(self, state: Any, device: torch.device) -> None:
+        self._waiting.extend(restore_batch(batch, device) for batch in state["batches"])
+        self.trainer.script_log.entropy = state["entropy"]
 
-    def _refill(self, step: int) -> None:
-        trainer, args, started = self.trainer, self.trainer.args, time.perf_counter()
-        seed, is_corrected = derive_seed(args.seed, step), args.vllm_importance_sampling_correction
+    def _sample(self, step: int) -> list[Batch]:
+        """Return the batches of one sampling call. The first carries the call's groups and metrics."""
+        trainer, args = self.trainer, self.trainer.args
+        started = time.perf_counter()
+        seed = derive_seed(args.seed, step)
+        is_corrected = args.vllm_importance_sampling_correction
         groups = self.rollouts.roll_out(self.rows.next_rows(), args.num_generations, seed, is_corrected=is_corrected)
-        self.rollouts.log.add_groups("train", groups := with_advantages(groups, args.scale_rewards))
-        scoring = self.rollouts.worker.scoring_seconds
-        sampling = time.perf_counter() - started - scoring
-        trajectories = [each for group in groups for each in group.trajectories]
+        groups = with_advantages(groups, args.scale_rewards)
+        trainer.script_log.add_groups("train", groups)
+        scoring_seconds = self.rollouts.worker.scoring_seconds
+        rollout_seconds = time.perf_counter() - started - scoring_seconds
+
+        trajectories = trajectories_of(groups)
         random.Random(seed).shuffle(trajectories)
-        first, *later = to_batches(
-            trajectories, trainer, args.per_device_train_batch_size, args.gradient_accumulation_steps
-        )
+        micro_batch = args.per_device_train_batch_size
+        first, *later = to_batches(trajectories, trainer, micro_batch, args.gradient_accumulation_steps)
         trainer.model.train()  # as in TRL. Otherwise dropout would depend on whether a step or an evaluation came last
-        for batch in filter(lambda batch: batch.rows, later):  # the first step finds its own on the way
-            batch.old_logprobs = fixed_logprobs(trainer.backend, batch.rows, trainer.run_config.rollout.temperature)
+        for batch in later:  # the first step finds its own on the way
+            if batch.rows:
+                batch.old_logprobs = trainer.learner.logprobs(batch.rows)
+
         tokens = sum(sum(each.mask) for each in trajectories)
         first.groups = groups
-        first.metrics = training_metrics(groups) | {"tokens": tokens, "tokens_per_second": tokens / sampling}
-        first.metrics |= {"rollout_seconds": sampling, "scoring_seconds": scoring}
-        steps = [first, *later] * args.num_iterations
-        self._waiting.extend((batch, number == 0) for number, batch in enumerate(steps))
+        first.policy_version = trainer.learner.version
+        first.metrics = training_metrics(groups) | {
+            "tokens": tokens,
+            "tokens_per_second": tokens / rollout_seconds,
+            "rollout_seconds": rollout_seconds,
+            "scoring_seconds": scoring_seconds,
+        }
+        return [first, *later]
 
 
 def eval_losses(trainer: Any, dataset: Any, rollouts: ScriptRollouts) -> tuple[int, list[float]]:
-    """The number of rows, and the loss of each of TRL's evaluation batches. Many of those are sampled at once."""
-    args, rows, count, losses = trainer.args, each_row(dataset), 0, []
+    """Return the number of rows, and the loss of each of TRL's evaluation batches. Many are sampled at once."""
+    args = trainer.args
     samples = args.num_generations_eval or args.num_generations
-    prompts = max(1, args.per_device_eval_batch_size // samples)
-    options = {"temperature": trainer.run_config.rollout.temperature, "with_kl": trainer.beta != 0}
+    prompts_per_batch = max(1, args.per_device_eval_batch_size // samples)
+    batches_per_call = max(1, _EVAL_COMPLETIONS // (prompts_per_batch * samples))
+    rows = each_row(dataset)
+    count = 0
+    losses = []
     trainer.model.eval()
-    while part := list(islice(rows, prompts * max(1, _EVAL_COMPLETIONS // (prompts * samples)))):
+    while part := list(islice(rows, prompts_per_batch * batches_per_call)):
         sampled = rollouts.roll_out(part, samples, derive_seed(args.seed, "evaluation", count))
         count += len(part)
-        for start in range(0, len(sampled), prompts):
-            rollouts.log.add_groups(
-                "eval", groups := with_advantages(sampled[start : start + prompts], args.scale_rewards)
-            )
-            trajectories = [each for group in groups for each in group.trajectories]
-            (batch,) = to_batches(trajectories, trainer, len(trajectories), 1)
+        for start in range(0, len(sampled), prompts_per_batch):
+            groups = with_advantages(sampled[start : start + prompts_per_batch], args.scale_rewards)
+            trainer.script_log.add_groups("eval", groups)
+            trajectories = trajectories_of(groups)
+            [batch] = to_batches(trajectories, trainer, len(trajectories), 1)
             with torch.no_grad():
-                ours = accumulate_gradient(trainer.backend, batch, trainer.loss, lambda _: None, **options)
-            rollouts.log.add_update("eval", training_metrics(groups) | ours, len(trajectories))
-            losses.append(ours["loss"])
+                metrics = trainer.learner.accumulate(batch, backward=lambda loss: None)
+            trainer.script_log.add_update("eval", training_metrics(groups) | metrics, len(trajectories))
+            losses.append(metrics["loss"])
     return count, losses
 
 
 def to_batches(trajectories: Sequence[Trajectory], trainer: Any, micro_batch: int, accumulation: int) -> list[Batch]:
-    """A batch for each step, weighted as TRL's `loss_type` weights it, less the rows that cannot change the loss."""
-    args = trainer.args
-    lengths = [0 if each.truncated and args.mask_truncated_completions else sum(each.mask) for each in trajectories]
+    """Return a batch for each step, weighted as TRL's `loss_type` does, less the rows that cannot change the loss."""
+    loss_type = trainer.args.loss_type
+    lengths = [trained_tokens(each, trainer.args.mask_truncated_completions) for each in trajectories]
     size = min(micro_batch * accumulation, len(trajectories))
 
-    def weight(at: int) -> float:
-        if args.loss_type in ("dapo", "cispo"):
-            return len(lengths) / size / sum(lengths)
-        if args.loss_type == "bnpo":
-            start = at - at % micro_batch
-            return 1 / (accumulation * sum(lengths[start : start + micro_batch]))
-        per_row = {"grpo": lengths[at], "dr_grpo": args.max_completion_length, "luspo": 1}
-        return 1 / (size * per_row[args.loss_type])
+    # BNPO averages within each micro-batch, and the others over the whole sampling call. LUSPO ignores length.
+    span = micro_batch if loss_type == "bnpo" else len(trajectories)
+    max_tokens = 1 if loss_type == "luspo" else trainer.run_config.rollout.max_tokens
+    weights: list[float] = []
+    for part in torch.tensor(lengths).double().split(span):
+        weights += (objectives.row_weights(part, AVERAGES[loss_type], max_tokens) * span / size).tolist()
 
     batches = []
     for start in range(0, len(trajectories), size):
-        rows = [
-            Row(each.ids, each.mask, (each.advantage,) * len(each.ids), each.logprobs, weight(at))
-            for at, each in enumerate(trajectories[start : start + size], start)
-            if lengths[at] and (each.advantage or trainer.beta)
-        ]
+        rows = []
+        for at, trajectory in enumerate(trajectories[start : start + size], start):
+            if lengths[at] and (trajectory.advantage or trainer.beta):
+                rows.append(to_row(trajectory, weights[at]))
         batches.append(Batch(rows, sum(lengths[start : start + size]) if rows else 0))
     return batches
-
-
-@dataclass
-class ScriptLoss:
-    """Our objective, with TRL's two additions: the ratio on the KL penalty, and its modes of correcting for vLLM."""
-
-    trainer: Any
-    """TRL reads the bounds and `beta` from it, where a callback may change them."""
-    log: ScriptLog
-    has_engine: bool
-
-    def __call__(self, logprobs: Tensor, inputs: LossInputs) -> tuple[Tensor, dict[str, Tensor]]:
-        trainer, args, mask = self.trainer, self.trainer.args, inputs.mask
-        clip: Clip = "weight" if args.loss_type == "cispo" else "objective"
-        bounds = {"epsilon": trainer.epsilon_low, "epsilon_high": trainer.epsilon_high}
-        algorithm = Algorithm(args.importance_sampling_level, clip, **bounds)
-        old = (logprobs if inputs.old_logprobs is None else inputs.old_logprobs).detach()
-        terms, clipped = objectives.token_objectives(logprobs, old, mask, inputs.advantages, algorithm)
-        below, above = clipped & (inputs.advantages < 0), clipped & (inputs.advantages > 0)
-        self.log.clipped_shares.append(torch.stack([below.sum(1), above.sum(1)], 1) / mask.sum(1, keepdim=True))
-        logged = {"clip_fraction": clipped, "clipped_above": above}
-        if self.has_engine and args.vllm_importance_sampling_correction:
-            terms = terms * self._correction((old - inputs.sampled_logprobs) * mask)
-        if trainer.beta and inputs.reference_logprobs is not None:
-            kl = objectives.kl_estimate(logprobs, inputs.reference_logprobs, mask)
-            log_ratio = (logprobs - old) * mask
-            if args.importance_sampling_level == "sequence":
-                log_ratio = log_ratio.sum(1, keepdim=True) / mask.sum(1, keepdim=True)
-            logged["kl_penalty"] = kl * log_ratio.exp() if args.use_bias_correction_kl else kl
-            terms = terms - trainer.beta * logged["kl_penalty"]
-        return -(terms * inputs.weights).sum(), logged
-
-    def _correction(self, gaps: Tensor) -> Tensor:
-        args = self.trainer.args
-        level, _, action = args.vllm_importance_sampling_mode.partition("_")
-        ratio = (gaps.sum(1, keepdim=True) if level == "sequence" else gaps).exp()
-        bounded = ratio.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
-        return bounded if action == "truncate" else ratio * (bounded == ratio)

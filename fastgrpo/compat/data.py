@@ -15,23 +15,25 @@ TASK = "script"
 
 
 def to_problem(row: Mapping[str, Any], has_environment: bool) -> Problem:
-    """The row's columns stay as they are, whatever they hold."""
+    """Read a row's prompt. Its columns stay as they are, whatever they hold."""
     if "prompt" not in row and not has_environment:
         raise UserError(f"The dataset has no 'prompt' column, only: {', '.join(row):.200}.")
     prompt = row.get("prompt", [{"role": "user", "content": ""}])
     if isinstance(prompt, str):
         return Problem(TASK, prompt, None, columns=row)
-    contents = [message.get("content") or "" for message in prompt]
-    parts = [part for content in contents if isinstance(content, list) for part in content]
-    if row.get("image") or row.get("images") or any(part.get("type") != "text" for part in parts):
-        raise UserError("fastgrpo trains on text alone, and the dataset has images.")
-    texts = [text if isinstance(text, str) else "\n".join(part["text"] for part in text) for text in contents]
-    question = "\n\n".join(text for text, message in zip(texts, prompt, strict=True) if message["role"] != "system")
-    return Problem(TASK, question, None, messages=tuple(prompt), columns=row)
+    texts = []
+    for message in prompt:
+        content = message.get("content") or ""
+        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        if row.get("image") or row.get("images") or any(part.get("type") != "text" for part in parts):
+            raise UserError("fastgrpo trains on text alone, and the dataset has images.")
+        if message["role"] != "system":
+            texts.append("\n".join(part["text"] for part in parts))
+    return Problem(TASK, "\n\n".join(texts), None, messages=tuple(prompt), columns=row)
 
 
 def each_row(dataset: Any) -> Iterator[Mapping[str, Any]]:
-    """By its length where it has one: a script's own dataset may make a row for any index."""
+    """Iterate by the dataset's length where it has one: a script's own may make a row for any index."""
     return map(dataset.__getitem__, range(len(dataset))) if hasattr(dataset, "__len__") else iter(dataset)
 
 
@@ -40,13 +42,14 @@ def first_problems(trainer: Any, has_environment: bool) -> list[Problem]:
         raise UserError("Give a train_dataset, or an environment_factory and max_steps.")
     if isinstance(trainer.train_dataset, Mapping):
         raise UserError(f"train_dataset has several splits. Choose one: {', '.join(trainer.train_dataset):.200}.")
-    if not (problems := [to_problem(row, has_environment) for row in islice(each_row(_rows(trainer)), 8)]):
+    problems = [to_problem(row, has_environment) for row in islice(each_row(_rows(trainer)), 8)]
+    if not problems:
         raise UserError("train_dataset is empty.")
     return problems
 
 
 def count_steps(trainer: Any) -> tuple[int, int]:
-    """The steps of an epoch, and of the whole run."""
+    """Return the steps of an epoch, and of the whole run."""
     args, rows = trainer.args, _rows(trainer)
     if not isinstance(rows, Sized):
         if args.max_steps <= 0:
@@ -58,7 +61,7 @@ def count_steps(trainer: Any) -> tuple[int, int]:
 
 
 def _rows(trainer: Any) -> Any:
-    """Without a dataset, the environment makes the prompts."""
+    """Return the dataset, or one batch of empty rows if the environment makes the prompts."""
     return [{}] * _prompts_per_call(trainer.args) if trainer.train_dataset is None else trainer.train_dataset
 
 
@@ -71,7 +74,8 @@ class RowStream:
 
     def __init__(self, trainer: Any) -> None:
         args, dataset = trainer.args, _rows(trainer)
-        self._dataset, self._size = dataset, _prompts_per_call(args)
+        self._dataset = dataset
+        self._size = _prompts_per_call(args)
         self._seed = args.seed if args.shuffle_dataset else None
         if isinstance(dataset, Sized) and len(dataset) < self._size:
             raise UserError(f"train_dataset has {len(dataset)} rows, and one batch takes {self._size} prompts.")
@@ -90,10 +94,11 @@ class RowStream:
         self._batches = islice(self._every_batch(), self._taken, None)
 
     def _every_batch(self) -> Iterator[list[Any]]:
-        """Of indices, or of the rows themselves where the dataset is a stream."""
+        """Yield batches of indices, or of the rows themselves where the dataset is a stream."""
         generator = torch.Generator().manual_seed(self._seed or 0)
         for epoch in count():
-            items, has_any = iter(self._one_pass(epoch, generator)), False
+            items = iter(self._one_pass(epoch, generator))
+            has_any = False
             while len(batch := list(islice(items, self._size))) == self._size:
                 has_any = True
                 yield batch
@@ -103,11 +108,9 @@ class RowStream:
     def _one_pass(self, epoch: int, generator: torch.Generator) -> Any:
         dataset = self._dataset
         if isinstance(dataset, Sized):
-            return (
-                range(len(dataset))
-                if self._seed is None
-                else torch.randperm(len(dataset), generator=generator).tolist()
-            )
+            if self._seed is None:
+                return range(len(dataset))
+            return torch.randperm(len(dataset), generator=generator).tolist()
         if isinstance(dataset, IterableDataset) and self._seed is not None:
             dataset = dataset.shuffle(seed=self._seed)
             dataset.set_epoch(epoch)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
+from fastgrpo.compat.settings import AVERAGES
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.secrets import withheld
 
-LOSS_TYPES = ("grpo", "dapo", "bnpo", "dr_grpo", "cispo", "luspo")
+LOSS_TYPES = tuple(AVERAGES)
 
 
 def _names(*lines: str) -> frozenset[str]:
@@ -108,13 +109,11 @@ REFUSED = _names(
 )
 
 # The parts of TRL's own loop. A subclass that replaces one would be ignored.
-_NEVER_CALLED = sorted(
-    _names(
-        "compute_loss _compute_loss training_step prediction_step evaluation_loop _prepare_inputs _inner_training_loop",
-        "_generate _generate_single_turn _generate_and_score_completions _get_per_token_logps_and_entropies",
-        "_tokenize_prompts _tool_call_loop get_train_dataloader get_eval_dataloader _get_train_sampler",
-        "_get_eval_sampler _maybe_log_save_evaluate _save_checkpoint _load_best_model",
-    )
+_NEVER_CALLED = _names(
+    "compute_loss _compute_loss training_step prediction_step evaluation_loop _prepare_inputs _inner_training_loop",
+    "_generate _generate_single_turn _generate_and_score_completions _get_per_token_logps_and_entropies",
+    "_tokenize_prompts _tool_call_loop get_train_dataloader get_eval_dataloader _get_train_sampler",
+    "_get_eval_sampler _maybe_log_save_evaluate _save_checkpoint _load_best_model",
 )
 
 
@@ -122,12 +121,13 @@ def check(args: Any) -> None:
     """Refuse the settings under which TRL would give another result than we would."""
     refusals = []
     for name, default in _libraries_fields(args).items():
-        if name in LIMITED and not LIMITED[name][0](args):
-            refusals.append(f"{name}={getattr(args, name)!r:.80} is not supported. {LIMITED[name][1]}")
-        elif (name in REFUSED or name not in HONOURED | NO_EFFECT | LIMITED.keys()) and getattr(
-            args, name, default
-        ) != default:
-            refusals.append(f"{name}={getattr(args, name)!r:.80} is not supported. Leave it at {default!r}.")
+        value = getattr(args, name, default)
+        if name in LIMITED:
+            is_supported, advice = LIMITED[name]
+            if not is_supported(args):
+                refusals.append(f"{name}={value!r:.80} is not supported. {advice}")
+        elif name not in HONOURED | NO_EFFECT and value != default:
+            refusals.append(f"{name}={value!r:.80} is not supported. Leave it at {default!r}.")
     if refusals:
         raise UserError("fastgrpo's GRPOTrainer cannot follow this GRPOConfig:\n  " + "\n  ".join(refusals))
     if args.world_size > 1:
@@ -135,7 +135,9 @@ def check(args: Any) -> None:
 
 
 def check_subclasses(classes: Sequence[type]) -> None:
-    if replaced := [name for name in _NEVER_CALLED if any(name in vars(kind) for kind in classes)]:
+    defined = {name for kind in classes for name in vars(kind)}
+    replaced = sorted(_NEVER_CALLED & defined)
+    if replaced:
         raise UserError(f"{classes[0].__name__} overrides {', '.join(replaced)}, which fastgrpo's loop never calls.")
 
 
@@ -149,7 +151,7 @@ def check_model(trainer: Any) -> None:
 
 
 def chosen(args: Any) -> dict[str, Any]:
-    """The settings that shape a run and are not at their defaults, for its record. No secret is among them."""
+    """Return the settings that shape a run and are not at their defaults, for its record. No secret is among them."""
     given = args.to_dict()
     defaults = _libraries_fields(args)
     kept = (HONOURED | LIMITED.keys()) - {"hub_token", "output_dir", "resume_from_checkpoint", "model_init_kwargs"}
@@ -161,6 +163,6 @@ def chosen(args: Any) -> dict[str, Any]:
 
 
 def _libraries_fields(args: Any) -> dict[str, Any]:
-    """Each field with its default, less those that a script's own subclass adds."""
+    """Return each field with its default, less those that a script's own subclass adds."""
     own = next(kind for kind in type(args).__mro__ if kind.__module__.startswith(("trl.", "Unsloth")))
     return {each.name: None if each.default is MISSING else each.default for each in fields(own)}

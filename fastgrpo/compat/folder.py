@@ -1,11 +1,10 @@
 """A script's `output_dir` as a run folder. Its checkpoints lie at the top, where TRL puts them."""
 
 import logging
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerState
+from transformers import TrainerState
 
 from fastgrpo.compat.data import TASK
 from fastgrpo.config import Config
@@ -19,27 +18,28 @@ from fastgrpo.runs.digests import Digests, base_digest
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.weights import Weights
 from fastgrpo.tracking.reporter import Reporter
-from fastgrpo.training.saver import Saver
+from fastgrpo.training.checkpointing import Saver, Snapshot
 
 log = logging.getLogger(__name__)
 
 _STATE = "trainer_state.json"
+_KEPT_STATE = ("log_history", "num_input_tokens_seen", "best_metric", "best_global_step", "best_model_checkpoint")
 
 
 class ScriptFolder(RunFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.checkpoints, self.best = path, path / ".unused"  # the best is a checkpoint, and `best` may be the script's
+        self.checkpoints = path
+        self.best = path / ".unused"  # the best is a checkpoint, and `best` may be the script's
 
     def find(self, wanted: bool | str | Path | None) -> Checkpoint | None:
-        """The checkpoint that `resume_from_checkpoint` names."""
+        """Return the checkpoint that `resume_from_checkpoint` names."""
         if not wanted:
             return None
         paths = [each.path for each in Checkpoints(self).newest_first()] if wanted is True else [Path(wanted)]
         if not (paths and paths[0].is_dir()):
-            raise UserError(
-                f"resume_from_checkpoint: there is no checkpoint in {self.path if wanted is True else wanted}."
-            )
+            place = self.path if wanted is True else wanted
+            raise UserError(f"resume_from_checkpoint: there is no checkpoint in {place}.")
         if (paths[0] / "optimizer.pt").exists() and not (paths[0] / PLACE).exists():
             raise UserError(f"{paths[0]} is TRL's own checkpoint. Load its weights as the model, and start a new run.")
         return resume.newest_whole([Checkpoint.at(path) for path in paths])
@@ -66,12 +66,13 @@ class ScriptFolder(RunFolder):
         self.start(config, {"arguments": arguments, "model_revision": revision}, Digests({}, {}, base=base))
 
     def add_validation(self, step: int, metrics: Metrics, is_best: bool) -> None:
-        if (reward := metrics.get("eval_reward")) is not None:
+        reward = metrics.get("eval_reward")
+        if reward is not None:
             record = {"step": step, "score": reward, "best": is_best, "tasks": {TASK: {"reward": reward}}}
             append_records(self.validation, [record])
 
     def report_on(self, reporter: Reporter) -> None:
-        """A failure here must not keep the script from saving its model."""
+        """Write and publish the report. A failure here must not keep the script from saving its model."""
         try:
             write_report([self], self.report)
             reporter.publish()
@@ -86,31 +87,25 @@ def _check_base(weights: Weights, model: str, revision: str | None) -> None:
         raise UserError(f"{model} has changed since {weights.path} was saved. Load it with revision={trained_on!r}.")
 
 
-@dataclass
 class ScriptSaver(Saver):
     """Also keeps transformers' state, with its `log_history`."""
 
-    def restore(self, trainer: Trainer) -> None:
-        super().restore(trainer)
+    def restore(self) -> None:
+        super().restore()
         if self.start:
             saved = TrainerState.load_from_json(self.start.path / _STATE)
-            for name in (
-                "log_history",
-                "num_input_tokens_seen",
-                "best_metric",
-                "best_global_step",
-                "best_model_checkpoint",
-            ):
-                setattr(trainer.state, name, getattr(saved, name))
+            for name in _KEPT_STATE:
+                setattr(self.trainer.state, name, getattr(saved, name))
 
-    def _save_more(self, trainer: Trainer, folder: Path) -> None:
-        state = trainer.state
-        best = self.checkpoints.run.path / f"checkpoint-{state.best_global_step}"
+    def write_files(self, folder: Path, snapshot: Snapshot) -> None:
+        super().write_files(folder, snapshot)
+        state = self.trainer.state
+        best = self.store.run.path / f"checkpoint-{state.best_global_step}"
         if state.best_global_step == state.global_step or best.is_dir():
             state.best_model_checkpoint = str(best)
         state.save_to_json(folder / _STATE)
 
-    def _rotate(self, trainer: Trainer) -> None:
-        """As in transformers, the best one stays, and counts towards the limit."""
-        best = trainer.state.best_model_checkpoint
-        self.checkpoints.rotate(self.settings.keep_checkpoints, Path(best) if best else None)
+    def rotate(self) -> None:
+        """Remove the oldest checkpoints. As in transformers, the best one stays, and counts towards the limit."""
+        best = self.trainer.state.best_model_checkpoint
+        self.store.rotate(self.trainer.run_config.train.keep_checkpoints, Path(best) if best else None)

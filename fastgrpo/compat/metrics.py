@@ -8,8 +8,12 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from fastgrpo.core.records import Group
+from fastgrpo import objectives
+from fastgrpo.config.algorithms import Algorithm
+from fastgrpo.core.records import Group, Trajectory
 from fastgrpo.rollouts.metrics import Metrics, training_metrics
+from fastgrpo.training.batches import trajectories_of
+from fastgrpo.training.loss import LossInputs, LossOutput, policy_loss
 
 Mode = Literal["train", "eval"]
 
@@ -18,19 +22,35 @@ class ScriptLog:
     """Collects values where TRL's `log` looks for them. That averages them, and prints the completions on request."""
 
     def __init__(self, trainer: Any) -> None:
+        # For each micro-batch of the update in progress, [rows, 2]: the shares of tokens clipped below and above.
         self.clipped_shares: list[Tensor] = []
-        """For each micro-batch of the update in progress, [rows, 2]: the shares of tokens clipped below and above."""
         self._trainer = trainer
         self._steps: list[Metrics] = []
         self.entropy = nan
+
+    def logged_loss(self, logprobs: Tensor, inputs: LossInputs, algorithm: Algorithm) -> LossOutput:
+        """Return `policy_loss`, with the further figures that TRL logs."""
+        loss, metrics = policy_loss(logprobs, inputs, algorithm)
+        below = metrics["clip_fraction"] & (inputs.advantages < 0)
+        above = metrics["clip_fraction"] & (inputs.advantages > 0)
+        self.clipped_shares.append(torch.stack([below.sum(1), above.sum(1)], 1) / inputs.mask.sum(1, keepdim=True))
+        metrics["clipped_above"] = above
+        if algorithm.beta and inputs.reference_logprobs is not None:
+            current = logprobs.detach()
+            old = current if inputs.old_logprobs is None else inputs.old_logprobs
+            metrics["kl_penalty"] = objectives.kl_penalty(
+                current, old, inputs.reference_logprobs, inputs.mask, algorithm
+            )
+        return loss, metrics
 
     def add_texts(self, prompts: Sequence[Any], completions: Sequence[Any]) -> None:
         self._trainer._logs["prompt"].extend(prompts)
         self._trainer._logs["completion"].extend(completions)
 
     def add_groups(self, mode: Mode, groups: Sequence[Group]) -> None:
-        """The groups have their advantages. What the reward functions logged for them is taken too."""
-        trainer, trajectories = self._trainer, [each for group in groups for each in group.trajectories]
+        """Add groups that have their advantages, and what the reward functions logged for them."""
+        trainer = self._trainer
+        trajectories = trajectories_of(groups)
         if mode == "train":
             prompts = sum(len(each.ids) - len(each.completion_ids) for each in trajectories)
             trainer.state.num_input_tokens_seen += prompts + sum(sum(each.mask) for each in trajectories)
@@ -38,7 +58,7 @@ class ScriptLog:
         self._add(mode, _rollout_metrics(groups, trainer.args.scale_rewards))
         self._add(mode, {name: fmean(values) for name, values in trainer._pending_metrics.items()})
         trainer._logs["advantages"].extend(each.advantage for each in trajectories)
-        for name in dict.fromkeys(name for each in trajectories for name in each.score.rewards):
+        for name in _reward_names(trajectories):
             values = (each.score.rewards.get(name) for each in trajectories)
             trainer._logs["rewards"][name].extend(nan if value is None else value for value in values)
         for column, extras in trainer._pending_extra_logs.items():
@@ -61,8 +81,8 @@ class ScriptLog:
 
     def flush(self) -> None:
         """Log the steps since the last time."""
-        if steps := self._steps:
-            self._steps = []
+        steps, self._steps = self._steps, []
+        if steps:
             self._trainer.model.train()  # by which TRL tells training's metrics from an evaluation's
             latest = {name: steps[-1][name] for name in ("grad_norm", "learning_rate")}
             self._trainer.log({"loss": fmean(step["loss"] for step in steps), **latest})
@@ -73,7 +93,7 @@ class ScriptLog:
 
 
 def _rollout_metrics(groups: Sequence[Group], scale_rewards: str) -> Metrics:
-    trajectories = [each for group in groups for each in group.trajectories]
+    trajectories = trajectories_of(groups)
     scores = [each.score for each in trajectories]
     ours = training_metrics(groups)
     metrics = {"completions/clipped_ratio": ours["truncated"]}
@@ -85,18 +105,22 @@ def _rollout_metrics(groups: Sequence[Group], scale_rewards: str) -> Metrics:
     if "tool_calls" in ours:
         metrics["tools/call_frequency"] = ours["tool_calls"]
         metrics["tools/failure_frequency"] = ours["tool_failures"] / ours["tool_calls"] if ours["tool_calls"] else 0.0
-    for name in dict.fromkeys(name for score in scores for name in score.rewards):
+    for name in _reward_names(trajectories):
         mean, deviation = _spread(score.rewards.get(name) for score in scores)
         metrics |= {f"rewards/{name}/mean": mean, f"rewards/{name}/std": deviation}
     metrics["reward"], metrics["reward_std"] = _spread(score.reward for score in scores)
     pools = [trajectories] if scale_rewards == "batch" else [group.trajectories for group in groups]
-    deviations = [_spread(each.score.reward for each in pool)[1] if len(pool) > 1 else 0.0 for pool in pools]
+    deviations = []
+    for pool in pools:
+        _, deviation = _spread(each.score.reward for each in pool)
+        deviations.append(deviation if len(pool) > 1 else 0.0)
     return metrics | {"frac_reward_zero_std": fmean(deviation <= 1e-8 for deviation in deviations)}
 
 
 def _update_metrics(ours: Metrics, clipped_shares: Sequence[Tensor], rows: int, loss_type: str) -> Metrics:
-    """`rows` counts those too that were skipped, and so were not clipped."""
-    clipped, above = ours.get("clip_fraction", 0.0), ours.get("clipped_above", 0.0)
+    """Translate an update's metrics. `rows` also counts those that were skipped, and so were not clipped."""
+    clipped = ours.get("clip_fraction", 0.0)
+    above = ours.get("clipped_above", 0.0)
     metrics = {"kl": ours["kl_penalty"]} if "kl_penalty" in ours else {}
     if loss_type == "cispo":
         return metrics | {"cispo_clip_ratio": above}
@@ -110,6 +134,11 @@ def _update_metrics(ours: Metrics, clipped_shares: Sequence[Tensor], rows: int, 
     }
 
 
+def _reward_names(trajectories: Sequence[Trajectory]) -> list[str]:
+    return list(dict.fromkeys(name for each in trajectories for name in each.score.rewards))
+
+
 def _spread(values: Iterable[float | None]) -> tuple[float, float]:
+    """Return the mean and the standard deviation of the values that are given."""
     given = [value for value in values if value is not None]
     return fmean(given) if given else nan, stdev(given) if len(given) > 1 else nan

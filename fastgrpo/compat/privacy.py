@@ -47,7 +47,8 @@ def _described_publicly(trainer: Any, is_wandb: bool) -> Iterator[None]:
         stack.callback(vars(args).pop, "to_dict")
         stack.enter_context(hiding_command_line())
         stack.enter_context(set_for_now(model.config, _name_or_path=without_paths(model.config.name_or_path)))
-        if adapters := getattr(model, "peft_config", None):
+        adapters = getattr(model, "peft_config", None)
+        if adapters:
             copies = {name: _public_adapter(adapter) for name, adapter in adapters.items()}
             stack.enter_context(set_for_now(model, peft_config=copies))
         if is_wandb:
@@ -58,7 +59,7 @@ def _described_publicly(trainer: Any, is_wandb: bool) -> Iterator[None]:
 
 
 def _public_adapter(config: Any) -> Any:
-    """A copy, because Trackio keeps the object and reads it later."""
+    """Return a copy without local paths. The original cannot be changed for a while: Trackio reads it later."""
     shown = copy(config)
     shown.base_model_name_or_path = map_text(config.base_model_name_or_path, without_paths)
     return shown

@@ -4,36 +4,38 @@ import math
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from trl.chat_template_utils import parse_response
 
 from fastgrpo.compat import settings
 from fastgrpo.compat.data import TASK, to_problem
-from fastgrpo.compat.metrics import ScriptLog
 from fastgrpo.core.limits import WATCHDOG
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.rollouts.prompts import Renderer, cut_at_stop
 from fastgrpo.rollouts.templates import CLOCK
 from fastgrpo.rollouts.worker import RolloutWorker
+from fastgrpo.training.batches import trajectories_of
 
 
 class ScriptRollouts:
     """From a dataset's rows to scored groups, under the trainer's settings as they are now."""
 
-    def __init__(self, trainer: Any, environment: Environment | None, log: ScriptLog) -> None:
-        self.log = log
-        self._trainer, self._environment = trainer, environment
+    def __init__(self, trainer: Any, environment: Environment | None) -> None:
+        self._trainer = trainer
+        self._environment = environment
         trainer.chat_template_kwargs = CLOCK | trainer.chat_template_kwargs  # for the reward models' templates
         renderer = ScriptRenderer(trainer.run_config, trainer.backend.tokenizer)
         environments = {TASK: environment} if environment else {}
-        self.worker = RolloutWorker(renderer, trainer.backend, ScriptScorer(trainer, log), environments)
+        self.worker = RolloutWorker(renderer, trainer.backend, ScriptScorer(trainer), environments)
 
     def roll_out(
         self, rows: Sequence[Mapping[str, Any]], samples: int, seed: int, *, is_corrected: bool = False
     ) -> list[Group]:
-        environment, renderer = self._environment, self.worker.renderer
+        environment = self._environment
+        renderer = self.worker.renderer
         problems = [to_problem(row, bool(environment and environment.has_instances)) for row in rows]
         prompts = [renderer.render(environment.with_tools(each) if environment else each) for each in problems]
         sampling = renderer.sampling(samples, renderer.config.rollout.temperature, seed)
@@ -62,39 +64,46 @@ class ScriptScorer:
     """Calls the reward functions and models through TRL's own method, and keeps their values under TRL's names."""
 
     trainer: Any
-    log: ScriptLog
 
     def score(self, groups: Sequence[Group], trainer_state: Any) -> list[Group]:
         trainer = self.trainer
-        pairs = [(group.problem, each) for group in groups for each in group.trajectories]
-        rows = [deepcopy(problem.columns) for problem, _ in pairs]
-        prompts, completions = map(list, zip(*(self._texts(*pair) for pair in pairs), strict=True))
-        instances = [each.outcome and each.outcome.instance for _, each in pairs]
+        rows, prompts, completions = [], [], []
+        for group in groups:
+            for trajectory in group.trajectories:
+                prompt, completion = self._texts(group.problem, trajectory)
+                rows.append(deepcopy(group.problem.columns))
+                prompts.append(prompt)
+                completions.append(completion)
+        trajectories = trajectories_of(groups)
+        instances = [each.outcome and each.outcome.instance for each in trajectories]
         trainer.environments = None if instances[0] is None else instances
         with WATCHDOG.watching("A reward function"):
-            ids = [list(each.completion_ids) for _, each in pairs]
+            ids = [list(each.completion_ids) for each in trajectories]
             table = trainer._calculate_rewards(rows, prompts, completions, ids).tolist()
-        scores = (self._score(values, each) for values, (_, each) in zip(table, pairs, strict=True))
-        self.log.add_texts(prompts, completions)
-        return [group.with_values("score", [next(scores) for _ in group.trajectories]) for group in groups]
+        scores = map(self._score, table, trajectories)
+        trainer.script_log.add_texts(prompts, completions)
+        return [group.with_values("score", list(islice(scores, len(group.trajectories)))) for group in groups]
 
     def _texts(self, problem: Problem, trajectory: Trajectory) -> tuple[Any, Any]:
         if trajectory.outcome:
             return deepcopy(list(trajectory.prompt)), deepcopy(list(trajectory.messages))
         if not problem.messages:
             return problem.question, trajectory.text
-        message, tokenizer = {"role": "assistant", "content": trajectory.text}, self.trainer._tokenizer
+        message = {"role": "assistant", "content": trajectory.text}
+        tokenizer = self.trainer._tokenizer
         if getattr(tokenizer, "response_template", None):
             prompt = list(trajectory.ids[: -len(trajectory.completion_ids)])
             message = parse_response(tokenizer, list(trajectory.completion_ids), prefix=prompt)
         return deepcopy(list(problem.messages)), [message]
 
     def _score(self, values: Sequence[float], trajectory: Trajectory) -> Score:
-        """None where every function gave None. Functions that share a name are told apart by a number."""
-        trainer, own = self.trainer, trajectory.outcome.rewards if trajectory.outcome else {}
+        """Weigh the functions' values into one reward, which is None where every function gave None."""
+        trainer = self.trainer
+        own = trajectory.outcome.rewards if trajectory.outcome else {}
         rewards: dict[str, float | None] = {}
         for number, (name, value) in enumerate(zip(trainer.reward_func_names, values, strict=True), 1):
-            rewards[f"{name}_{number}" if name in rewards else name] = None if math.isnan(value) else value
+            key = f"{name}_{number}" if name in rewards else name  # two functions may share a name
+            rewards[key] = None if math.isnan(value) else value
         weights = [*trainer.reward_weights.tolist(), *[1.0] * len(own)]
         pairs = zip(weights, [*rewards.values(), *own.values()], strict=True)
         terms = [weight * value for weight, value in pairs if value is not None]

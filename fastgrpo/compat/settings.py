@@ -8,15 +8,48 @@ from typing import Any
 from transformers import StopStringCriteria
 
 from fastgrpo.config import Config, objects, validate
+from fastgrpo.config.algorithms import Algorithm, Average, Correction
 from fastgrpo.config.references import anchored
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Problem, shared_system
 
 _UNLIMITED = 2**30
+AVERAGES: dict[str, Average] = {
+    "grpo": "sequence",
+    "dapo": "token",
+    "bnpo": "token",
+    "dr_grpo": "constant",
+    "cispo": "token",
+    "luspo": "constant",
+}
+"""The values of `loss_type` that we support, and how each averages its tokens."""
+
+
+def algorithm(trainer: Any) -> Algorithm:
+    """Return the loss that the arguments ask for. As in TRL, `beta` and the bounds are the trainer's attributes."""
+    args = trainer.args
+    level, action = args.vllm_importance_sampling_mode.split("_")
+    low = args.vllm_importance_sampling_clip_min or 0.0
+    return Algorithm(
+        ratio=args.importance_sampling_level,
+        clip="weight" if args.loss_type == "cispo" else "objective",
+        beta=trainer.beta,
+        epsilon=trainer.epsilon_low,
+        epsilon_high=trainer.epsilon_high,
+        sampler_correction=trainer.run_config.model.vllm and args.vllm_importance_sampling_correction,
+        correction=Correction(level, action, low, args.vllm_importance_sampling_clip_max),
+        weights_kl_by_ratio=args.use_bias_correction_kl,
+    )
+
+
+def precision(args: Any) -> str | None:
+    if args.bf16:
+        return "bfloat16"
+    return "float16" if args.fp16 else None
 
 
 def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], episodes: Mapping[str, Any]) -> Config:
-    """`episodes` holds the tools and the environment's factory."""
+    """Return the config of the script's run. `episodes` holds the tools and the environment's factory."""
     if any(episodes.values()) and not examples[0].messages:
         raise UserError("Tools need prompts that are lists of messages.")
     engine = getattr(model, "vllm_engine", None)
@@ -40,7 +73,10 @@ def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], e
             "reader_version": 1,  # as in TRL, no other column joins the prompt, and no reward is added
             **episodes,
             # As in TRL: on the main thread, and without limits.
-            **{"tool_workers": 0, "tool_seconds": _UNLIMITED, "max_tool_output": _UNLIMITED, "retry_malformed": False},
+            "tool_workers": 0,
+            "tool_seconds": _UNLIMITED,
+            "max_tool_output": _UNLIMITED,
+            "retry_malformed": False,
         },
         "prompt": {
             "style": "none",
@@ -65,7 +101,9 @@ def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], e
             "mask_truncated": args.mask_truncated_completions,
             "seed": args.seed,
             "keep_checkpoints": args.save_total_limit or _UNLIMITED,
-            **{"kl_every": 0, "save_every": 0, "save_minutes": 0},  # transformers' callback asks for checkpoints
+            "kl_every": 0,
+            "save_every": 0,  # transformers' callback asks for checkpoints
+            "save_minutes": 0,
         },
         "warm_start": {"learning_rate": 1e-4},
         "eval": {"size": 0},
@@ -74,13 +112,13 @@ def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], e
 
 
 def filters(args: Any) -> dict[str, Any]:
-    """`Sampling`'s top_p, top_k and min_p."""
+    """Return `Sampling`'s top_p, top_k and min_p."""
     given = {name: _generation_setting(args, name, getattr(args, name)) for name in ("top_p", "top_k", "min_p")}
     return {"top_p": given["top_p"] or 1.0, "top_k": max(given["top_k"] or 0, 0), "min_p": given["min_p"] or 0.0}
 
 
 def _system_text(examples: Sequence[Problem]) -> str | None:
-    """Training reads each row's own. This is for `fastgrpo chat`, `generate` and `export`, which have no rows."""
+    """Return the rows' shared system message, for `fastgrpo chat`, `generate` and `export`, which have no rows."""
     return next((each["content"] for each in shared_system(examples) if isinstance(each["content"], str)), None)
 
 
@@ -93,10 +131,12 @@ def _stop_texts(args: Any, model: Any) -> list[str]:
     stops = _generation_setting(args, "stop") or _generation_setting(args, "stop_strings") or []
     stops = [stops] if isinstance(stops, str) else list(stops)
     # Without vLLM, a script can stop TRL at a text only by wrapping `generate`, which we do not call.
-    if isinstance(wrapped := vars(model).get("generate"), partial):
+    wrapped = vars(model).get("generate")
+    if isinstance(wrapped, partial):
         options: Mapping[str, Any] = wrapped.keywords
         criteria = options.get("stopping_criteria", ())
         if options.keys() - {"stopping_criteria"} or not all(isinstance(each, StopStringCriteria) for each in criteria):
             raise UserError("model.generate is wrapped, and fastgrpo samples without it. Only stop strings carry over.")
-        stops += [stop for each in criteria for stop in each.stop_strings]
+        for criterion in criteria:
+            stops += criterion.stop_strings
     return stops

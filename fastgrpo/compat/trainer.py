@@ -1,13 +1,14 @@
 """The trainer that a TRL script gets.
 
 TRL's constructor loads the model and the reward models, and transformers logs, saves and pushes. Between them runs
-the loop in `training/trainer.py`, on TRL's batches and with its loss.
+the loop in `training/trainer.py`, on TRL's batches and with its settings.
 """
 
 import logging
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -15,14 +16,14 @@ from typing import Any
 
 import torch
 import trl
-from datasets import Dataset
 from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from fastgrpo import backends, tracking
 from fastgrpo.backends.tokenizer import LoadedTokenizer
 from fastgrpo.compat import data, fields, privacy, settings
-from fastgrpo.compat.batches import ScriptBatches, ScriptLoss, eval_losses
+from fastgrpo.compat.batches import ScriptBatches, eval_losses
+from fastgrpo.compat.events import ScriptEvents
 from fastgrpo.compat.folder import ScriptFolder, ScriptSaver
 from fastgrpo.compat.metrics import ScriptLog
 from fastgrpo.compat.rollouts import ScriptRollouts
@@ -36,13 +37,16 @@ from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.lock import locked
 from fastgrpo.tracking.monitors import Journal
 from fastgrpo.tracking.outgoing import make_public
-from fastgrpo.training import trainer as loop
+from fastgrpo.training import trl_setup
+from fastgrpo.training.events import Events
+from fastgrpo.training.learner import Learner
 from fastgrpo.training.stopping import StopRequest
+from fastgrpo.training.trainer import GRPOTrainer
 
 log = logging.getLogger(__name__)
 
 
-class GRPOTrainer(loop.GRPOTrainer):
+class ScriptTrainer(GRPOTrainer):
     """Takes the arguments of TRL's `GRPOTrainer`, with their meanings. docs/trl.md lists the differences."""
 
     args: Any
@@ -52,10 +56,8 @@ class GRPOTrainer(loop.GRPOTrainer):
     reward_funcs: list[Any]
     reward_func_names: list[str]
     reward_processing_classes: list[Any]
-    _made_by_us: tuple[Any, ...] = ()
-    """The optimiser and the schedule of an earlier `train()`, unless they were the script's."""
-    _outgoing: Path | None = None
-    """The folder that is being pushed."""
+    _made_by_us: tuple[Any, ...] = ()  # the optimiser and the schedule of an earlier `train()`
+    _outgoing: Path | None = None  # the folder that is being pushed
 
     def __init__(
         self,
@@ -78,18 +80,18 @@ class GRPOTrainer(loop.GRPOTrainer):
         args = args or trl.GRPOConfig(f"{name.split('/')[-1]}-GRPO")
         privacy.note_secrets(args)
         fields.check(args)
-        fields.check_subclasses(type(self).__mro__[: type(self).__mro__.index(GRPOTrainer)])
+        fields.check_subclasses(type(self).__mro__[: type(self).__mro__.index(ScriptTrainer)])
         if rollout_func:
             raise UserError("rollout_func is not supported. Use tools or environment_factory.")
-        placeholder = Dataset.from_dict({"prompt": [""]})  # a script's own dataset may be of any kind
+        placeholder = trl_setup.placeholder_dataset()  # a script's own dataset may be of any kind
         # The backend has the reference and the engine, and decides on checkpointing.
         ours = {"beta": 0.0, "use_vllm": False, "gradient_checkpointing": False, "use_liger_kernel": False}
         ours |= {"bf16_full_eval": False, "fp16_full_eval": False}  # Unsloth sets one, which would later be refused
-        with privacy.set_for_now(args, **ours), loop.keeping_precision(model), loop.allowing_an_adapted_head(model):
+        with privacy.set_for_now(args, **ours), trl_setup.protecting(model):
             trl.GRPOTrainer.__init__(
                 self,
                 model=model,
-                reward_funcs=reward_funcs or [lambda **_: []],
+                reward_funcs=reward_funcs or [trl_setup.no_reward],
                 args=args,
                 train_dataset=placeholder,
                 eval_dataset=None if eval_dataset is None else placeholder,
@@ -110,13 +112,12 @@ class GRPOTrainer(loop.GRPOTrainer):
         self._episodes = {"tools": list(tools or []), "environment_factory": environment_factory}
 
         self._read_settings()
-        config, precision = self.run_config, "bfloat16" if args.bf16 else "float16" if args.fp16 else None
-        self.backend = backends.adopt_backend(
-            config, LoadedTokenizer(self._tokenizer, self.model), self.model, precision
-        )
+        config = self.run_config
+        tokenizer = LoadedTokenizer(self._tokenizer, self.model)
+        self.backend = backends.adopt_backend(config, tokenizer, self.model, settings.precision(args))
         self._environment = Environment(config.task, {}) if config.has_episodes else None
-        self._script_log = ScriptLog(self)
-        self.loss = ScriptLoss(self, self._script_log, config.model.vllm)
+        self.script_log = ScriptLog(self)
+        self.learner = Learner(self, self.script_log.logged_loss)
         if not (reward_funcs or (self._environment and self._environment.gives_reward)):
             raise UserError("Give reward_funcs, or an environment_factory whose environment has get_reward.")
         if args.use_vllm and not config.model.vllm:
@@ -124,41 +125,53 @@ class GRPOTrainer(loop.GRPOTrainer):
 
     @property
     def algorithm(self) -> Algorithm:  # type: ignore[override]
-        """What the loop reads of it. A callback may change `beta` as the run goes."""
-        return Algorithm(beta=abs(self.beta))
+        return settings.algorithm(self)  # anew each time: a callback may change `beta` or the bounds
 
     def train(self, resume_from_checkpoint: bool | str | Path | None = None, **unsupported: Any) -> TrainOutput:  # type: ignore[override]
         """Train, and write the logs, the alerts and report.html to `output_dir`."""
         if any(value for name, value in unsupported.items() if name != "ignore_keys_for_eval"):
             raise UserError(f"train() does not support {', '.join(unsupported)}.")
         self._read_settings()
-        args, config, stop = self.args, self.run_config, StopRequest()
-        folder, rows = ScriptFolder(Path(args.output_dir)), data.RowStream(self)
+        args, config = self.args, self.run_config
+        if resume_from_checkpoint is None:
+            resume_from_checkpoint = args.resume_from_checkpoint
+        stop = StopRequest()
+        folder = ScriptFolder(Path(args.output_dir))
+        rows = data.RowStream(self)
         reporter = tracking.Reporter(config, folder)
         with console.logs_on_stderr(), stop.listening(), locked(folder.path), reporter:
-            wanted = args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-            if start := folder.find(wanted):
+            start = folder.find(resume_from_checkpoint)
+            if start:
                 self.backend.load(start.path)
                 rows.restore(start.mix_state())
             folder.begin(start, config, fields.chosen(args), getattr(self.model.config, "_commit_hash", None))
-            given = [None if each in self._made_by_us else each for each in (self.optimizer, self.lr_scheduler)]
-            self.optimizer, self.lr_scheduler = given
-            self.control, self.state = TrainerControl(), TrainerState()
-            saver = ScriptSaver(config.train, self.backend, rows, Checkpoints(folder), start, stop)
-            saver.saves_last_step = args.save_strategy in ("steps", "epoch")
-            saver.restores_callbacks = args.restore_callback_states_from_checkpoint
-            batches = ScriptBatches(self, rows, ScriptRollouts(self, self._environment, self._script_log))
-            try:
-                with stop.deferred(), saver.rescuing(self), self.backend.borrowed():
-                    super().train(batches, [Journal(folder.metrics, folder.rollouts), reporter], saver=saver)
-            finally:
-                pairs = zip((self.optimizer, self.lr_scheduler), given, strict=True)
-                self._made_by_us = tuple(used for used, own in pairs if own is None)
+
+            self.control = TrainerControl()
+            self.state = TrainerState()
+            batches = ScriptBatches(self, rows, ScriptRollouts(self, self._environment))
+            events = ScriptEvents(self, [Journal(folder.metrics, folder.rollouts), reporter], stop)
+            checkpoints = ScriptSaver(self, batches, rows, Checkpoints(folder), start, stop)
+            checkpoints.saves_last_step = args.save_strategy in ("steps", "epoch")
+            checkpoints.restores_callbacks = args.restore_callback_states_from_checkpoint
+            with self._fresh_optimizer(), self.backend.borrowed():
+                super().train(batches, events, checkpoints, validator=events)
+
             if args.load_best_model_at_end and self.state.best_model_checkpoint:
                 self.backend.load(Path(self.state.best_model_checkpoint))
             folder.report_on(reporter)
         summary = dict(next(line for line in reversed(self.state.log_history) if "train_loss" in line))
         return TrainOutput(summary.pop("step"), summary["train_loss"], summary)
+
+    @contextmanager
+    def _fresh_optimizer(self) -> Iterator[None]:
+        """Drop the optimiser and the schedule that an earlier `train()` made. A script's own ones stay."""
+        names = [name for name in ("optimizer", "lr_scheduler") if getattr(self, name) in (None, *self._made_by_us)]
+        for name in names:
+            setattr(self, name, None)
+        try:
+            yield
+        finally:
+            self._made_by_us = tuple(getattr(self, name) for name in names)
 
     def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval") -> Metrics:
         """Sample and score the dataset, or each of a dict of them. The metrics are logged, and returned."""
@@ -167,11 +180,14 @@ class GRPOTrainer(loop.GRPOTrainer):
         if dataset is None:
             raise UserError("evaluate() needs an eval_dataset.")
         if isinstance(dataset, Mapping):
-            results = (self.evaluate(each, None, f"{metric_key_prefix}_{name}") for name, each in dataset.items())
-            return {key: value for result in results for key, value in result.items()}
-        began, generators = time.time(), generator_states()
+            results: Metrics = {}
+            for name, part in dataset.items():
+                results |= self.evaluate(part, None, f"{metric_key_prefix}_{name}")
+            return results
+        began = time.time()
+        generators = generator_states()
         with self.backend.borrowed():
-            count, losses = eval_losses(self, dataset, ScriptRollouts(self, self._environment, self._script_log))
+            count, losses = eval_losses(self, dataset, ScriptRollouts(self, self._environment))
         set_generator_states(generators)  # so that evaluating does not change the training that follows
         metrics = {f"{metric_key_prefix}_loss": fmean(losses or [math.nan])}
         metrics |= speed_metrics(metric_key_prefix, began, num_samples=count, num_steps=len(losses))
@@ -180,7 +196,7 @@ class GRPOTrainer(loop.GRPOTrainer):
         self.log(metrics)
         # TRL gives the rewards of every dataset the prefix eval_, under which only the last one's would remain.
         metrics |= {f"{metric_key_prefix}_{name}": metrics[f"eval_{name}"] for name in own}
-        self._fire("on_evaluate", metrics=metrics)
+        Events(self).fire("on_evaluate", metrics=metrics)
         return metrics
 
     def predict(self, *_: Any, **__: Any) -> None:
@@ -207,43 +223,10 @@ class GRPOTrainer(loop.GRPOTrainer):
             super()._save(*arguments, **options)
 
     def _read_settings(self) -> None:
-        """A script may have changed its arguments or its dataset since the last time."""
+        """Read the arguments and the dataset, which a script may have changed since the last time."""
         privacy.note_secrets(self.args)
         privacy.guard_trackers(self)
         fields.check(self.args)
         examples = data.first_problems(self, bool(self._episodes["environment_factory"]))
         self.steps_per_epoch, steps = data.count_steps(self)
         self.run_config = settings.run_config(self.args, self.model, steps, examples, self._episodes)
-
-    def _begin(self) -> None:
-        if self.args.eval_on_start:
-            self.evaluate()
-
-    def _log_step(self, metrics: Metrics) -> None:
-        self._script_log.add_step(metrics)
-        if self.control.should_log:
-            self._script_log.flush()
-
-    def _validate(self, *_: Any) -> None:
-        self._follow_requests()
-        if self.state.global_step % self.steps_per_epoch == 0 and not self.control.should_training_stop:
-            self._fire("on_epoch_end")
-            self._follow_requests()
-            self._fire("on_epoch_begin")
-
-    def _end(self) -> None:
-        self._follow_requests()
-
-    def _follow_requests(self) -> None:
-        """Log and evaluate when transformers' callbacks ask for it, as they do at a step's and an epoch's end."""
-        if self.control.should_log:
-            self._script_log.flush()
-        if self.control.should_evaluate:
-            is_best = self._determine_best_metric(metrics := self.evaluate(), None)
-            self.control.should_save |= is_best and self.args.save_strategy == "best"
-            ScriptFolder(Path(self.args.output_dir)).add_validation(self.state.global_step, metrics, is_best)
-
-    def _fire(self, event: str, **details: Any) -> None:
-        super()._fire(event, **details)
-        if event == "on_save" and self.args.push_to_hub and self.args.hub_strategy == "every_save":
-            self.push_to_hub(f"Training in progress, step {self.state.global_step}")

@@ -13,6 +13,16 @@ _ROUNDING = 0.01  # about how far two 16-bit computations of one log-prob are ap
 
 
 @dataclass(frozen=True)
+class Correction:
+    """How the ratio of the trainer's probability to the sampler's is bounded. These are TRL's modes."""
+
+    level: Ratio = "token"
+    action: Literal["truncate", "mask"] = "truncate"
+    low: float = 0.0
+    high: float | None = 3.0
+
+
+@dataclass(frozen=True)
 class Algorithm:
     """See `fastgrpo.objectives.objective` for what ratio, clip and average mean."""
 
@@ -25,13 +35,20 @@ class Algorithm:
     scale_rewards: RewardScaling = "group"
     mask_truncated: bool = False
     updates_per_batch: int = 1
-    sampler_correction: bool | None = None
-    """None: wherever the backend's sampler differs from its trainer."""
+    sampler_correction: bool | None = None  # None: wherever the backend's sampler differs from its trainer
+    # Only TRL scripts change these two.
+    correction: Correction = Correction()
+    weights_kl_by_ratio: bool = False
 
     @property
-    def clips_rounding(self) -> bool:
-        """Whether the bounds are so narrow, as GSPO's are, that a 16-bit sampler's rounding alone would cross them."""
-        return self.clip == "objective" and self.epsilon < _ROUNDING
+    def clips_against_sampler(self) -> bool:
+        """Whether a batch that was sampled ahead takes the sampler's log-probs as its old ones.
+
+        It does not where the bounds are so narrow, as GSPO's are, that a 16-bit sampler's rounding alone would cross
+        them. The sampler correction then makes up for the batch's age.
+        """
+        is_narrow = self.clip == "objective" and self.epsilon < _ROUNDING
+        return not (is_narrow and self.sampler_correction)
 
 
 PRESETS: dict[AlgorithmName, Algorithm] = {
@@ -44,6 +61,6 @@ PRESETS: dict[AlgorithmName, Algorithm] = {
 
 
 def resolve(train: TrainConfig) -> Algorithm:
-    """The chosen preset, with the parts that the config overrides."""
+    """Return the chosen preset, with the parts that the config overrides."""
     overrides = train.model_dump(include=set(Algorithm.__dataclass_fields__), exclude_none=True)
     return replace(PRESETS[train.algorithm], **overrides)

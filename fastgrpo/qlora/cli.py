@@ -87,18 +87,22 @@ def _load(options: Options) -> tuple[Config, "Backend"]:
 
 def _train(options: Options, config: Config, backend: "Backend", channel: Channel, scratch: Path) -> float:
     from fastgrpo.qlora.driver import Driver, DriverRenderer
+    from fastgrpo.rollouts.queue import RolloutQueue
     from fastgrpo.rollouts.worker import RolloutWorker
-    from fastgrpo.training.batches import BatchSampler
+    from fastgrpo.training.batches import RolloutBatches
+    from fastgrpo.training.checkpointing import Checkpointer
+    from fastgrpo.training.events import Events
     from fastgrpo.training.trainer import GRPOTrainer
 
     driver = Driver(options, channel, backend.model)
     worker = RolloutWorker(DriverRenderer(config, backend.tokenizer), backend, driver)
+    batches = RolloutBatches(config, RolloutQueue(config, driver, worker))
     trainer = GRPOTrainer(config, backend, scratch, [driver])
     channel.send("READY")
     try:
         with suppress(Stop):
             try:
-                trainer.train(BatchSampler(config, driver, worker))
+                trainer.train(batches, Events(trainer), Checkpointer())
             finally:
                 channel.allow_stop(False)
     finally:

@@ -40,8 +40,15 @@ class Driver(TrainerCallback):
     def observe(self, groups: Sequence[Group]) -> dict[str, Metrics]:
         return {}
 
+    def state(self) -> dict[str, Any]:
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Do nothing: the driver keeps its own place in the problems."""
+
     def score(self, groups: Sequence[Group], trainer_state: Any) -> list[Group]:
-        (group,), count = groups, len(groups[0].trajectories)
+        [group] = groups
+        count = len(group.trajectories)
         for number, trajectory in enumerate(group.trajectories, 1):
             self._channel.send(f"GEN:{number}/{count}", trajectory.text)
         rewards = parse_rewards(self._channel.ask(f"REWARD_REQ:{count}"), count)
@@ -62,7 +69,8 @@ class Driver(TrainerCallback):
         self.loss = logs["loss"]
         self._channel.send("PROGRESS", f"step={step}/{state.max_steps} loss={decimal(self.loss)} epoch=1/1")
         if self._options.save_every and step % self._options.save_every == 0:
-            self.save(path := self._options.checkpoint(step))
+            path = self._options.checkpoint(step)
+            self.save(path)
             self._channel.send("CHECKPOINT", str(path))
 
     def save(self, path: Path) -> None:

@@ -1,8 +1,7 @@
 """A second model that the student learns from. It reads the student's own token ids, so their tokenizers must agree."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +9,6 @@ from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config
 from fastgrpo.core.errors import UserError
-from fastgrpo.core.records import Row
 from fastgrpo.runs.weights import Weights
 
 if TYPE_CHECKING:
@@ -19,10 +17,13 @@ if TYPE_CHECKING:
 
 
 def teacher_config(config: Config) -> Config:
-    """The run's config with the teacher as its model: frozen, and without a vLLM engine of its own."""
-    name, adapter = config.teacher.model or "", None
-    if (weights := Weights(Path(name))).is_adapter:
-        name, adapter = weights.base("a merged export as teacher.model"), name
+    """Return the run's config with the teacher as its model: frozen, and without a vLLM engine of its own."""
+    name = config.teacher.model or ""
+    weights = Weights(Path(name))
+    adapter = None
+    if weights.is_adapter:
+        adapter = name
+        name = weights.base("a merged export as teacher.model")
     return config.updated("model", name=name, adapter=adapter, full_finetuning=False, vllm=False, vllm_server=None)
 
 
@@ -31,8 +32,10 @@ def load_teacher_tokenizer(config: Config, student: "Tokenizer") -> "Tokenizer":
     model = teacher_config(config).model
     locate_model(model.name)
     tokenizer = type(student).of(model)
-    own, other = student.pretrained.get_vocab(), tokenizer.pretrained.get_vocab()
-    if different := [token for token, number in own.items() if other.get(token) != number]:
+    own = student.pretrained.get_vocab()
+    other = tokenizer.pretrained.get_vocab()
+    different = [token for token, number in own.items() if other.get(token) != number]
+    if different:
         raise UserError(
             f"teacher.model has another tokenizer than {config.model.name}: {len(different):,} tokens differ, such as "
             f"{min(different, key=own.__getitem__)!r}. Take a teacher of the same family, or put its answers "
@@ -47,25 +50,3 @@ def open_teacher(config: Config, student: "Tokenizer") -> Iterator["Backend"]:
     adapter = Path(own.model.adapter) if own.model.adapter else None
     with closing(backends.load_backend(own, load_teacher_tokenizer(config, student), adapter=adapter)) as teacher:
         yield teacher
-
-
-def distil(teacher: "Backend", rows: Sequence[Row], config: Config) -> tuple[list[Row], float]:
-    """Add to each token's advantage how much likelier the teacher finds it than the student did.
-
-    On the student's own samples, that makes the gradient the one of each token's reverse KL to the teacher.
-    Also returns the sum of those KL estimates.
-    """
-    import torch
-
-    taught, kl = list(rows), 0.0
-    with torch.no_grad():
-        for indices, logprobs in teacher.logprobs(rows, config.rollout.temperature):
-            for index, line in zip(indices, logprobs.tolist(), strict=True):
-                row = rows[index]
-                advantages = list(row.advantages)
-                for source, logprob in zip(row.sources, line, strict=False):
-                    gap = logprob - row.sampled_logprobs[source + 1]
-                    advantages[source + 1] += config.teacher.weight * gap
-                    kl -= gap
-                taught[index] = replace(row, advantages=tuple(advantages))
-    return taught, kl

@@ -1,231 +1,162 @@
-"""Makes the batches that the trainer learns from: draw problems, roll them out, assign credit, lay out rows."""
+"""From problems to rows: take scored groups from the queue, compute advantages, and lay the tokens out for the loss."""
 
 import math
-import time
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-from pydantic import TypeAdapter
 
 from fastgrpo import objectives
-from fastgrpo.backends.base import Backend
 from fastgrpo.config import Config, algorithms
 from fastgrpo.config.schema import RewardScaling
 from fastgrpo.core import ranks
-from fastgrpo.core.records import Group, Problem, Prompt, Row, Trajectory
-from fastgrpo.core.seeds import derive_seed
+from fastgrpo.core.records import Group, Row, Trajectory
 from fastgrpo.rollouts.metrics import Metrics, training_metrics
-from fastgrpo.rollouts.teacher import distil
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.training.hints import Hints
-
-_MOST_SKIPPED_IN_A_ROW = 200
-
-
-class ProblemSource(Protocol):
-    def next_problem(self) -> Problem: ...
-
-    def observe(self, groups: Sequence[Group]) -> dict[str, Metrics]:
-        """Learn how a batch went, as a curriculum does. Returns each task's own metrics."""
+from fastgrpo.rollouts.queue import Draw, RolloutQueue
 
 
 @dataclass
 class Batch:
-    """What `train.updates_per_batch` steps learn from."""
+    """What one optimiser step learns from."""
 
-    rows: list[Row]
-    """This rank's share."""
-    tokens: int
-    """How many tokens are trained on, over all ranks."""
-    groups: list[Group] = field(default_factory=list)
-    """Every group that was sampled, for the record."""
+    rows: list[Row]  # this rank's share
+    tokens: int  # how many tokens are trained on, over all ranks
+    groups: list[Group] = field(default_factory=list)  # all that was sampled, for the logs
     metrics: Metrics = field(default_factory=dict)
-    is_off_policy: bool = False
-    """Whether it was sampled ahead, by earlier weights."""
-    has_successor: bool = False
-    """Whether the next batch is already sampled, so that a checkpoint would have to hold it."""
+    policy_version: int | None = None  # the learner's version when the rows were sampled, if they were
+
+    # The learner fills these in, on [rows, targets], and reads them if the batch is used again.
     old_logprobs: torch.Tensor | None = None
-    """[rows, targets] under the policy that sampled, once the first update has computed them."""
     reference_logprobs: torch.Tensor | None = None
-    """[rows, targets] under the starting policy, once an update has needed them."""
+
+    def reused(self) -> "Batch":
+        """Return a copy for a further update, without the groups and metrics that the first one logged."""
+        return replace(self, groups=[], metrics={})
 
 
-class BatchSource(Protocol):
-    def next_batch(self, step: int, trainer_state: Any = None) -> Batch: ...
+class BatchSource:
+    """Gives the trainer its batches. Rollouts, a warm start's examples and a TRL script's batches are sources."""
+
+    def next(self, step: int, trainer_state: Any = None) -> Batch:
+        """Return the batch of this step. `trainer_state` is passed on to reward functions."""
+        raise NotImplementedError
+
+    def state(self) -> Any:
+        """Return the rollouts that are sampled and not yet used up, for a checkpoint. Every rank calls this."""
+
+    def restore(self, state: Any, device: torch.device) -> None:
+        """Take back what `state` returned, which has been through JSON."""
 
 
-@dataclass(frozen=True)
-class _Draw:
-    """One batch's part of a sampling call."""
-
-    groups: list[Group]
-    rollout_seconds: float
-    scoring_seconds: float
-    start: int
-    """How many groups of the call come before these."""
+DrawOption = Callable[[Draw, int, Any], None]
+"""Changes a step's groups before they become rows, given the step and the trainer's state. See `options/`."""
 
 
 @dataclass
-class BatchSampler:
+class RolloutBatches(BatchSource):
+    """GRPO's batches: groups of completions that the model sampled and the task scored."""
+
     config: Config
-    problems: ProblemSource
-    worker: RolloutWorker
-    hints: Hints | None = None
-    teacher: Backend | None = None
-    _skipped_prompts: int = 0
-    _ahead: deque[_Draw] = field(default_factory=deque)
+    queue: RolloutQueue
+    options: Sequence[DrawOption] = ()
 
-    def next_batch(self, step: int, trainer_state: Any = None) -> Batch:
-        """Roll out a step's problems. Dynamic sampling replaces groups without signal; hints retry those that fail."""
-        is_off_policy, self._skipped_prompts = bool(self._ahead), 0
-        if not self._ahead:
-            self._ahead.extend(self._sample_ahead(step, trainer_state))
-        draw = self._ahead.popleft()
-        first, started, self.worker.scoring_seconds = draw.groups, time.perf_counter(), 0.0
-        kept, discarded = _with_signal_first(first, self.config.rollout.prompts_per_step)
-        drawn = list(first)  # a curriculum needs this order: sorted by signal, its last few would look alike
-        for refill in range(1, self.config.rollout.dynamic_sampling + 1):
-            idle = [index for index, group in enumerate(kept) if not group.has_signal]
-            if not idle:
-                break
-            for index, group in zip(idle, self._sample(len(idle), step, refill, trainer_state), strict=True):
-                discarded.append(kept[index])
-                kept[index] = group
-                drawn.append(group)
-        hinted = self._rollout(self.hints.prompts(kept), step, "hints", trainer_state) if self.hints else []
-        rollout_seconds = draw.rollout_seconds + time.perf_counter() - started - self.worker.scoring_seconds
+    def next(self, step: int, trainer_state: Any = None) -> Batch:
+        draw = self.queue.pop(step, trainer_state)
+        unbiased = list(draw.groups)  # options favour some problems, which would distort accuracy and reward
+        for option in self.options:
+            option(draw, step, trainer_state)
 
-        batch = make_batch(kept + hinted, self.config)
-        batch.groups += discarded
-        batch.is_off_policy, batch.has_successor = is_off_policy, bool(self._ahead)
-        trajectories = [trajectory for group in batch.groups for trajectory in group.trajectories]
-        tokens = sum(sum(trajectory.mask) for trajectory in trajectories)
-        batch.metrics = {
-            **training_metrics(first),  # the fair sample: it has no hints, and no bias towards problems with signal
-            "rollout_seconds": rollout_seconds,
-            "scoring_seconds": draw.scoring_seconds + self.worker.scoring_seconds,
-            "tokens": tokens,
-            "tokens_per_second": tokens / rollout_seconds,
-            "scorer_errors": sum(trajectory.score.error is not None for trajectory in trajectories),
-            "skipped_prompts": self._skipped_prompts,
-            "replaced_groups": len(discarded),
-            **_task_metrics(first, self.problems.observe(drawn)),
-            **(self.hints.observe(hinted) if self.hints else {}),
-        }
-        if self.teacher:
-            asked = time.perf_counter()
-            batch.rows, kl = distil(self.teacher, batch.rows, self.config)
-            batch.metrics["teacher_kl"] = sum(ranks.gather(kl)) / max(batch.tokens, 1)
-            batch.metrics["scoring_seconds"] += time.perf_counter() - asked
+        batch = make_batch(draw.groups, self.config, draw.policy_version)
+        batch.groups += draw.dropped
+        task_metrics = self.queue.problems.observe(draw.drawn)  # a curriculum adapts here
+        batch.metrics = training_metrics(unbiased) | _sampling_metrics(draw) | _by_task(unbiased, task_metrics)
         return batch
 
-    def held(self) -> list[Any]:
-        """The draws that wait. Their problems are left out: those may hold any object, and can be drawn again."""
-        return [
-            [[group.trajectories for group in draw.groups], draw.rollout_seconds, draw.scoring_seconds, draw.start]
-            for draw in self._ahead
-        ]
+    def state(self) -> Any:
+        return self.queue.state()
 
-    def take_up(self, held: list[Any]) -> None:
-        problems: list[Problem] = []
-        for saved, rollout_seconds, scoring_seconds, start in held:
-            while len(problems) < start + len(saved):
-                problems.append(self._next_prompt().problem)
-            trajectories = TypeAdapter(list[tuple[Trajectory, ...]]).validate_python(saved)
-            groups = [Group(*pair) for pair in zip(problems[start:], trajectories, strict=True)]
-            self._ahead.append(_Draw(groups, rollout_seconds, scoring_seconds, start))
-
-    def _sample_ahead(self, step: int, trainer_state: Any) -> list[_Draw]:
-        """Sample for this batch and the next ones in a single call, whose time they share equally."""
-        rollout, updates = self.config.rollout, algorithms.resolve(self.config.train).updates_per_batch
-        later_batches = math.ceil(self.config.train.steps / updates) - math.ceil(step / updates)
-        count, size = min(rollout.steps_ahead, 1 + max(later_batches, 0)), rollout.prompts_drawn
-        started, self.worker.scoring_seconds = time.perf_counter(), 0.0
-        groups = self._sample(count * size, step, 0, trainer_state)
-        scoring = self.worker.scoring_seconds
-        sampling = time.perf_counter() - started - scoring
-        starts = range(0, len(groups), size)
-        return [_Draw(groups[at : at + size], sampling / count, scoring / count, at) for at in starts]
-
-    def _sample(self, count: int, step: int, refill: int, trainer_state: Any) -> list[Group]:
-        # Every rank draws all the problems and sees all the scores, which keeps their curricula in step.
-        return self._rollout([self._next_prompt() for _ in range(count)], step, refill, trainer_state)
-
-    def _rollout(self, prompts: Sequence[Prompt], step: int, call: int | str, trainer_state: Any) -> list[Group]:
-        # A seed for each step leaves no sampler state to save, and none for an evaluation to disturb.
-        seed = derive_seed(self.config.train.seed, step, call)
-        if ranks.index():
-            seed = derive_seed(seed, ranks.index())
-        rollout = self.config.rollout
-        sampling = self.worker.renderer.sampling(rollout.num_generations, rollout.temperature, seed)
-        sampling = replace(sampling, is_corrected=self.config.train.sampler_correction is not False)
-        return self.worker.rollout_on_all_ranks(prompts, sampling, trainer_state, rollout.overlap)
-
-    def _next_prompt(self) -> Prompt:
-        """Draw problems until one fits the context."""
-        renderer, skipped = self.worker.renderer, []
-        while not renderer.fits(prompt := renderer.render(self.problems.next_problem())):
-            skipped.append(prompt)
-            if len(skipped) == _MOST_SKIPPED_IN_A_ROW:
-                raise renderer.too_long(skipped)
-        self._skipped_prompts += len(skipped)
-        return prompt
+    def restore(self, state: Any, device: torch.device) -> None:
+        self.queue.restore(state)
 
 
-def _with_signal_first(groups: Sequence[Group], count: int) -> tuple[list[Group], list[Group]]:
-    """`count` of the groups, with as much signal as there is, and the rest. Each list keeps the order of the draw."""
-    ranked = sorted(range(len(groups)), key=lambda index: not groups[index].has_signal)
-    return [groups[index] for index in sorted(ranked[:count])], [groups[index] for index in sorted(ranked[count:])]
-
-
-def make_batch(groups: Sequence[Group], config: Config) -> Batch:
-    """The batch for these scored groups. A group's rows go to one rank, where they share their prompt."""
+def make_batch(groups: Sequence[Group], config: Config, policy_version: int = 0) -> Batch:
+    """Turn scored groups into rows, leaving out those that cannot change the gradient."""
     algorithm = algorithms.resolve(config.train)
-    groups = list(groups) if config.teacher.alone else with_advantages(groups, algorithm.scale_rewards)
-    keep_all = bool(algorithm.beta) or config.teacher.distils  # either can give a gradient without an advantage
-    by_group = [rows for rows in to_rows(groups, config, keep_all) if rows]
-    tokens = sum(len(row.targets) for rows in by_group for row in rows)
-    return Batch([row for rows in ranks.share(by_group) for row in rows], tokens, groups)
+    mask_void = config.train.mask_void
+    if not config.teacher.alone:  # then the teacher's log-probs are the only signal
+        groups = with_advantages(groups, algorithm.scale_rewards)
+
+    # Weights are set before any row is left out, so that leaving it out does not change the gradient.
+    lengths = [trained_tokens(each, algorithm.mask_truncated, mask_void) for each in trajectories_of(groups)]
+    weights = objectives.row_weights(torch.tensor(lengths).double(), algorithm.average, config.rollout.max_tokens)
+    lengths_and_weights = zip(lengths, weights.tolist(), strict=True)
+
+    needs_every_row = algorithm.beta or config.teacher.distils  # either gives a gradient without an advantage
+    rows_by_group = []
+    tokens = 0
+    for group in groups:
+        rows = []
+        for trajectory in group.trajectories:
+            length, weight = next(lengths_and_weights)
+            if length and (trajectory.advantage or needs_every_row):
+                rows.append(to_row(trajectory, weight))
+                tokens += length
+        if rows:
+            rows_by_group.append(rows)
+
+    # A whole group goes to one rank, where its rows share the forward pass of their prompt.
+    own_rows = [row for rows in ranks.share(rows_by_group) for row in rows]
+    return Batch(own_rows, tokens, list(groups), policy_version=policy_version)
 
 
 def with_advantages(groups: Sequence[Group], scale: RewardScaling) -> list[Group]:
     """Give each trajectory its advantage: how much better it did than the others in its group."""
-    scores = [[trajectory.score for trajectory in group.trajectories] for group in groups]
-    rewards = [[math.nan if score.reward is None else score.reward for score in own] for own in scores]
+    rewards = []
+    for group in groups:
+        scores = [trajectory.score for trajectory in group.trajectories]
+        rewards.append([math.nan if score.reward is None else score.reward for score in scores])
     advantages = objectives.group_advantages(torch.tensor(rewards, dtype=torch.float64), scale).tolist()
-    return [group.with_values("advantage", own) for group, own in zip(groups, advantages, strict=True)]
+    return [group.with_values("advantage", values) for group, values in zip(groups, advantages, strict=True)]
 
 
-def to_rows(groups: Sequence[Group], config: Config, keep_all: bool) -> list[list[Row]]:
-    """Each group's rows, less those that cannot change the gradient."""
-    algorithm, max_tokens = algorithms.resolve(config.train), config.rollout.max_tokens
-
-    def length(trajectory: Trajectory) -> int:
-        is_masked = (trajectory.truncated and algorithm.mask_truncated) or (
-            config.train.mask_void and trajectory.is_void
-        )
-        return 0 if is_masked else sum(trajectory.mask)
-
-    trajectories = [(number, each) for number, group in enumerate(groups) for each in group.trajectories]
-    lengths = [length(each) for _, each in trajectories]
-    # Weights are set before rows are dropped, so that dropping them leaves the gradient as it was.
-    weights = objectives.row_weights(torch.tensor(lengths, dtype=torch.float64), algorithm.average, max_tokens)
-    rows: list[list[Row]] = [[] for _ in groups]
-    for (number, each), targets, weight in zip(trajectories, lengths, weights.tolist(), strict=True):
-        if targets and (each.advantage or keep_all):
-            rows[number].append(Row(each.ids, each.mask, (each.advantage,) * len(each.ids), each.logprobs, weight))
-    return rows
+def trained_tokens(trajectory: Trajectory, mask_truncated: bool, mask_void: bool = False) -> int:
+    """Count the tokens that the loss covers: those that the model sampled, unless the trajectory is masked."""
+    if mask_truncated and trajectory.truncated:
+        return 0
+    if mask_void and trajectory.is_void:
+        return 0
+    return sum(trajectory.mask)
 
 
-def _task_metrics(groups: Sequence[Group], own_metrics: dict[str, Metrics]) -> Metrics:
-    """A single task's own metrics as they are. In a mix, each task's figures under task/NAME/."""
-    if len(own_metrics) == 1:
-        return next(iter(own_metrics.values()))
-    return {
-        f"task/{name}/{key}": value
-        for name, own in own_metrics.items()
-        for key, value in (training_metrics([group for group in groups if group.problem.task == name]) | own).items()
+def to_row(trajectory: Trajectory, weight: float) -> Row:
+    advantages = (trajectory.advantage,) * len(trajectory.ids)  # every token gets the trajectory's
+    return Row(trajectory.ids, trajectory.mask, advantages, trajectory.logprobs, weight)
+
+
+def _sampling_metrics(draw: Draw) -> Metrics:
+    """Add up what a step's sampling cost, including the groups that were dropped."""
+    trajectories = trajectories_of(draw.groups + draw.dropped)
+    tokens = sum(sum(trajectory.mask) for trajectory in trajectories)
+    return draw.metrics | {
+        "tokens": tokens,
+        "tokens_per_second": tokens / draw.metrics["rollout_seconds"],
+        "scorer_errors": sum(trajectory.score.error is not None for trajectory in trajectories),
+        "replaced_groups": len(draw.dropped),
     }
+
+
+def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]
+
+
+def _by_task(groups: Sequence[Group], task_metrics: dict[str, Metrics]) -> Metrics:
+    """Return a single task's metrics as they are. In a mix, put each task's under task/NAME/."""
+    if len(task_metrics) == 1:
+        return next(iter(task_metrics.values()))
+    metrics = {}
+    for task, own in task_metrics.items():
+        task_groups = [group for group in groups if group.problem.task == task]
+        for name, value in (training_metrics(task_groups) | own).items():
+            metrics[f"task/{task}/{name}"] = value
+    return metrics

@@ -1,17 +1,15 @@
-"""Collects the worked examples of a warm start, and deals them out as batches."""
+"""Collects the worked examples of a warm start."""
 
 import logging
-import random
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.config import Config
-from fastgrpo.core import ranks
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Group, Problem, Prompt, Row, Tokens
 from fastgrpo.core.seeds import derive_seed
@@ -23,7 +21,6 @@ from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.replay import Unteachable, check_turns, replay
 from fastgrpo.rollouts.teacher import open_teacher
 from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.training.batches import Batch
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +34,7 @@ class Reason(NamedTuple):
 
     cause: str
     remedy: str
-    is_fault: bool = False
-    """Whether the data holds something that cannot be taught as it was meant."""
+    is_fault: bool = False  # the data holds something that cannot be taught as it was meant
 
 
 _UNSOLVED = Reason(
@@ -66,8 +62,7 @@ class Example:
     completion: str
     prompt_ids: Tokens
     completion_ids: Tokens
-    completion_mask: tuple[bool, ...] | None = None
-    """In an episode: which of those tokens are the model's."""
+    completion_mask: tuple[bool, ...] | None = None  # in an episode: which of those tokens are the model's
 
     @property
     def targets(self) -> int:
@@ -77,29 +72,6 @@ class Example:
         ids = (*self.prompt_ids, *self.completion_ids)
         mask = (False,) * len(self.prompt_ids) + tuple(self.completion_mask or [True] * len(self.completion_ids))
         return Row(ids, mask, (1.0,) * len(ids), (0.0,) * len(ids), weight)
-
-
-@dataclass
-class ExampleSampler:
-    """A step's batch depends only on the examples, the seed and the step. Each pass has an order of its own."""
-
-    config: Config
-    examples: Sequence[Example]
-    _orders: dict[int, list[Example]] = field(default_factory=dict)
-
-    def next_batch(self, step: int, trainer_state: Any = None) -> Batch:
-        size = self.config.warm_start.batch_size
-        chosen = [self._example(number) for number in range((step - 1) * size, step * size)]
-        tokens = sum(example.targets for example in chosen)
-        metrics = {"tokens": tokens, "rollout_seconds": 0.0, "scoring_seconds": 0.0}
-        return Batch([example.row(1 / tokens) for example in ranks.share(chosen)], tokens, metrics=metrics)
-
-    def _example(self, number: int) -> Example:
-        epoch, place = divmod(number, len(self.examples))
-        if epoch not in self._orders:
-            shuffler = random.Random(derive_seed(self.config.train.seed, "warm start", epoch))
-            self._orders = {epoch: shuffler.sample(self.examples, len(self.examples))}
-        return self._orders[epoch][place]
 
 
 def collect_examples(
@@ -118,9 +90,8 @@ def _collect(
     mix: Mix, solutions: Mapping[str, Solutions], renderer: Renderer, teacher: RolloutWorker | None
 ) -> list[Example]:
     settings = renderer.config.warm_start
-    wanted = min(settings.steps * settings.batch_size, settings.examples or 2**63)
-    sizes = [task.epoch_size for task in mix.tasks.values()]
-    most = 2**63 if None in sizes else sum(filter(None, sizes))
+    wanted = min(settings.steps * settings.batch_size, settings.examples or sys.maxsize)
+    most = sum(sys.maxsize if task.epoch_size is None else task.epoch_size for task in mix.tasks.values())
     examples: list[Example] = []
     left_out: Counter[Reason] = Counter()
     drawn = misses = 0
@@ -131,26 +102,31 @@ def _collect(
                 found = _example(prompt, text, renderer)
                 if isinstance(found, Reason):
                     left_out[found] += 1
+                    misses += 1
                 else:
                     examples.append(found)
-                misses = misses + 1 if isinstance(found, Reason) else 0
+                    misses = 0
             drawn += len(prompts)
             bar.update(min(len(examples), wanted) - bar.n)
-    return _announced(examples[:wanted], left_out, drawn)
+    examples = examples[:wanted]
+    _check_and_log(examples, left_out, drawn)
+    return examples
 
 
 def _recorded(mix: Mix, renderer: Renderer) -> list[Example]:
-    """The examples in `warm_start.episodes`, less those of held-out problems."""
+    """Return the examples in `warm_start.episodes`, less those of held-out problems."""
     config = renderer.config
-    found = [
-        _HELD_OUT if mix.tasks[problem.task].holds_out(problem) else _episode_example(problem, renderer)
-        for problem in read_recordings(config, mix.tasks)
-    ]
+    found = []
+    for problem in read_recordings(config, mix.tasks):
+        is_held_out = mix.tasks[problem.task].holds_out(problem)
+        found.append(_HELD_OUT if is_held_out else _episode_example(problem, renderer))
     examples = [each for each in found if isinstance(each, Example)][: config.warm_start.examples]
-    return _announced(examples, Counter(each for each in found if isinstance(each, Reason)), len(found))
+    _check_and_log(examples, Counter(each for each in found if isinstance(each, Reason)), len(found))
+    return examples
 
 
-def _announced(examples: list[Example], left_out: Counter[Reason], drawn: int) -> list[Example]:
+def _check_and_log(examples: list[Example], left_out: Counter[Reason], drawn: int) -> None:
+    """Refuse a warm start without examples, or whose data has many faults."""
     reasons = ", ".join(f"{count:,} with {reason.cause}" for reason, count in left_out.most_common())
     if not examples:
         remedy = left_out.most_common(1)[0][0].remedy
@@ -163,11 +139,10 @@ def _announced(examples: list[Example], left_out: Counter[Reason], drawn: int) -
             f"there were {count:,} with {reason.cause}. {reason.remedy}"
         )
     log.info("Warm start on %s worked examples.%s", f"{len(examples):,}", f" Left out: {reasons}." if reasons else "")
-    return examples
 
 
 def _example(prompt: Prompt, solution: Solution, renderer: Renderer) -> Example | Reason:
-    """The example, or the reason why there is none."""
+    """Return the example, or the reason why there is none."""
     problem = prompt.problem
     if not renderer.fits(prompt):
         return _LONG_PROMPT
@@ -179,13 +154,14 @@ def _example(prompt: Prompt, solution: Solution, renderer: Renderer) -> Example 
         return _episode_example(solution, renderer)
     if renderer.stops_early(solution):
         return _STOPPED
-    if len(ids := renderer.encode(prompt, solution)) > renderer.config.rollout.max_tokens:
+    ids = renderer.encode(prompt, solution)
+    if len(ids) > renderer.config.rollout.max_tokens:
         return _LONG_SOLUTION
     return Example(problem.task, problem.question, problem.answer, solution, prompt.ids, ids)
 
 
 def _from_conversation(problem: Problem, text: str | None, renderer: Renderer) -> Solution:
-    """The solution of a task of one turn, if it holds all that its row teaches. A marked earlier turn needs more."""
+    """Return the text as the solution, or the whole conversation if an earlier turn is marked to be taught too."""
     if not problem.recording:
         return text
     try:
@@ -203,24 +179,28 @@ def _from_conversation(problem: Problem, text: str | None, renderer: Renderer) -
 
 
 def _first_taught(problem: Problem) -> int:
-    """Where the first of the prompt's own turns stands that is marked to be taught, or else the prompt's length."""
-    marked = (at for at, turn in enumerate(problem.chat) if turn["role"] == "assistant" and is_marked_as_taught(turn))
-    return next(filter(None, marked), len(problem.chat))
+    """Return the index of the prompt's first reply that is marked to be taught, or else the prompt's length."""
+    for index, turn in enumerate(problem.chat):
+        if index > 0 and turn["role"] == "assistant" and is_marked_as_taught(turn):
+            return index
+    return len(problem.chat)
 
 
 def _episode_example(problem: Problem, renderer: Renderer) -> Example | Reason:
-    chat, first = problem.chat, _first_taught(problem)
+    chat = problem.chat
+    first = _first_taught(problem)
     problem = replace(problem, messages=chat[:first], recording=(*chat[first:], *problem.recording))
     prompt = renderer.render(problem)
     try:
-        episode, start = replay(renderer, prompt, problem.recording), len(prompt.ids)
+        episode = replay(renderer, prompt, problem.recording)
     except Unteachable as fault:
         return Reason(fault.cause, fault.remedy, is_fault=True)
     if not any(episode.mask):
         return _MUTED
     if len(episode.ids) > renderer.episode_limit(prompt):
         return _LONG_EPISODE
-    ids, mask = episode.ids[start:], episode.mask[start:]
+    ids = episode.ids[len(prompt.ids) :]
+    mask = episode.mask[len(prompt.ids) :]
     return Example(problem.task, problem.question, problem.answer, episode.text, prompt.ids, ids, mask)
 
 
@@ -249,12 +229,12 @@ def _solve(
 
 
 def _ask_teacher(teacher: RolloutWorker, prompts: list[Prompt], solutions: Solutions, seed: int) -> Sequence[Solution]:
-    """For each prompt, the shortest sample that is right. One that is right outside the layout is put into it."""
+    """Return each prompt's shortest right sample. One that is right outside the layout is put into it."""
     config = teacher.renderer.config
     sampling = teacher.renderer.sampling(_TEACHER_SAMPLES, config.rollout.temperature, seed)
     groups = teacher.rollout(prompts, replace(sampling, seed=derive_seed(seed, config.train.seed)))
     if solutions.are_episodes:
-        return [*map(_shortest_win, groups)]
+        return [_shortest_win(group) for group in groups]
     texts = []
     for group in groups:
         right = [t.text for t in group.trajectories if (t.score.lenient or t.score.correct) and not t.truncated]
@@ -263,7 +243,8 @@ def _ask_teacher(teacher: RolloutWorker, prompts: list[Prompt], solutions: Solut
 
 
 def _shortest_win(group: Group) -> Problem | None:
-    if not (wins := [each for each in group.trajectories if each.score.correct and not each.is_void]):
+    wins = [each for each in group.trajectories if each.score.correct and not each.is_void]
+    if not wins:
         return None
     shortest = min(wins, key=lambda each: len(each.ids))
     return replace(group.problem, messages=shortest.prompt, recording=shortest.messages)

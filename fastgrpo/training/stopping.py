@@ -28,11 +28,9 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal = 0
-        self.is_changing_weights = False
-        """While this is true, the finished steps could not be saved, so a second Ctrl-C has to wait too."""
-        self.is_saving = False
-        self._deadline: float | None = None
-        """Until when SIGTERM waits for the step."""
+        self.is_changing_weights = False  # nothing could be saved then, so a second Ctrl-C has to wait too
+        self._is_saving = False
+        self._deadline: float | None = None  # until when SIGTERM waits for the step
         self._extra_interrupts = 0
         self._is_deferred = False
 
@@ -49,23 +47,35 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """The body watches `signal` and returns when it has saved; the signal then takes effect.
+        """Hold signals back until the body, which watches `signal`, has saved and returned.
 
         A second Ctrl-C, a signal while a user's function hangs, or SIGTERM in a slow step raises in the body.
         """
-        self._is_deferred, WATCHDOG.on_tick = True, self._remind
+        self._is_deferred = True
+        WATCHDOG.on_tick = self._resend_signal
         WATCHDOG.start()
         try:
             yield
         finally:
-            self._is_deferred, WATCHDOG.on_tick = False, None
+            self._is_deferred = False
+            WATCHDOG.on_tick = None
         if self.signal:
             _end(self.signal)
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Keep SIGTERM's deadline from cutting a checkpoint short."""
+        self._is_saving = True
+        try:
+            yield
+        finally:
+            self._is_saving = False
 
     def _handle(self, number: int, _: object) -> None:
         if not self._is_deferred:
             _end(number)
-        if cause := self._cause_to_drop_step():
+        cause = self._cause_to_drop_step()
+        if cause:
             self.signal = number
             self._deadline = math.inf  # the way out is not to be interrupted again
             _warn(f"{cause} Stopping without it.")
@@ -82,18 +92,21 @@ class StopRequest:
         else:
             _warn("Stopping after this step, to save it. Ctrl-C now drops this step, and saves those before it.")
 
-    def _remind(self) -> None:
+    def _resend_signal(self) -> None:
         """Send the signal again when it can wait no longer. Only its handler can interrupt the main thread."""
         if self.signal and self._cause_to_drop_step():
             signal.pthread_kill(threading.main_thread().ident or 0, self.signal)
 
     def _cause_to_drop_step(self) -> str | None:
-        if self.is_saving:
+        if self._is_saving:
             return None
         # Elsewhere, a rank that left would keep the others waiting for it.
         can_drop = not self.is_changing_weights and (ranks.count() == 1 or ranks.can_fail())
         is_late = self._deadline is not None and time.monotonic() >= self._deadline
-        return WATCHDOG.overdue() or ("The step takes too long to wait for." if can_drop and is_late else None)
+        hung_function = WATCHDOG.overdue()
+        if not hung_function and can_drop and is_late:
+            return "The step takes too long to wait for."
+        return hung_function
 
 
 def _warn(text: str) -> None:
@@ -113,7 +126,7 @@ def explaining_failures(folder: RunFolder) -> Iterator[None]:
             yield
     except (KeyboardInterrupt, SystemExit):
         if ranks.is_writer():
-            log.warning("Stopped. %s", _way_on(folder))
+            log.warning("Stopped. %s", _how_to_resume(folder))
         raise
 
 
@@ -128,13 +141,14 @@ def releasing_memory() -> Iterator[None]:
         raise
     finally:
         gc.collect()
-        if torch := sys.modules.get("torch"):
-            torch.cuda.empty_cache()
+        if "torch" in sys.modules:
+            sys.modules["torch"].cuda.empty_cache()
 
 
-def _way_on(folder: RunFolder) -> str:
+def _how_to_resume(folder: RunFolder) -> str:
     if has_weights(folder.path):
         return f"The trained weights are in {folder.path}; run the same command again to finish."
-    if saved := Checkpoints(folder).newest_first() or Checkpoints(folder, "warm").newest_first():
+    saved = Checkpoints(folder).newest_first() or Checkpoints(folder, "warm").newest_first()
+    if saved:
         return f"Run the same command again to resume from step {saved[0].step}, saved in {saved[0].path}."
     return "No step was saved yet, so the same command starts from the beginning."

@@ -1,67 +1,98 @@
 """The warm start: supervised steps on worked examples, through the same loop as GRPO and before it."""
 
 import logging
-from collections.abc import Callable, Sequence
+import random
+from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from fastgrpo.backends.base import Backend
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.secrets import without_known
+from fastgrpo.core.seeds import derive_seed
 from fastgrpo.core.textfiles import append_records, read_records
-from fastgrpo.problems.mix import Mix
+from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.tracking.monitors import Journal, Monitor, ProgressBar
-from fastgrpo.training.examples import Example, ExampleSampler
-from fastgrpo.training.gradient import cross_entropy
-from fastgrpo.training.saver import Saver
-from fastgrpo.training.stopping import StopRequest
+from fastgrpo.tracking.monitors import Journal, ProgressBar
+from fastgrpo.tracking.reporter import WarmStartReporter
+from fastgrpo.training.batches import Batch, BatchSource
+from fastgrpo.training.checkpointing import Saver
+from fastgrpo.training.events import Events
+from fastgrpo.training.examples import Example, collect_examples
+from fastgrpo.training.loss import cross_entropy
+from fastgrpo.training.setup import FolderCheck, Run
 from fastgrpo.training.trainer import GRPOTrainer
 
 log = logging.getLogger(__name__)
 
 
-def warm_start(
-    config: Config,
-    backend: Backend,
-    mix: Mix,
-    folder: RunFolder,
-    stop: StopRequest,
-    start: Checkpoint | None,
-    collect: Callable[[], list[Example]],
-    monitors: Sequence[Monitor],
-) -> Checkpoint:
-    """Take the steps after `start`, or else all of them on what `collect` gives. Returns the last checkpoint."""
-    checkpoints, steps = Checkpoints(folder, "warm"), config.warm_start.steps
-    if start:
-        log.info("Resuming the warm start from step %d of %d.", start.step, steps)
-    else:
+@dataclass
+class ExampleBatches(BatchSource):
+    """A step's batch depends only on the examples, the seed and the step. Each epoch has an order of its own."""
 
-        def save_examples() -> dict[str, object]:
-            before = mix.state()
-            append_records(folder.examples, without_known([asdict(example) for example in collect()]))
-            # GRPO goes on to new problems, unless it counts passes: those begin at the first problem.
-            return mix.state() if config.train.epochs is None else before
+    config: Config
+    examples: Sequence[Example]
+    _orders: dict[int, list[Example]] = field(default_factory=dict)
 
-        mix.restore(ranks.from_writer(save_examples))
-    examples = [Example(**record) for record in ranks.from_writer(lambda: read_records(folder.examples))]
+    def next(self, step: int, trainer_state: Any = None) -> Batch:
+        size = self.config.warm_start.batch_size
+        chosen = [self._example(number) for number in range((step - 1) * size, step * size)]
+        tokens = sum(example.targets for example in chosen)
+        rows = [example.row(1 / tokens) for example in ranks.share(chosen)]
+        return Batch(rows, tokens, metrics={"tokens": tokens})
 
-    supervised = _supervised(config)
-    trainer = GRPOTrainer(supervised, backend, folder.checkpoints)
-    trainer.loss = cross_entropy
-    saver = Saver(supervised.train, backend, mix, checkpoints, start, stop)
-    with closing(ProgressBar(steps, "warm start")) as bar, stop.deferred(), saver.rescuing(trainer):
-        monitors = [*monitors, bar, Journal(folder.warm_metrics)] if ranks.is_writer() else []
-        trainer.train(ExampleSampler(config, examples), monitors, saver=saver)
-    ranks.from_writer(lambda: checkpoints.rotate(1))
-    return ranks.from_writer(lambda: checkpoints.newest_first()[0])
+    def _example(self, number: int) -> Example:
+        epoch, place = divmod(number, len(self.examples))
+        if epoch not in self._orders:
+            shuffler = random.Random(derive_seed(self.config.train.seed, "warm start", epoch))
+            self._orders = {epoch: shuffler.sample(self.examples, len(self.examples))}
+        return self._orders[epoch][place]
+
+
+def warm_start(run: Run, backend: Backend, worker: RolloutWorker) -> Checkpoint:
+    """Finish the warm start and return its checkpoint. It becomes the KL's reference, from which GRPO goes on."""
+    warm = run.start.warm
+    steps = run.config.warm_start.steps
+    if warm is None:
+        run.mix.restore(ranks.from_writer(lambda: _save_examples(run, backend, worker)))
+        warm = _train(run, backend)
+    elif warm.step != steps:
+        log.info("Resuming the warm start from step %d of %d.", warm.step, steps)
+        warm = _train(run, backend)
+    backend.set_reference()
+    if run.start.weights:
+        backend.load(run.start.weights)
+    return warm
+
+
+def _save_examples(run: Run, backend: Backend, worker: RolloutWorker) -> dict[str, Any]:
+    """Write examples.jsonl, and return the place in the problems at which GRPO starts."""
+    before = run.mix.state()
+    examples = collect_examples(run.mix, run.solutions, worker, backend.tokenizer)
+    append_records(run.folder.examples, without_known([asdict(example) for example in examples]))
+    # GRPO goes on to new problems, unless it counts epochs: those begin at the first problem.
+    return run.mix.state() if run.config.train.epochs is None else before
+
+
+def _train(run: Run, backend: Backend) -> Checkpoint:
+    folder = run.folder
+    records = ranks.from_writer(lambda: read_records(folder.examples))
+    batches = ExampleBatches(run.config, [Example(**record) for record in records])
+    store = Checkpoints(folder, "warm")
+    trainer = GRPOTrainer(_supervised(run.config), backend, folder.checkpoints, loss=cross_entropy)
+    with closing(ProgressBar(run.config.warm_start.steps, "warm start")) as progress:
+        monitors = [FolderCheck(folder), WarmStartReporter(run.reporter), progress, Journal(folder.warm_metrics)]
+        events = Events(trainer, monitors, run.stop)
+        trainer.train(batches, events, Saver(trainer, batches, run.mix, store, run.start.warm, run.stop))
+    ranks.from_writer(lambda: store.rotate(1))
+    return ranks.from_writer(lambda: store.newest_first()[0])
 
 
 def _supervised(config: Config) -> Config:
-    """The config under which the trainer takes the warm start's steps. GRPO then gets a new optimiser and schedule."""
+    """Return the config of the warm start's trainer. GRPO then gets a new optimiser and schedule."""
     warm = config.warm_start
-    schedule = {"steps": warm.steps, "learning_rate": warm.learning_rate, "schedule": "linear", "warmup": 0.05}
     config = config.updated("rollout", temperature=1.0)
-    return config.updated("train", **schedule, max_grad_norm=1.0, beta=0.0, kl_every=0, updates_per_batch=1)
+    config = config.updated("train", steps=warm.steps, learning_rate=warm.learning_rate, schedule="linear", warmup=0.05)
+    return config.updated("train", max_grad_norm=1.0, beta=0.0, kl_every=0, updates_per_batch=1)

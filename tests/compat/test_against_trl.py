@@ -9,6 +9,7 @@ import trl
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import fastgrpo
+from fastgrpo import objectives
 from fastgrpo.compat import batches
 from fastgrpo.compat import fields as known
 from fastgrpo.core.records import Completion
@@ -151,7 +152,7 @@ def test_tools_and_an_environment(tmp_path):
 @pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
 def test_each_correction_for_vllm(model, tmp_path, mode):
     bounds = {"vllm_importance_sampling_clip_min": 0.5, "vllm_importance_sampling_clip_max": 2.0}
-    loss = batches.ScriptLoss(make(model, tmp_path, vllm_importance_sampling_mode=mode, **bounds), None, True)
+    algorithm = make(model, tmp_path, vllm_importance_sampling_mode=mode, **bounds).algorithm
     expected = {
         "token_truncate": [[1.5, 2.0], [0.5, 2.0]],
         "token_mask": [[1.5, 0.0], [0.0, 0.0]],
@@ -159,7 +160,8 @@ def test_each_correction_for_vllm(model, tmp_path, mode):
         "sequence_mask": [[0.0], [0.75]],
     }
     ratios = torch.tensor([[1.5, 3.0], [0.25, 3.0]])
-    assert torch.allclose(loss._correction(ratios.log()), torch.tensor(expected[mode]))
+    found = objectives.sampler_weights(ratios.log(), torch.zeros(2, 2), ratios > 0, algorithm)
+    assert torch.allclose(found, torch.tensor(expected[mode]))
 
 
 def test_every_field_is_honoured_without_effect_or_refused():

@@ -14,7 +14,6 @@ from fastgrpo.core import hardware
 from fastgrpo.core.records import Sampling
 from fastgrpo.evaluation.run import plan_evaluation
 from fastgrpo.runs.folder import RunFolder
-from fastgrpo.training.gradient import fixed_logprobs
 from tests import gradients
 from tests.resume.rig import Crash, During, crash, outcome, table_settings
 from tests.tiny import quick_settings
@@ -47,7 +46,7 @@ def test_the_gradient_is_the_float32_one_but_for_rounding(tiny, tmp_path, path):
         found, _, _ = gradients.compare_gradients(trainer, groups)
         expected = gradients.gradient_of(backend, gradients.plain_loss(trainer, groups, None, None))
         assert {parameter.dtype for parameter in backend.model.parameters()} == {torch.float32}
-        assert trainer.loss.corrects_sampler
+        assert trainer.algorithm.sampler_correction
     assert EXACT < gradients.relative_error(found, expected) < ROUNDED
 
 
@@ -62,7 +61,9 @@ def test_samples_follow_the_float32_model_but_for_rounding(tiny, path, trained):
             if trained or dtype != "float32":
                 gradients.nudge(backend.trainable_parameters, 0.05)
             [completions] = found.setdefault("samples", backend.sample([prompt], replace(sampling, trained=trained)))
-            exact = fixed_logprobs(backend, [gradients.row_of(prompt, each.ids) for each in completions], 1.0)
+            exact = torch.zeros(4, 8)
+            for rows, logprobs in backend.logprobs([gradients.row_of(prompt, each.ids) for each in completions], 1.0):
+                exact[rows] = logprobs.detach()
     sampled = torch.tensor([each.logprobs for each in completions])
     assert EXACT < (sampled - exact).abs().mean() < ROUNDED
 

@@ -59,7 +59,7 @@ def test_a_batch_sampled_ahead_takes_its_ratio_against_the_sampler(open_trainer,
     cap = {"train__epsilon_high": 1.2} if algorithm == "cispo" else {}
     with open_trainer(train__algorithm=algorithm, train__sampler_correction=corrects, **cap) as trainer:
         gradients.nudge(trainer.backend.trainable_parameters, 0.03)
-        metrics = trainer.compute_gradient(replace(batch_of(trainer, groups), is_off_policy=True))
+        metrics = trainer.learner.compute_gradient(replace(batch_of(trainer, groups), policy_version=-1))
         found = gradients.gradient(trainer.backend)
         is_only_corrected = algorithm == "gspo" and corrects  # its bounds are narrower than a sampler's rounding
         old = None if is_only_corrected else gradients.sampled_table(groups, found)
@@ -117,14 +117,14 @@ def test_masks_with_holes(open_trainer, attention, algorithm, budget):
 
 
 def test_another_loss_needs_nothing_but_a_function(open_trainer):
-    def cross_entropy(logprobs, inputs):
+    def cross_entropy(logprobs, inputs, algorithm):
         surprise = -logprobs * inputs.mask
         return (surprise * inputs.weights).sum(), {"surprise": surprise}
 
     groups = make_groups(SIGNAL[:1], holes=True)
     with open_trainer(train__algorithm="dapo", train__micro_batch_tokens=20) as trainer:
-        trainer.loss = cross_entropy
-        metrics = trainer.compute_gradient(batch_of(trainer, groups))
+        trainer.learner.loss = cross_entropy
+        metrics = trainer.learner.compute_gradient(batch_of(trainer, groups))
         found, logprobs = gradients.gradient(trainer.backend), gradients.plain_logprobs(trainer.backend, groups, 0.8)
         loss = -logprobs.sum() / logprobs.count_nonzero()
         assert relative_error(found, gradients.gradient_of(trainer.backend, loss)) < 1e-4
@@ -136,7 +136,7 @@ def test_each_token_has_its_own_advantage(open_trainer):
     with open_trainer() as trainer:
         batch = batch_of(trainer, groups)
         batch.rows = [replace(row, advantages=tuple(float(token % 5 - 2) for token in row.ids)) for row in batch.rows]
-        trainer.compute_gradient(batch)
+        trainer.learner.compute_gradient(batch)
         found, logprobs = gradients.gradient(trainer.backend), gradients.plain_logprobs(trainer.backend, groups, 0.8)
         terms = [
             row.weight * (token % 5 - 2) * logprob
@@ -202,7 +202,7 @@ def test_without_signal_nothing_runs_and_the_gradient_is_zero(open_trainer):
     with open_trainer() as trainer:
         found, expected, _ = compare_gradients(trainer, make_groups(NO_SIGNAL))
         with counting_tokens(trainer.model.get_input_embeddings()) as tokens:
-            trainer.compute_gradient(batch_of(trainer, make_groups(NO_SIGNAL)), measure_kl=True)
+            trainer.learner.compute_gradient(batch_of(trainer, make_groups(NO_SIGNAL)), measure_kl=True)
     assert tokens == []
     assert not found.any()
     assert not expected.any()
@@ -228,7 +228,7 @@ def test_shared_tokens_run_once_and_idle_rows_not_at_all(open_trainer, budget):
             counting_tokens(model.get_input_embeddings()) as tokens,
             counting_tokens(model.get_output_embeddings()) as head,
         ):
-            trainer.compute_gradient(batch_of(trainer, groups))
+            trainer.learner.compute_gradient(batch_of(trainer, groups))
     assert max(tokens) <= budget
     assert sum(tokens) == len(read)
     assert sum(head) == len(predicting)
@@ -236,7 +236,7 @@ def test_shared_tokens_run_once_and_idle_rows_not_at_all(open_trainer, budget):
 
 def test_kl_is_zero_at_the_start(open_trainer):
     with open_trainer(train__beta=0.3) as trainer:
-        assert trainer.compute_gradient(batch_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10
+        assert trainer.learner.compute_gradient(batch_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10
 
 
 @pytest.mark.parametrize("limit", [30, 2])
@@ -249,7 +249,7 @@ def test_out_of_memory_is_retried_in_smaller_pieces(open_trainer, limit):
         trainer.model.get_input_embeddings().register_forward_pre_hook(run_out)
         if limit == 2:
             with pytest.raises(RunError, match=r"rollout\.max_tokens"):
-                trainer.compute_gradient(batch_of(trainer, make_groups(SIGNAL)))
+                trainer.learner.compute_gradient(batch_of(trainer, make_groups(SIGNAL)))
         else:
             assert relative_error(*compare_gradients(trainer, make_groups(SIGNAL))[:2]) < 1e-4
             assert trainer.backend.micro_batch_tokens < 64
@@ -264,7 +264,7 @@ def test_16_bit_weights(open_trainer, corrected):
 
 def test_dropout_is_off(open_trainer, tiny):
     with open_trainer(tiny("gpt2", resid_pdrop=0.5), train__beta=0.3) as trainer:
-        assert trainer.compute_gradient(batch_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10
+        assert trainer.learner.compute_gradient(batch_of(trainer, make_groups(SIGNAL)))["kl"] < 1e-10
 
 
 @pytest.fixture
@@ -287,7 +287,7 @@ def test_threads_give_the_same_gradient_bit_for_bit(open_trainer, settings):
         found = set()
         for _ in range(4):
             trainer.model.zero_grad()
-            trainer.compute_gradient(batch_of(trainer, groups))
+            trainer.learner.compute_gradient(batch_of(trainer, groups))
             assert gradients.gradient(trainer.backend).any()
             found.add(gradients.gradient(trainer.backend).numpy().tobytes())
     assert len(found) == 1

@@ -16,7 +16,7 @@ import pytest
 from fastgrpo import RunError
 from fastgrpo.core.limits import Hung
 from fastgrpo.problems.episodes.threads import Lane, side_by_side
-from fastgrpo.rollouts.background import in_background
+from fastgrpo.training.options.overlap import in_background
 from tests.episodes.plays import Echo, call, play, replies, with_tools
 
 LIMIT = 0.3

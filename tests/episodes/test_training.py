@@ -49,7 +49,7 @@ def test_the_gradient_is_the_plain_masked_one_and_the_sampler_agrees(tiny, tmp_p
         assert max(each.outcome.turns for each in episodes) >= 3
         assert max(len(each.completion_ids) for each in episodes) <= (config.rollout.episode_tokens or 1024)
         groups = [g.with_values("score", [replace(t.score, reward=len(t.ids)) for t in g.trajectories]) for g in groups]
-        assert trainer.compute_gradient(make_batch(groups, config))["sampler_gap"] < 1e-5
+        assert trainer.learner.compute_gradient(make_batch(groups, config))["sampler_gap"] < 1e-5
         found = gradients.gradient(trainer.backend)
         expected = gradients.gradient_of(trainer.backend, gradients.plain_loss(trainer, groups))
         assert gradients.relative_error(found, expected) < 1e-4

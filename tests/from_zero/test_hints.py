@@ -1,3 +1,4 @@
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -11,11 +12,11 @@ from fastgrpo.evaluation.report import choose_examples
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.problems.solutions import open_solutions
 from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts.queue import Draw
 from fastgrpo.rollouts.scorer import TaskScorer
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.folder import RunFolder
-from fastgrpo.training.batches import BatchSampler
-from fastgrpo.training.hints import Hints
+from fastgrpo.training.options.assembly import open_batches
 from tests.from_zero.conftest import settings_for
 
 
@@ -41,11 +42,12 @@ def batches(tiny):
     renderer = Renderer(config, backends.load_tokenizer(config.model))
     with open_mix(config) as mix:
         worker = RolloutWorker(renderer, Pupil(AutoTokenizer.from_pretrained(tiny()), 2), TaskScorer(mix.tasks, config))
-        yield BatchSampler(config, mix, worker, Hints(mix, open_solutions(mix.tasks, config), renderer))
+        with open_batches(config, mix, open_solutions(mix.tasks, config), worker, None) as batches:
+            yield batches
 
 
 def test_a_hint_stops_before_the_answer_and_earns_neither_gradient_nor_credit(batches):
-    batch, decode = batches.next_batch(1), batches.worker.sampler.tokenizer.decode
+    batch, decode = batches.next(1), batches.queue.worker.sampler.tokenizer.decode
     plain, hinted = batch.groups[:2], batch.groups[2:]
     assert [group.problem for group in hinted] == [group.problem for group in plain]
     assert [group.hint for group in hinted] == [f"<think>{each.problem.solution}</think>\n<answer>" for each in plain]
@@ -60,21 +62,21 @@ def test_a_hint_stops_before_the_answer_and_earns_neither_gradient_nor_credit(ba
 
 def test_hints_shorten_as_the_model_improves_and_grow_back(batches):
     def shares(right, steps):
-        batches.worker.sampler.right = right
-        return [batches.next_batch(step).metrics["hint_share"] for step in range(steps)]
+        batches.queue.worker.sampler.right = right
+        return [batches.next(step).metrics["hint_share"] for step in range(steps)]
 
     assert shares(3, 6) == pytest.approx([1, 0.9, 0.8, 0.7, 0.6, 0.5])
-    hinted = batches.next_batch(7).groups[-1]
+    hinted = batches.next(7).groups[-1]
     assert f"<think>{hinted.problem.solution}".startswith(hinted.hint)
     assert shares(0, 3) == pytest.approx([0.3, 0.4, 0.5])
 
 
 def test_a_group_with_a_right_answer_gets_no_hint(batches):
-    first, second = batches.next_batch(1).groups[:2]
+    first, second = batches.next(1).groups[:2]
     scores = [replace(each.score, correct=number == 0) for number, each in enumerate(first.trajectories)]
-    assert [each.problem for each in batches.hints.prompts([first.with_values("score", scores), second])] == [
-        second.problem
-    ]
+    draw, [hints] = Draw([first.with_values("score", scores), second], 0, Counter()), batches.options
+    hints(draw, 2, None)
+    assert [group.problem for group in draw.groups[2:]] == [second.problem]
 
 
 def test_a_run_records_its_hints_and_evaluates_without_them(train):
@@ -93,5 +95,5 @@ def test_a_run_records_its_hints_and_evaluates_without_them(train):
 
 
 def test_a_hint_never_holds_an_answer_that_its_tag_spells(batches):
-    [solutions] = batches.hints.solutions.values()
+    [solutions] = batches.options[0].solutions.values()
     assert solutions.before_answer("<think>so</think><answer>a</answer>") == "<think>so</think><answer>"

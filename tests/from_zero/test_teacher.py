@@ -10,9 +10,8 @@ from fastgrpo.config import algorithms, load_config
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.objectives import token_objectives
 from fastgrpo.problems.mix import open_mix
-from fastgrpo.rollouts.teacher import open_teacher
 from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.training.batches import BatchSampler
+from fastgrpo.training.options.assembly import open_batches
 from tests.from_zero.conftest import settings_for
 from tests.resume.rig import Crash, During, crash, outcome
 
@@ -22,9 +21,10 @@ def test_a_tokens_advantage_is_the_gap_to_the_teacher(tiny, alone):
     settings = settings_for(tiny(), teacher__model=str(tiny("llama")), teacher__weight=0.5, teacher__alone=alone)
     config = load_config(settings=settings | {"rollout.temperature": 0.8})
     student = backends.load_backend(config, backends.load_tokenizer(config.model), trainable=True)
-    with open_mix(config) as mix, open_teacher(config, student.tokenizer) as teacher:
+    with open_mix(config) as mix:
         worker = RolloutWorker.for_tasks(config, mix.tasks, student)
-        batch = BatchSampler(config, mix, worker, teacher=teacher).next_batch(1)
+        with open_batches(config, mix, {}, worker, student.tokenizer) as batches:
+            batch = batches.next(1)
     models = [AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32) for path in (tiny("llama"), tiny())]
     trajectories, gaps = [each for group in batch.groups for each in group.trajectories], []
     assert any(each.advantage for each in trajectories) != alone

@@ -15,8 +15,10 @@ from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.tracking.card import model_card
 from fastgrpo.tracking.monitors import Journal
-from fastgrpo.training.examples import Example, ExampleSampler
-from fastgrpo.training.gradient import accumulate_gradient, cross_entropy
+from fastgrpo.training.examples import Example
+from fastgrpo.training.loss import cross_entropy
+from fastgrpo.training.trainer import GRPOTrainer
+from fastgrpo.training.warm_start import ExampleBatches
 from tests.from_zero.conftest import settings_for
 from tests.resume.rig import Crash, During, crash, interrupt, outcome, weights
 
@@ -31,8 +33,8 @@ def test_the_gradient_is_that_of_transformers_loss_on_the_completions(train, tin
     examples = [Example(**record) for record in read_records(output / "examples.jsonl")]
     config = load_config(settings=settings_for(tiny(), warm_start__steps=1, train__micro_batch_tokens=40))
     backend = backends.load_backend(config, backends.load_tokenizer(config.model), adapter=output, trainable=True)
-    batch = ExampleSampler(config, examples).next_batch(1)
-    metrics = accumulate_gradient(backend, batch, cross_entropy, torch.Tensor.backward, temperature=1, with_kl=False)
+    batch = ExampleBatches(config, examples).next(1)
+    metrics = GRPOTrainer(config, backend, output, loss=cross_entropy).learner.compute_gradient(batch)
 
     plain = AutoPeftModelForCausalLM.from_pretrained(output, is_trainable=True, dtype=torch.float32)
     tokens, loss = sum(len(each.completion_ids) for each in examples), 0

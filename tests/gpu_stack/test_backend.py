@@ -237,7 +237,7 @@ def gradient_error(trainer, groups, *, off_policy=False):
         reference = gradients.plain_logprobs(backend, groups, temperature)
     nudge(backend.trainable_parameters, 0.02, seed=1)
     batch = make_batch(groups, trainer.run_config)
-    metrics, old = trainer.compute_gradient(batch), None
+    metrics, old = trainer.learner.compute_gradient(batch), None
     if off_policy:
         before = batched_logprobs(backend, groups, temperature)
         nudge(backend.trainable_parameters, 0.06, seed=2)
@@ -247,7 +247,7 @@ def gradient_error(trainer, groups, *, off_policy=False):
             plain = gradients.plain_logprobs(backend, groups, temperature)
         assert (after - plain).abs().max() < ROUNDING
         old = plain - (after - before)
-        metrics = trainer.compute_gradient(batch)
+        metrics = trainer.learner.compute_gradient(batch)
     found = gradients.gradient(backend)
     expected = gradients.gradient_of(backend, gradients.plain_loss(trainer, groups, old, reference) * _LOSS_SCALE)
     return gradients.relative_error(found, expected), metrics
@@ -267,7 +267,7 @@ def test_rows_are_packed_without_padding(make_trainer, backend, monkeypatch, bud
     trainer, shapes = make_trainer(), []
     batch = make_batch(make_groups(SIGNAL), trainer.run_config)
     with backend.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape)):
-        trainer.compute_gradient(batch)
+        trainer.learner.compute_gradient(batch)
     assert sum(shape.numel() for shape in shapes) == sum(len(row.inputs) for row in set(batch.rows))
     assert all(lines == 1 and tokens <= budget for lines, tokens in shapes)
     assert len(shapes) < len(set(batch.rows))
@@ -289,7 +289,7 @@ def test_a_shared_prompt_runs_once_and_gives_the_same_gradient(make_trainer, bac
     trainer, groups, sizes = make_trainer(), make_groups(SIGNAL, holes=holes), []
     batch = make_batch(groups, trainer.run_config)
     with backend.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
-        trainer.compute_gradient(batch)
+        trainer.learner.compute_gradient(batch)
     rows = set(batch.rows)
     own = sum(len(row.inputs) - len(row.prompt) + 1 for row in rows)
     if budget == 4096:
@@ -337,18 +337,18 @@ def test_every_preset_off_policy(make_trainer, algorithm):
 @pytest.mark.parametrize(("algorithm", "clips"), [("grpo", True), ("gspo", False)])
 def test_only_bounds_wider_than_rounding_clip_against_the_sampler(make_trainer, algorithm, clips):
     trainer = make_trainer(train__algorithm=algorithm)
-    batch = replace(make_batch(make_groups(SIGNAL), trainer.run_config), is_off_policy=True)
-    metrics = trainer.compute_gradient(batch)  # the made-up sampler is far from the model
+    batch = replace(make_batch(make_groups(SIGNAL), trainer.run_config), policy_version=-1)
+    metrics = trainer.learner.compute_gradient(batch)  # the made-up sampler is far from the model
     assert (metrics["clip_fraction"] > 0) == clips
     assert "sampler_gap" not in metrics
     nudge(trainer.backend.trainable_parameters, 0.06)
-    assert trainer.compute_gradient(batch)["clip_fraction"] > 0
+    assert trainer.learner.compute_gradient(batch)["clip_fraction"] > 0
 
 
 def test_without_signal_nothing_runs_and_the_gradient_is_zero(make_trainer, backend):
     trainer, calls = make_trainer(), []
     with backend.model.get_input_embeddings().register_forward_pre_hook(lambda *_: calls.append(1)):
-        trainer.compute_gradient(make_batch(make_groups(NO_SIGNAL), trainer.run_config))
+        trainer.learner.compute_gradient(make_batch(make_groups(NO_SIGNAL), trainer.run_config))
     assert not calls
     assert not gradients.gradient(backend).any()
 
@@ -376,7 +376,7 @@ def test_memory_is_saved_only_as_far_as_the_update_needs(make_trainer, backend, 
         sizes.clear()
         embedding = backend.model.get_input_embeddings()
         with embedding.register_forward_pre_hook(lambda _, ids: sizes.append(ids[0].numel())):
-            trainer.compute_gradient(replace(batch))
+            trainer.learner.compute_gradient(replace(batch))
         savings = {
             "smaller": max(sizes) <= 64,
             "checkpointing": "checkpointing" in backward_ran,
@@ -400,7 +400,7 @@ def test_after_running_out_of_memory_the_estimate_is_ignored(make_trainer, backe
 
     backend.sample(PROMPTS, sampling(backend))
     with backend.model.get_input_embeddings().register_forward_pre_hook(run_out_unless_asleep):
-        trainer.compute_gradient(make_batch(make_groups(SIGNAL), trainer.run_config))
+        trainer.learner.compute_gradient(make_batch(make_groups(SIGNAL), trainer.run_config))
     assert backward_ran == {"fused LoRA", "checkpointing"}
     assert backend.micro_batch_tokens == tokens
 

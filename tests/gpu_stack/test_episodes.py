@@ -24,7 +24,7 @@ def test_the_gradient_is_the_plain_masked_one(card, qwen, tmp_path):
         assert max(each.outcome.turns for each in episodes) >= 3
         assert max(len(each.completion_ids) for each in episodes) <= 110
         groups = [g.with_values("score", [replace(t.score, reward=len(t.ids)) for t in g.trajectories]) for g in groups]
-        assert trainer.compute_gradient(make_batch(groups, config))["sampler_gap"] < ROUNDING
+        assert trainer.learner.compute_gradient(make_batch(groups, config))["sampler_gap"] < ROUNDING
         found = gradients.gradient(trainer.backend)
         expected = gradients.gradient_of(trainer.backend, gradients.plain_loss(trainer, groups))
         assert gradients.relative_error(found, expected) < 0.05

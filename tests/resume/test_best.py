@@ -14,7 +14,7 @@ from fastgrpo.core.textfiles import read_records
 from fastgrpo.export import export_model
 from fastgrpo.runs.digests import base_digest
 from fastgrpo.runs.weights import Weights
-from fastgrpo.training.validation import is_better, is_clearly_worse
+from fastgrpo.training.scores import is_better, is_clearly_worse
 from tests.resume.rig import Crash, During, crash, interrupt, outcome, table_settings, weights
 from tests.tiny import make_model, make_tokenizer
 

@@ -8,7 +8,7 @@ import pytest
 import fastgrpo
 from fastgrpo.backends.portable.backend import PortableBackend
 from fastgrpo.core.textfiles import read_records
-from fastgrpo.rollouts.background import in_background
+from fastgrpo.training.options.overlap import in_background
 from tests.resume.rig import Crash, During, crash, interrupt, outcome, table_settings
 
 PATIENCE = 60

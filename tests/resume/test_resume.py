@@ -60,18 +60,18 @@ def test_training_works_outside_the_main_thread(train, output, undisturbed):
     assert outcome(output) == outcome(undisturbed)
 
 
-def test_saves_and_stops_wait_for_the_end_of_a_batch(train, output, tmp_path):
+def test_a_checkpoint_holds_the_batch_that_has_updates_left(train, output, tmp_path):
     settings = {"train__updates_per_batch": 3, "train__steps": 7, "train__schedule": "constant"}
     train(alone := Steps(), output=tmp_path / "alone", **settings)
-    assert alone.saved == [3, 6, 7]
+    assert alone.saved == [2, 4, 6, 7]
     with pytest.raises(KeyboardInterrupt):
         train(During(1, interrupt), **settings)
-    assert checkpoint_names(output) == ["checkpoint-3"]
+    assert checkpoint_names(output) == ["checkpoint-1"]
     train(**settings)
     assert outcome(output) == outcome(tmp_path / "alone")
 
     train(**settings | {"train__steps": 10})
-    assert sorted({line["step"] for line in outcome(output)["rollouts"]}) == [1, 4, 7, 8, 10]
+    assert sorted({line["step"] for line in outcome(output)["rollouts"]}) == [1, 4, 7, 10]
 
 
 def test_checkpoints_are_saved_by_the_clock_and_rotated(train, output):
@@ -99,7 +99,7 @@ def test_a_finished_run_comes_back_untouched(train, finished, monkeypatch):
 
 def test_a_run_that_stopped_in_its_evaluation_finishes_it(train, output, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(Crash):
-        patch.setattr("fastgrpo.training.run.summarise", lambda *_: crash())
+        patch.setattr("fastgrpo.evaluation.harness.summarise", lambda *_: crash())
         train(**VALIDATED)
     trained = outcome(output)
     result = train(steps := Steps(), **VALIDATED)

@@ -52,8 +52,10 @@ def test_each_batch_still_gets_all_its_updates(run, calls):
     assert ["signal" in line for line in result.metrics] == [True, False, True, False, True]
 
 
-@pytest.mark.parametrize(("action", "error", "saved"), [(crash, Crash, [3]), (interrupt, KeyboardInterrupt, [3, 6])])
-def test_checkpoints_wait_for_the_rollouts_to_be_used_and_resume_exactly(run, tmp_path, action, error, saved):
+@pytest.mark.parametrize(
+    ("action", "error", "saved"), [(crash, Crash, [2, 4]), (interrupt, KeyboardInterrupt, [2, 4, 5])]
+)
+def test_checkpoints_hold_the_queue_and_resume_exactly(run, tmp_path, action, error, saved):
     settings = {"rollout__steps_ahead": 3, "rollout__oversample": 1.5, "train__steps": 8}
     steps = Steps()
     with pytest.raises(error):
@@ -71,6 +73,16 @@ def test_an_error_saves_the_rollouts_in_use_and_each_resume_is_exact(run):
             run(steps, During(step, lambda: 1 / 0), **settings)
     assert outcome(run(steps, **settings).output) == outcome(run(output="whole", **settings).output)
     assert steps.run == list(range(1, 9))
+
+
+def test_waiting_rollouts_are_dropped_when_a_reward_is_edited(run, tmp_path):
+    file = tmp_path / "reward.py"
+    settings = {"rollout__steps_ahead": 3, "task__rewards": [f"{file}:constant"], "train__steps": 4}
+    file.write_text("def constant(completions):\n    return [1.0] * len(completions)\n")
+    with pytest.raises(KeyboardInterrupt):
+        run(During(1, interrupt), **settings)
+    file.write_text("def constant(completions):\n    return [20.0] * len(completions)\n")
+    assert [line["reward"] for line in run(**settings).metrics] == [1, 20, 20, 20]
 
 
 def varies_for_every_third(prompts, completions):

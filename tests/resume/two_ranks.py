@@ -33,7 +33,7 @@ def measure_gradients(model, folder):
         for name, rewards in BATCHES.items():
             groups = gradients.make_groups(rewards)
             batch = make_batch(groups, trainer.run_config)
-            metrics = trainer.compute_gradient(batch, measure_kl=True)
+            metrics = trainer.learner.compute_gradient(batch, measure_kl=True)
             gradient = gradients.gradient(trainer.backend)
             found[name] = {"gradient": gradient, "metrics": metrics, "rows": len(batch.rows)}
     return found

@@ -23,7 +23,7 @@ _NEARLY_ALL = 0.75  # of sampled answers. Greedy ones, which the evaluation take
 
 
 def with_room_to_learn(config: Config, backend: "Backend") -> Config:
-    """The config with the first sums that the model does not nearly always get right, or else with the hardest."""
+    """Return the config with the easiest sums that the model often gets wrong, or else with the hardest."""
     with Gym() as gym:
         for params in HARDER_SUMS:
             accuracy = _lenient_accuracy(config, backend, gym)
@@ -36,7 +36,7 @@ def with_room_to_learn(config: Config, backend: "Backend") -> Config:
 
 
 def _lenient_accuracy(config: Config, backend: "Backend", gym: Gym) -> float:
-    """On training problems. Lenient, because a model that lacks only the tags has them within a few steps."""
+    """Measure accuracy on training problems, leniently: a model that lacks only the tags soon learns them."""
     # train.seed has no say, so that runs which differ only in it meet the same held-out problems.
     task = GymTask(config.task.model_copy(update={"rewards": []}), gym, run_seed=0)
     worker = RolloutWorker.for_tasks(config, {task.name: task}, backend)

@@ -1,0 +1,220 @@
+"""Saves and restores a run: weights, optimiser, place in the problems, waiting rollouts and random states."""
+
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
+from torch.optim.lr_scheduler import LambdaLR
+from transformers.trainer_callback import ExportableState
+
+from fastgrpo.core import ranks
+from fastgrpo.core.errors import DivergedError
+from fastgrpo.core.limits import Terminated
+from fastgrpo.core.records import Row
+from fastgrpo.core.secrets import without_known
+from fastgrpo.core.seeds import generator_states, set_generator_states
+from fastgrpo.runs.checkpoints import PLACE, Checkpoint, Checkpoints
+from fastgrpo.runs.lock import check_in_place
+from fastgrpo.training.batches import Batch, BatchSource
+from fastgrpo.training.events import Events
+from fastgrpo.training.stopping import StopRequest
+
+log = logging.getLogger(__name__)
+
+_TRAINING_STATE = "training_state.pt"
+
+
+class Checkpointer:
+    """What the loop asks of checkpoints. This base class keeps none."""
+
+    def restore(self) -> None:
+        """Give the trainer and its batch source the state of the checkpoint to resume from."""
+
+    def restore_random_states(self) -> None:
+        """Restore the global generators, which reward functions and dropout draw from."""
+
+    def saving_on_error(self) -> AbstractContextManager[None]:
+        """Save the last finished step if the body fails. A signal waits for the step in progress."""
+        return nullcontext()
+
+    def changing_weights(self) -> AbstractContextManager[None]:
+        """Mark the part of a step in which the weights are ahead of the logs, so that they must not be saved."""
+        return nullcontext()
+
+    def save_if_due(self, events: Events, is_last: bool) -> None:
+        """Save the step that just ended, if the schedule, a callback or the end of training asks for it."""
+
+
+class Problems(Protocol):
+    def state(self) -> dict[str, Any]: ...
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that the writing rank needs to save a step without the others, beside the weights and the optimiser."""
+
+    step: int
+    place: dict[str, Any]
+    generators: list[dict[str, Any]]  # each rank's
+    rollouts: Any
+
+
+@dataclass
+class Saver(Checkpointer):
+    trainer: Any
+    batches: BatchSource
+    problems: Problems
+    store: Checkpoints
+    start: Checkpoint | None  # its weights and its place in the problems are restored before the trainer is built
+    stop: StopRequest
+    saves_last_step: bool = True
+    restores_callbacks: bool = True
+
+    def __post_init__(self) -> None:
+        self._saved_step = self.start.step if self.start else 0
+        self._saved_at = time.monotonic()
+        self._last_finished: Snapshot | None = None
+        self._generators: list[dict[str, Any]] = []
+
+    def restore(self) -> None:
+        if not self.start:
+            return
+        trainer = self.trainer
+        trainer.state.global_step = self.start.step
+        trainer.state.epoch = self.start.step / trainer.steps_per_epoch
+        saved = torch.load(self.start.path / _TRAINING_STATE, map_location="cpu", weights_only=True)
+        self._generators = saved["generators"]
+
+        trainer.optimizer.load_state_dict(saved["optimizer"])
+        if trainer.optimizer.scaler and saved["scaler"]:
+            trainer.optimizer.scaler.load_state_dict(saved["scaler"])
+        trainer.lr_scheduler.load_state_dict(saved["scheduler"])
+        # Taking the last step again reads the rate off today's schedule, which an extension has stretched.
+        if isinstance(trainer.lr_scheduler, LambdaLR):  # other kinds would lower the rate a second time
+            trainer.lr_scheduler.last_epoch -= 1
+            trainer.lr_scheduler.step()
+
+        if self.restores_callbacks:
+            callback_states = json.loads(saved.get("callbacks", "{}"))
+            for name, callback in self._stateful_callbacks().items():
+                vars(callback).update(callback_states.get(name, {}))
+
+        # Rollouts that an earlier version of a reward scored are sampled again.
+        edits = self.store.run.provenance().get("reward_changes", [])
+        has_new_rewards = any(edit["after_step"] == self.start.step for edit in edits)
+        if "rollouts" in saved and not has_new_rewards:
+            self.batches.restore(json.loads(saved["rollouts"]), trainer.backend.device)
+
+    def restore_random_states(self) -> None:
+        if ranks.index() < len(self._generators):
+            set_generator_states(self._generators[ranks.index()])
+
+    @contextmanager
+    def saving_on_error(self) -> Iterator[None]:
+        with self.stop.deferred():
+            try:
+                yield
+            except (Exception, KeyboardInterrupt, Terminated):
+                # Only the writer saves: a rank that has failed cannot join in.
+                snapshot = self._last_finished
+                if ranks.is_writer() and snapshot and snapshot.step > self._saved_step:
+                    with suppress(Exception), self.stop.saving():  # the first error is the one to report
+                        self._check_finite()
+                        self._write(snapshot)
+                        log.info("Saved step %d. The same command goes on from there.", snapshot.step)
+                raise
+
+    @contextmanager
+    def changing_weights(self) -> Iterator[None]:
+        self.stop.is_changing_weights = True
+        self._last_finished = None
+        yield
+        self._last_finished = self._snapshot()
+        self.stop.is_changing_weights = False
+
+    def save_if_due(self, events: Events, is_last: bool) -> None:
+        settings = self.trainer.run_config.train
+        step = self.trainer.state.global_step
+        is_scheduled = settings.save_every > 0 and step % settings.save_every == 0
+        is_overdue = 0 < 60 * settings.save_minutes <= time.monotonic() - self._saved_at
+        is_final = is_last and (self.saves_last_step or self.stop.signal)
+        if not any(ranks.gather(is_scheduled or is_overdue or is_final or self.trainer.control.should_save)):
+            return
+
+        snapshot = self._snapshot()  # anew, because callbacks have run since the step ended
+        self._check_finite()
+        with self.stop.saving():
+            ranks.from_writer(lambda: self._write(snapshot))
+            if ranks.is_writer():
+                self.rotate()
+        self._saved_step = step
+        self._saved_at = time.monotonic()
+        events.saved(step)
+
+    def rotate(self) -> None:
+        """Remove the oldest checkpoints."""
+        self.store.rotate(self.trainer.run_config.train.keep_checkpoints)
+
+    def write_files(self, folder: Path, snapshot: Snapshot) -> None:
+        trainer = self.trainer
+        trainer.backend.save(folder)
+        (folder / PLACE).write_text(json.dumps({"step": snapshot.step, "mix": snapshot.place}) + "\n")
+        scaler = trainer.optimizer.scaler
+        callbacks = {name: each.state()["attributes"] for name, each in self._stateful_callbacks().items()}
+        rollouts = to_jsonable_python(snapshot.rollouts, fallback=lambda array: array.tolist())
+        state = {
+            "optimizer": trainer.optimizer.state_dict(),
+            "scheduler": trainer.lr_scheduler.state_dict(),
+            "scaler": scaler.state_dict() if scaler else None,
+            "generators": snapshot.generators,
+            "callbacks": json.dumps(callbacks),
+            "rollouts": json.dumps(without_known(rollouts)),
+        }
+        with (folder / _TRAINING_STATE).open("wb") as file:  # given a path, torch hides why a write failed
+            torch.save(state, file)
+
+    def _write(self, snapshot: Snapshot) -> None:
+        check_in_place(self.store.run)
+        self.store.add(snapshot.step, lambda folder: self.write_files(folder, snapshot))
+
+    def _snapshot(self) -> Snapshot:
+        generators = ranks.gather(generator_states())
+        return Snapshot(self.trainer.state.global_step, self.problems.state(), generators, self.batches.state())
+
+    def _check_finite(self) -> None:
+        if not all(parameter.isfinite().all() for parameter in self.trainer.backend.trainable_parameters):
+            raise DivergedError(
+                f"The weights are not finite after step {self.trainer.state.global_step}, so they were not saved. "
+                "Start a new run with a lower train.learning_rate."
+            )
+
+    def _stateful_callbacks(self) -> dict[str, Any]:
+        """Return those that declare state to keep, such as EarlyStoppingCallback's count of validations."""
+        callbacks = self.trainer.callback_handler.callbacks
+        return {type(each).__name__: each for each in callbacks if isinstance(each, ExportableState)}
+
+
+def batch_state(batch: Batch) -> dict[str, Any]:
+    """Return what a further update on the batch reads, for a source's `state`."""
+    state = dict(vars(batch.reused()))
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = value.cpu()
+    return state
+
+
+def restore_batch(state: dict[str, Any], device: torch.device) -> Batch:
+    batch = Batch(**state)
+    batch.rows = TypeAdapter(list[Row]).validate_python(state["rows"])
+    for name in ("old_logprobs", "reference_logprobs"):
+        if state[name] is not None:
+            setattr(batch, name, torch.tensor(state[name], device=device))
+    return batch

@@ -1,0 +1,152 @@
+"""From a batch's rows to an optimiser step."""
+
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastgrpo import objectives
+from fastgrpo.backends.base import Backend
+from fastgrpo.core import ranks
+from fastgrpo.core.errors import DivergedError, RunError
+from fastgrpo.core.records import Row
+from fastgrpo.rollouts.metrics import Metrics
+from fastgrpo.training.batches import Batch
+from fastgrpo.training.events import Events
+from fastgrpo.training.loss import Loss, LossInputs
+
+log = logging.getLogger(__name__)
+
+_MAX_SKIPS_IN_A_ROW = 5
+_SCALER_HALVINGS = 16  # float16's loss scale starts at 2**16, and each halving costs a step
+
+
+class Learner:
+    """Updates the trainer's model. Settings are read from the trainer at each step, as callbacks may change them."""
+
+    def __init__(self, trainer: Any, loss: Loss) -> None:
+        self.trainer = trainer
+        self.backend: Backend = trainer.backend
+        self.loss = loss
+        self._skips_in_a_row = 0
+        self._started = 0.0  # when the update in progress began
+
+    @property
+    def version(self) -> int:
+        """The number of steps that the weights have taken."""
+        return self.trainer.state.global_step
+
+    def backward(self, batch: Batch) -> Metrics:
+        """Leave the clipped gradient of the batch's loss in the model, and return the update's metrics."""
+        self._started = time.perf_counter()
+        kl_every = self.trainer.run_config.train.kl_every
+        measure_kl = kl_every > 0 and (self.version + 1) % kl_every == 0
+        metrics = self.compute_gradient(batch, measure_kl=measure_kl)
+
+        max_norm = self.trainer.args.max_grad_norm or math.inf
+        norm = float(self.trainer.accelerator.clip_grad_norm_(self.trainer.model.parameters(), max_norm))
+        is_skipped = not math.isfinite(norm)
+        if is_skipped:
+            log.warning("Skipping step %d: its gradient is not finite.", self.version + 1)
+            self.trainer.model.zero_grad(set_to_none=True)  # the optimiser leaves weights without a gradient alone
+            self._skips_in_a_row += 1
+        elif batch.tokens:  # an empty batch's gradient is finite even if the model has diverged
+            self._skips_in_a_row = 0
+        return metrics | {"grad_norm": norm, "skipped_steps": int(is_skipped)}
+
+    def step(self, events: Events) -> Metrics:
+        """Apply the gradient, and advance the schedule and the version."""
+        trainer = self.trainer
+        events.fire("on_pre_optimizer_step")
+        trainer.optimizer.step()
+        events.fire("on_optimizer_step")
+        learning_rate = trainer.lr_scheduler.get_last_lr()[0]
+        if not trainer.accelerator.optimizer_step_was_skipped:  # float16's loss scaler skips after an overflow
+            trainer.lr_scheduler.step()
+        trainer.model.zero_grad()
+        trainer.state.global_step += 1
+        return {"learning_rate": learning_rate, "update_seconds": time.perf_counter() - self._started}
+
+    def raise_if_diverged(self) -> None:
+        allowance = _SCALER_HALVINGS if self.trainer.accelerator.scaler else 0
+        if self._skips_in_a_row >= _MAX_SKIPS_IN_A_ROW + allowance:
+            raise DivergedError(
+                f"The gradient was NaN or infinite {self._skips_in_a_row} times in a row; none was applied. "
+                "Start a new run with model.dtype=bfloat16 or float32, or with a lower train.learning_rate."
+            )
+
+    def compute_gradient(self, batch: Batch, *, measure_kl: bool = False) -> Metrics:
+        """Sum the gradient and the metrics over all ranks. When memory runs out, retry with smaller micro-batches."""
+        self.trainer.model.train()
+        while True:
+            # Zeros, not None: a step without signal must still decay the weights and Adam's moments.
+            for parameter in self.backend.trainable_parameters:
+                parameter.grad = torch.zeros_like(parameter)
+            try:
+                metrics = self.accumulate(batch, self.trainer.accelerator.backward, measure_kl=measure_kl)
+                break
+            except torch.OutOfMemoryError as error:
+                if not self.backend.use_less_memory(max(len(row.inputs) for row in batch.rows)):
+                    raise RunError(
+                        "Out of memory on a single row. Free the device's memory and run the same command, "
+                        "or start a new run with a lower rollout.max_tokens or a smaller model."
+                    ) from error
+            log.warning("Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens)
+            torch.cuda.empty_cache()
+
+        ranks.sum_gradients(self.backend.trainable_parameters)
+        totals: Counter[str] = Counter()
+        for rank_metrics in ranks.gather(metrics | {"rows_updated": len(batch.rows)}):
+            totals.update(rank_metrics)
+        return dict(totals)
+
+    def accumulate(self, batch: Batch, backward: Callable[[Tensor], None], *, measure_kl: bool = False) -> Metrics:
+        """Compute the loss of this rank's rows one micro-batch at a time, and call `backward` on each."""
+        if not batch.rows:
+            return {"loss": 0.0}
+        algorithm = self.trainer.algorithm
+        if (algorithm.beta or measure_kl) and batch.reference_logprobs is None:
+            with self.backend.reference_policy():
+                batch.reference_logprobs = self.logprobs(batch.rows)
+
+        inputs = LossInputs.of(batch, self.backend.device)
+        lag = None if batch.policy_version is None else self.version - batch.policy_version
+        if lag and inputs.old_logprobs is None and algorithm.clips_against_sampler:
+            # The weights that sampled this batch are gone, and only the sampler recorded their log-probs.
+            inputs.old_logprobs = inputs.sampled_logprobs
+
+        current = torch.zeros_like(inputs.sampled_logprobs)
+        sums: dict[str, Tensor] = {}  # kept on the device: reading a number would wait for the GPU
+        for rows, logprobs in self.backend.logprobs(batch.rows, self.trainer.run_config.rollout.temperature):
+            width = logprobs.shape[1]
+            loss, token_metrics = self.loss(logprobs, inputs.select(rows, width), algorithm)
+            backward(loss)
+            current[rows, :width] = logprobs.detach().to(current.dtype)
+            for name, values in {"loss": loss, **token_metrics}.items():
+                sums[name] = sums.get(name, 0) + values.detach().sum()
+
+        if inputs.old_logprobs is None:
+            batch.old_logprobs = current  # later updates on this batch need no forward pass to find them
+            if lag == 0:
+                sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs().sum()
+        if batch.reference_logprobs is not None:
+            sums["kl"] = objectives.kl_estimate(current, batch.reference_logprobs, inputs.mask).sum()
+
+        metrics = {"loss": float(sums.pop("loss"))}  # the rows' weights have already made it a mean
+        for name, total in sums.items():
+            metrics[name] = float(total) / batch.tokens
+        return metrics
+
+    @torch.no_grad()
+    def logprobs(self, rows: Sequence[Row]) -> Tensor:
+        """Return the log-probs of the rows' targets under the current weights, on [rows, targets]."""
+        width = max(len(row.targets) for row in rows)
+        table = torch.zeros(len(rows), width, device=self.backend.device)
+        for indices, logprobs in self.backend.logprobs(rows, self.trainer.run_config.rollout.temperature):
+            table[indices, : logprobs.shape[1]] = logprobs.to(table.dtype)
+        return table

@@ -1,0 +1,170 @@
+"""Gets a run ready: checks its settings, locks its folder, finds where it resumes, and loads its problems and model."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fastgrpo import backends, tracking
+from fastgrpo.backends.hub import at_revision, locate_model
+from fastgrpo.config import Config, first_run
+from fastgrpo.core import ranks
+from fastgrpo.core.records import Group, Problem
+from fastgrpo.evaluation.harness import EvalSet
+from fastgrpo.evaluation.provenance import digests_of
+from fastgrpo.evaluation.suites import load_suite
+from fastgrpo.problems import preflight
+from fastgrpo.problems.frames import save_frames
+from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
+from fastgrpo.problems.solutions import Solutions, open_solutions
+from fastgrpo.rollouts.metrics import Metrics
+from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts.teacher import load_teacher_tokenizer
+from fastgrpo.runs import resume
+from fastgrpo.runs.digests import Digests
+from fastgrpo.runs.folder import RunFolder, in_stored_precision
+from fastgrpo.runs.lock import check_in_place, locked
+from fastgrpo.runs.weights import check_starting_adapter
+from fastgrpo.tracking.monitors import Monitor
+from fastgrpo.training.options.difficulty import with_room_to_learn
+from fastgrpo.training.stopping import StopRequest, explaining_failures
+
+if TYPE_CHECKING:
+    from fastgrpo.backends.base import Backend
+    from fastgrpo.backends.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_PREVIEW = 16  # training problems per task whose length is checked before the model loads
+
+
+@dataclass
+class Run:
+    config: Config  # as it is stored
+    folder: RunFolder
+    start: resume.Start
+    digests: Digests
+    mix: Mix
+    solutions: Mapping[str, Solutions]
+    stop: StopRequest
+    reporter: tracking.Reporter
+    # `load_model` fills these in.
+    eval_sets: list[EvalSet] = field(default_factory=list)
+    validation: dict[str, list[Problem]] = field(default_factory=dict)
+
+    @property
+    def live_config(self) -> Config:
+        """The config with `model.dtype` decided."""
+        return in_stored_precision(self.config)
+
+
+@dataclass(frozen=True)
+class FolderCheck(Monitor):
+    """Stops the run before a step is logged, if its folder has been moved."""
+
+    folder: RunFolder
+
+    def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
+        check_in_place(self.folder)
+
+
+@contextmanager
+def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
+    """Refuse all that can be refused without a model, and keep other processes out of the folder."""
+    folder = RunFolder(output)
+    if ranks.is_writer():
+        folder.check_available()
+    backends.check_requirements(config, training=True)
+    tracking.check(config)
+    check_starting_adapter(config)
+    if config.eval.suite:
+        load_suite(config.eval.suite).check()
+
+    ranks.join()
+    stop = StopRequest()
+    with stop.listening(), explaining_failures(folder), ExitStack() as stack:
+        if ranks.is_writer():
+            stack.enter_context(locked(output))
+        if not restart:
+            ranks.from_writer(lambda: resume.check_unchanged(folder, config))
+        settled = ranks.from_writer(lambda: resume.settled(folder, config, restart=restart))
+        config = config.updated("model", dtype=settled.model.dtype)
+        config = config.updated("train", sampler_correction=settled.train.sampler_correction)
+        config = config.updated("train", format_when_wrong=settled.train.format_when_wrong)
+
+        mix = stack.enter_context(open_mix(config))
+        config = with_epochs_as_steps(config, mix)
+        solutions = open_solutions(mix.tasks, config)
+        digests = ranks.from_writer(lambda: digests_of(config, mix.tasks))
+        start = ranks.from_writer(lambda: resume.find_start(folder, config, digests, restart=restart))
+        reporter = stack.enter_context(tracking.Reporter(config, folder))
+        yield Run(config, folder, start, digests, mix, solutions, stop, reporter)
+
+
+@contextmanager
+def load_model(run: Run) -> Iterator["Backend"]:
+    """Load the weights to go on from. Only then is the folder changed, so that a failure to load costs nothing."""
+    config, start = run.config, run.start
+    checkpoint = start.checkpoint or start.warm
+    if checkpoint:
+        run.mix.restore(checkpoint.mix_state())
+    revision = resume.base_revision(run.folder, config, start) or locate_model(config.model.name)
+    pinned = run.live_config.updated("model", name=at_revision(config.model.name, revision))
+    tokenizer = backends.load_tokenizer(pinned.model)
+    if config.teacher.model:
+        load_teacher_tokenizer(config, tokenizer)
+    _hold_out(run)
+    _check_prompts(run, tokenizer)
+
+    if ranks.is_writer():
+        first_run.announce(config)
+        log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, run.folder.path)
+    adapter = Path(config.model.adapter) if config.model.adapter else None
+    weights = start.warm.path if start.warm else start.weights  # the warm ones first: they are the KL's reference
+    backend = backends.load_backend(pinned, tokenizer, adapter=adapter, trainable=True, checkpoint=weights)
+    backend.name_base(config.model.name)
+
+    with closing(backend), ExitStack() as stack:
+        if weights is None and config.task.finds_difficulty:
+            run.config = with_room_to_learn(config, backend)
+        if run.config != config:
+            run.mix = stack.enter_context(open_mix(run.config))
+            run.solutions = open_solutions(run.mix.tasks, run.config)
+            _hold_out(run)
+            _check_prompts(run, backend.tokenizer)
+            run.reporter.configure(run.config)
+        ranks.from_writer(lambda: resume.begin(run.folder, run.config, start, revision, run.digests))
+        ranks.from_writer(lambda: save_frames(run.mix.tasks.values(), run.folder.prompt))
+        yield backend
+
+
+def _hold_out(run: Run) -> None:
+    """Choose the problems for the final figure, and other ones for validation."""
+    settings = run.config.eval
+    if not settings.size:
+        return
+    run.eval_sets = [EvalSet(name, task.held_out("eval", settings.size)) for name, task in run.mix.tasks.items()]
+    if not run.config.validation_interval:
+        return
+    for name, task in run.mix.tasks.items():
+        problems = task.held_out("validation", min(settings.validation_size, settings.size))
+        if problems:  # a small table may have none
+            run.validation[name] = problems
+
+
+def _check_prompts(run: Run, tokenizer: "Tokenizer") -> None:
+    """Refuse prompts that are too long."""
+    renderer = Renderer(run.config, tokenizer)
+    place = run.mix.state()
+    for task in run.mix.tasks.values():
+        renderer.render_fitting([task.next_problem() for _ in range(_PREVIEW)])
+    run.mix.restore(place)  # training begins with those same problems
+
+    for eval_set in run.eval_sets:
+        renderer.render_fitting(eval_set.problems)
+    for task in run.mix.tasks.values():
+        preflight.check_lengths(task, lambda problem: renderer.fits(renderer.render(problem)))
+    for problems in run.validation.values():
+        renderer.render_fitting(problems)
