@@ -12,11 +12,12 @@ DEV := .venv/.installed-dev
 # Unsloth and vLLM need torch's CUDA build even on a CPU, so their tests get an environment of their own.
 STACK := .venv-gpu/.installed
 PEER := .venv-peer/.installed
+QUICK := tests/config tests/core/test_objectives.py tests/core/test_gradient.py tests/resume/test_loop.py
 INSTALL := $(BIN)/uv pip install --quiet
 # uv compiles nothing unless asked, and without bytecode each import of torch takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install train eval test test-slow test-gpu-stack gpu-check lint bench
+.PHONY: install train eval test-quick test test-slow test-gpu-stack gpu-check lint bench
 
 install: $(INSTALLED)
 
@@ -25,6 +26,9 @@ train: $(INSTALLED)
 
 eval: $(INSTALLED)
 	$(BIN)/fastgrpo eval --adapter "$(ADAPTER)" $(ARGS)
+
+test-quick: $(DEV)
+	$(BIN)/pytest -n 2 -m "not slow" $(QUICK) $(ARGS)
 
 test: $(DEV)
 	$(BIN)/pytest -n 2 -m "not slow" $(ARGS)

@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 
 class ScriptTrainer(GRPOTrainer):
-    """Takes the arguments of TRL's `GRPOTrainer`, with their meanings. docs/trl.md lists the differences."""
+    """Takes the arguments of TRL's `GRPOTrainer`, with their meanings. docs/python.md lists the differences."""
 
     args: Any
     state: TrainerState

@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
+from fastgrpo.backends.sampler import Sampler
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.limits import sharing_the_gil
 from fastgrpo.core.records import Group, Prompt, Sampling, Trajectory
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.task import Task, environments_of
-from fastgrpo.rollouts.episodes import EpisodeLoop, Sampler
+from fastgrpo.rollouts.episodes import EpisodeLoop
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.scorer import TaskScorer
 

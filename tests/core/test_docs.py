@@ -6,7 +6,7 @@ import pytest
 from fastgrpo.config import Config
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 KEYS = {
     f"{section}.{key}": field
     for section, holder in Config.model_fields.items()
