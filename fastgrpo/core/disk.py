@@ -19,10 +19,8 @@ PARTIAL = ".partial-"
 
 _NO_ROOM = "Free some space, or move the folder to a larger disk and give that as --output."
 _DISK_GONE = "Check the disk, or mount it again."
-_REMEDIES = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), _NO_ROOM),
-    **dict.fromkeys((errno.EIO, errno.ENOTCONN, errno.EROFS, errno.ESTALE), _DISK_GONE),
-}
+_NO_ROOM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_DISK_GONE_ERRORS = (errno.EIO, errno.ENOTCONN, errno.EROFS, errno.ESTALE)
 
 
 def check_writable(path: Path) -> None:
@@ -44,8 +42,9 @@ def explaining_disk_errors(folder: Path, then: str) -> Iterator[None]:
     except Exception as error:
         # safetensors, tokenizers and torch each wrap the system's error in one of their own.
         text = " ".join(map(str, error_chain(error)))
-        for number, remedy in _REMEDIES.items():
+        for number in _NO_ROOM_ERRORS + _DISK_GONE_ERRORS:
             if os.strerror(number) in text:
+                remedy = _NO_ROOM if number in _NO_ROOM_ERRORS else _DISK_GONE
                 raise RunError(f"Cannot go on in {folder}: {os.strerror(number)}. {remedy} {then}") from error
         if os.strerror(errno.ENOENT) in text and f"{folder}/" in text and not folder.exists():
             raise moved_error(folder, then) from error
@@ -70,7 +69,7 @@ def file_digest(path: Path) -> str:
 
 
 def flush_to_disk(path: Path) -> None:
-    """fsync a file or a folder, where the file system can."""
+    """Call fsync on a file or a folder, where the file system supports it."""
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -89,7 +88,8 @@ def staged(path: Path, *, large: bool = False) -> Iterator[Path]:
     A file replaces the old one in a single step. A `large` file or a folder first moves the old one aside, to `delete`
     it. After an error, `path` is as it was.
     """
-    new, old = partial_path(path.parent), partial_path(path.parent)
+    new = partial_path(path.parent)
+    old = partial_path(path.parent)
     try:
         yield new
         for written in (*filter(Path.is_file, new.rglob("*")), new):
@@ -107,7 +107,7 @@ def staged(path: Path, *, large: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden, temporary folder in `parent`, for files that may be large."""
+    """Yield a hidden, temporary folder in `parent`, for files that may be large."""
     folder = partial_path(parent)
     folder.mkdir()
     try:
@@ -130,8 +130,13 @@ def provisional_folder(path: Path) -> Iterator[None]:
 
 
 def partial_path(parent: Path) -> Path:
-    """A new name in `parent` that marks unfinished work, which the next run there may delete."""
+    """Return a new name in `parent` that marks unfinished work, which the next run there may delete."""
     return parent / f"{PARTIAL}{secrets.token_hex(8)}"
+
+
+def discard(path: Path) -> None:
+    """Rename and then delete `path`, so that a kill never leaves half of it under its name."""
+    delete(path.rename(partial_path(path.parent)))
 
 
 def delete(path: Path) -> None:
@@ -140,18 +145,18 @@ def delete(path: Path) -> None:
     Files are emptied first, because Google Drive moves them to a trash that counts against its quota.
     """
     if path.is_symlink() or not path.is_dir():
-        _empty(path)
+        _truncate(path)
         with suppress(OSError):
             path.unlink()
         return
     for folder, _, names in os.walk(path):
         for name in names:
-            _empty(Path(folder, name))
+            _truncate(Path(folder, name))
     shutil.rmtree(path, ignore_errors=True)
 
 
-def _empty(path: Path) -> None:
-    """Truncate the file, unless a link still needs its content, or a reader, which that could kill."""
+def _truncate(path: Path) -> None:
+    """Empty the file, unless a link still needs its content, or a reader that could crash without it."""
     with suppress(OSError):
         descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
@@ -162,7 +167,7 @@ def _empty(path: Path) -> None:
 
 
 def _is_open_elsewhere(descriptor: int) -> bool:
-    """Whether another program has the file open, which Linux shows by refusing a write lease."""
+    """Return whether another program has the file open, which Linux shows by refusing a write lease."""
     if sys.platform != "linux":
         return True
     try:

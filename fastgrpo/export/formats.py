@@ -14,9 +14,8 @@ from fastgrpo.backends import adapters
 from fastgrpo.backends.hub import download
 from fastgrpo.backends.portable.loading import add_saved_adapter
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.core import disk
+from fastgrpo.core import disk, manifest
 from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.export.destination import write_manifest
 from fastgrpo.export.fidelity import PROBE
 from fastgrpo.export.modelfile import modelfile
 from fastgrpo.export.plan import K_QUANTS, Plan
@@ -74,7 +73,7 @@ def _write_merged(trained: Trained, path: Path) -> float:
     if model.config.get_text_config() is not model.config:
         _copy_processor(trained.location, path)
     del model
-    write_manifest(path)
+    manifest.write(path / manifest.EXPORT)
     return _check_folder(trained, path, trained.precision)
 
 
@@ -130,7 +129,7 @@ def _check_base_suffices(trained: Trained, model: Any) -> None:
 
 def _copy_processor(base: str, folder: Path) -> None:
     """vLLM does not start a vision-language model without these, even for text."""
-    for name in ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"):
+    for name in manifest.PROCESSOR_FILES:
         file = Path(base, name) if Path(base).is_dir() else download(base, name) or try_to_load_from_cache(base, name)
         if isinstance(file, str | Path) and Path(file).is_file():
             shutil.copyfile(file, folder / name)

@@ -60,7 +60,7 @@ def export_model(
                 error, effect, recipe = call(_write, plan, path)
                 destination.set_aside_foreign(plan)
             if plan.modelfile:
-                write_text(plan.modelfile, manifest.signed(recipe, destination.MODELFILE_COMMENT))
+                write_text(plan.modelfile, manifest.sign(recipe, plan.modelfile.suffix))
         except OSError as failure:
             raise RunError(f"Could not write {plan.output}: {failure}") from failure
     return ExportResult(plan.output, plan.modelfile, error, effect)

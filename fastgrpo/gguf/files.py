@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastgrpo.core.errors import UserError
-from fastgrpo.gguf import MARK
+from fastgrpo.core.manifest import GGUF_MARK
 
 
 class GgufFile:
@@ -44,7 +44,7 @@ class GgufFile:
 @contextmanager
 def writing(path: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
     with closing(gguf.GGUFWriter(path, architecture)) as writer:
-        writer.add_bool(MARK, True)
+        writer.add_bool(GGUF_MARK, True)
         yield writer
         writer.write_header_to_file()
         writer.write_kv_data_to_file()

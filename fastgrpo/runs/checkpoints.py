@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.core.disk import delete, file_digest, flush_to_disk, partial_path, staged
+from fastgrpo.core import manifest
+from fastgrpo.core.disk import discard, flush_to_disk, staged
 from fastgrpo.runs.folder import STEP, RunFolder
 
 PLACE = "place.json"
-_CHECKSUMS = "checksums.json"
 
 Save = Callable[[Path], None]
 
@@ -23,7 +23,7 @@ class Checkpoint:
 
     @classmethod
     def at(cls, path: Path) -> "Checkpoint":
-        """The checkpoint in a folder of any name. A damaged one has no step."""
+        """Return the checkpoint in a folder of any name. A damaged one has step 0."""
         try:
             return cls(json.loads((path / PLACE).read_bytes())["step"], path)
         except (OSError, ValueError, KeyError):
@@ -33,18 +33,18 @@ class Checkpoint:
         return json.loads((self.path / PLACE).read_bytes())["mix"]
 
     def checksums(self) -> dict[str, str]:
-        return _checksums(self.path)
+        return manifest.read(self.path / manifest.CHECKPOINT)
 
     def damage(self) -> str | None:
         """Describe the first missing or altered file, or return None if the checkpoint is whole."""
-        if not (checksums := self.checksums()):
-            return f"{_CHECKSUMS} is missing or cannot be read"
-        for name, checksum in checksums.items():
-            if not (self.path / name).is_file():
-                return f"{name} is missing"
-            if file_digest(self.path / name) != checksum:
-                return f"{name} is not as it was written"
-        return None
+        checksums = self.checksums()
+        if not checksums:
+            return f"{manifest.CHECKPOINT} is missing or cannot be read"
+        damaged = checksums.keys() - manifest.unchanged(self.path, checksums)
+        if not damaged:
+            return None
+        name = min(damaged)
+        return f"{name} is not as it was written" if (self.path / name).is_file() else f"{name} is missing"
 
 
 @dataclass(frozen=True)
@@ -57,17 +57,14 @@ class Checkpoints:
 
     run: RunFolder
     prefix: str = "checkpoint"
-    """The warm start's are `warm-N`."""
+    """How the folders' names begin. A warm start uses "warm"."""
 
     def newest_first(self) -> list[Checkpoint]:
         return self._numbered(self.prefix)
 
     def add(self, step: int, save: Save) -> None:
-        for log in (
-            *self.run.logs,
-            self.run.warm_metrics,
-            self.run.examples,
-        ):  # a checkpoint must never be ahead of its logs
+        # A checkpoint must never be ahead of its logs.
+        for log in (*self.run.logs, self.run.warm_metrics, self.run.examples):
             if log.exists():
                 flush_to_disk(log)
         _write(self.run.checkpoints / f"{self.prefix}-{step}", save)
@@ -81,10 +78,12 @@ class Checkpoints:
         self._choose_best(step)
 
     def rotate(self, keep: int, spared: Path | None = None) -> None:
-        """Keep so many. The newest one and the `spared` one stay in any case."""
+        """Remove the oldest checkpoints until `keep` are left. The newest and the `spared` one stay in any case."""
+        # The spared one sorts first, so that it counts towards `keep`.
         older = sorted(self.newest_first()[1:], key=lambda checkpoint: checkpoint.path != spared)
-        for checkpoint in filter(lambda checkpoint: checkpoint.path != spared, older[keep - 1 :]):
-            self._remove(checkpoint.path)
+        for checkpoint in older[keep - 1 :]:
+            if checkpoint.path != spared:
+                self._remove(checkpoint.path)
         self._drop_former_bests()
 
     def rewind(self, step: int) -> None:
@@ -97,7 +96,7 @@ class Checkpoints:
     def _choose_best(self, step: int) -> None:
         """Give the name `best` to the newest best that was saved at or before `step`."""
         current = self._best_step()
-        latest = next((best for best in self._numbered(".best") if best.step <= step), None)
+        latest = self._former_best(step)
         if current is not None and current > step:
             self._remove(self.run.best)
         elif current is not None and latest and latest.step > current:
@@ -107,14 +106,14 @@ class Checkpoints:
         self._drop_former_bests()
 
     def _drop_former_bests(self) -> None:
-        former, current = self._numbered(".best"), self._best_step() or 0
-        needed = {
-            next((best for best in former if best.step <= checkpoint.step), None)
-            for checkpoint in self._numbered("checkpoint")
-            if checkpoint.step < current
-        }
-        for best in set(former) - needed:
+        current = self._best_step() or 0
+        earlier_steps = [each.step for each in self._numbered("checkpoint") if each.step < current]
+        needed = {self._former_best(step) for step in earlier_steps}
+        for best in set(self._numbered(".best")) - needed:
             self._remove(best.path)
+
+    def _former_best(self, step: int) -> Checkpoint | None:
+        return next((best for best in self._numbered(".best") if best.step <= step), None)
 
     def _best_step(self) -> int | None:
         try:
@@ -126,16 +125,17 @@ class Checkpoints:
 
     def _remove(self, folder: Path) -> None:
         """Delete a checkpoint, except for files that were put there later."""
-        if saved := {Path(name).parts[0] for name in _checksums(folder)}:
-            self.run.keep([path for path in folder.iterdir() if path.name not in (*saved, _CHECKSUMS)])
-        delete(folder.rename(partial_path(folder.parent)))  # so that a kill never leaves half of it under its name
+        saved = {Path(name).parts[0] for name in manifest.read(folder / manifest.CHECKPOINT)}
+        if saved:
+            self.run.keep([path for path in folder.iterdir() if path.name not in (*saved, manifest.CHECKPOINT)])
+        discard(folder)
 
     def _numbered(self, prefix: str) -> list[Checkpoint]:
-        found = [
-            Checkpoint(int(match[1]), path)
-            for path in self.run.checkpoints.glob(f"{prefix}-*")
-            if (match := re.fullmatch(r"-([0-9]+)", path.name.removeprefix(prefix)))
-        ]
+        found = []
+        for path in self.run.checkpoints.glob(f"{prefix}-*"):
+            number = path.name.removeprefix(f"{prefix}-")
+            if re.fullmatch(r"[0-9]+", number):
+                found.append(Checkpoint(int(number), path))
         return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
 
@@ -144,15 +144,4 @@ def _write(path: Path, save: Save) -> None:
     with staged(path) as folder:
         folder.mkdir()
         save(folder)
-        files = sorted(file for file in folder.rglob("*") if file.is_file())
-        checksums = {file.relative_to(folder).as_posix(): file_digest(file) for file in files}
-        (folder / _CHECKSUMS).write_text(json.dumps(checksums, indent=2) + "\n")
-
-
-def _checksums(folder: Path) -> dict[str, str]:
-    """The SHA-256 of each file that was saved in the folder. Empty if the record is missing or damaged."""
-    try:
-        checksums = json.loads((folder / _CHECKSUMS).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    return checksums if isinstance(checksums, dict) else {}
+        manifest.write(folder / manifest.CHECKPOINT)

@@ -5,7 +5,6 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from itertools import chain, count
@@ -17,8 +16,9 @@ from fastgrpo.config.layers import FORMAT_VERSION, Reference, migrated
 from fastgrpo.config.references import anchored
 from fastgrpo.config.secrets import keep_secrets, without_secrets
 from fastgrpo.core import hardware, manifest
-from fastgrpo.core.disk import PARTIAL, check_writable, delete, file_digest, partial_path, scratch_folder, staged
+from fastgrpo.core.disk import PARTIAL, check_writable, delete, discard, scratch_folder, staged
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.secrets import map_text
 from fastgrpo.core.textfiles import read_records, write_text
 from fastgrpo.runs import signatures
 from fastgrpo.runs.digests import Digests
@@ -62,12 +62,9 @@ class RunFolder:
     @property
     def was_started(self) -> bool:
         """Whether a run was started in this very folder, so that files with a run's names are that run's."""
-        signs = (
-            _first_line_holds(self.metrics, b'"rollout_seconds"'),
-            _first_line_holds(self.alerts, b'"kind": "start"'),
-        )
+        has_logged = manifest.is_our_log(self.metrics) or manifest.is_our_log(self.alerts)
         is_new = self.metrics.is_file() and not self.metrics.stat().st_size
-        return self.is_run and (any(signs) or is_new or any(self.checkpoints.glob("checkpoint-*/place.json")))
+        return self.is_run and (has_logged or is_new or any(self.checkpoints.glob("checkpoint-*/place.json")))
 
     @property
     def has_steps(self) -> bool:
@@ -79,34 +76,38 @@ class RunFolder:
         return max((line["step"] for line in read_records(self.metrics)), default=None)
 
     def stored(self) -> dict[str, Any]:
-        """The content of config.yaml, with the keys that its release lacked. Paths follow a moved project."""
+        """Return the content of config.yaml, with the keys that its release lacked. Paths follow a moved project."""
         content = without_secrets(self.path, migrated(yaml_files.read_mapping(self.config)))
-        if origin := content.get("provenance", {}).get("folder"):
-            sections = ("model", "task", "teacher")
-            content |= {name: _relocated(content[name], origin, self.path.resolve()) for name in sections}
+        origin = content.get("provenance", {}).get("folder")
+        if origin:
+            for section in ("model", "task", "teacher"):
+                content[section] = map_text(content[section], lambda text: _relocate(text, origin, self.path))
         return content
 
     def provenance(self) -> dict[str, Any]:
         return self.stored().get("provenance", {})
 
     def digests(self) -> Digests | None:
-        """None for a run from before they were recorded."""
+        """Return the run's digests, or None for a run from before they were recorded."""
         recorded = self.provenance().get("digests")
         return Digests(**recorded) if recorded else None
 
     def load_config(self, task: Reference | None = None, settings: Mapping[str, Any] | None = None) -> Config:
-        """The run's config, under a `task` and `settings` that override it."""
+        """Load the run's config, with a `task` and `settings` that override it."""
         content = self.stored()
-        if not content.pop("provenance", {}).get("folder") or content.pop("format_version") != FORMAT_VERSION:
+        origin = content.pop("provenance", {}).get("folder")
+        if not origin or content.pop("format_version") != FORMAT_VERSION:
             return load_config(self.config, task, settings)  # no path was relocated, or the version is to be refused
         return load_config(anchored(content, self.path), task, settings)
 
     def own_files(self) -> list[Path]:
-        """What is there under the names that a run writes, other than its config."""
-        names = [*self.logs, self.warm_metrics, self.examples, self.prompt, *self.checkpoints.glob("warm-*")]
-        names += [self.evaluation, self.eval_problems, self.suite, self.report, self.best]
-        names += [file for pattern in _SAVED for file in sorted(self.path.glob(pattern.partition("/")[0]))]
-        return [path for path in (*names, *self.checkpoints.glob("checkpoint-*")) if os.path.lexists(path)]
+        """Return what exists under the names that a run writes, other than its config."""
+        paths = [*self.logs, self.warm_metrics, self.examples, self.prompt, *self.checkpoints.glob("warm-*")]
+        paths += [self.evaluation, self.eval_problems, self.suite, self.report, self.best]
+        for pattern in _SAVED:
+            paths += sorted(self.path.glob(pattern.partition("/")[0]))
+        paths += self.checkpoints.glob("checkpoint-*")
+        return [path for path in paths if os.path.lexists(path)]
 
     def check_available(self) -> None:
         """Refuse a folder where a run would write over files that are not a run's own."""
@@ -127,9 +128,9 @@ class RunFolder:
             self.keep([self.config])
         self.metrics.touch()
         versions = {name: metadata.version(name) for name in _LIBRARIES if hardware.is_installed(name)}
-        found: dict[str, Any] = {"versions": versions, "folder": str(self.path.resolve()), "digests": asdict(digests)}
-        found["signatures"] = signatures.sign(config)
-        content = {"format_version": FORMAT_VERSION, **config.resolved(), "provenance": {**provenance, **found}}
+        record = dict(provenance, versions=versions, folder=str(self.path.resolve()), digests=asdict(digests))
+        record["signatures"] = signatures.sign(config)
+        content = {"format_version": FORMAT_VERSION, **config.resolved(), "provenance": record}
         write_text(self.config, yaml_files.dump(content))
         keep_secrets(self.path, config)
 
@@ -162,16 +163,16 @@ class RunFolder:
         `checkpoints` has the checksums of those that the weights could have come from.
         """
         names = {*_SAVED, *chain(*checkpoints)} - {"README.md"}
-        saved = {file for name in names for file in self.path.glob(name)}
+        saved = set(chain.from_iterable(self.path.glob(name) for name in names))
         files = [*self._evaluation_files(), *sorted(saved, key=_is_marker, reverse=True)]
         if has_weights(self.path):
             self._archive(files)
             return
         # A kill may have left a part of the weights. Any other file may be the user's.
+        ours = {STEP}.union(*(manifest.unchanged(self.path, checksums) for checksums in checkpoints))
         for file in saved:
-            name = file.relative_to(self.path).as_posix()
-            if name == STEP or file_digest(file) in (checksums.get(name) for checksums in checkpoints):
-                delete(file.rename(partial_path(self.path)))
+            if file.relative_to(self.path).as_posix() in ours:
+                discard(file)
         self.keep([file for file in files if file.exists()])
 
     def withdraw_evaluation(self) -> None:
@@ -182,7 +183,7 @@ class RunFolder:
         self._archive([file for file in self.best.rglob("*") if file.is_file()])
 
     def _evaluation_files(self) -> list[Path]:
-        """eval.json comes last, because without it the others count as an unfinished evaluation."""
+        """Return the evaluation's files. eval.json is last: without it, the others count as unfinished."""
         return [path for path in (self.report, self.suite, self.eval_problems, self.evaluation) if path.exists()]
 
     def _archive(self, files: Sequence[Path]) -> None:
@@ -196,7 +197,7 @@ class RunFolder:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(file, target)
         for file in files:
-            delete(file.rename(partial_path(self.path)))
+            discard(file)
         log.info("The earlier result is now in %s.", archive)
 
     def _unused_set_aside(self) -> Path:
@@ -204,12 +205,11 @@ class RunFolder:
         return next(folder for folder in folders if not os.path.lexists(folder))
 
     def keep(self, paths: Sequence[Path]) -> None:
-        """Move files out of harm's way that the run did not write, or that have been edited since."""
+        """Set aside, with a warning, files that the run did not write or that have been edited since."""
         if paths:
             names = ", ".join(str(path.relative_to(self.path)) for path in paths)
-            log.warning(
-                "Moved %s to %s: the run needs the place, and did not write that.", names, self.set_aside(paths)
-            )
+            folder = self.set_aside(paths)
+            log.warning("Moved %s to %s: the run needs the place, and did not write that.", names, folder)
 
     def set_aside(self, paths: Iterable[Path]) -> Path:
         """Move these files into a new folder `set-aside-N`, and return it."""
@@ -228,7 +228,7 @@ class RunFolder:
 
 
 def in_stored_precision(config: Config) -> Config:
-    """A run that takes bfloat16 on a CPU says so in its config. So there, a stored `auto` means float32."""
+    """Read `auto` as float32 on a CPU, since a run that takes bfloat16 there says so in its config."""
     if config.model.dtype == "auto" and not hardware.has_nvidia_gpu():
         return config.updated("model", dtype="float32")
     return config
@@ -242,20 +242,11 @@ def _is_marker(file: Path) -> bool:
     return file.name in MARKERS
 
 
-def _first_line_holds(log_file: Path, sign: bytes) -> bool:
-    with suppress(OSError), log_file.open("rb") as lines:
-        return sign in lines.readline()
-    return False
-
-
-def _relocated(value: Any, origin: str, folder: Path) -> Any:
-    """A stored value in which each path that is gone points to where it would be, had it moved with the run."""
-    if isinstance(value, dict):
-        return {key: _relocated(each, origin, folder) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_relocated(each, origin, folder) for each in value]
-    if not (isinstance(value, str) and value.startswith("/")):
-        return value
-    path = value.rpartition(":")[0] if ".py:" in value else value
-    moved = os.path.normpath(folder / os.path.relpath(path, origin))
-    return value.replace(path, moved, 1) if not os.path.lexists(path) and os.path.lexists(moved) else value
+def _relocate(text: str, origin: str, folder: Path) -> str:
+    """Point a path that is gone to where it would be, had it moved with the run from `origin` to `folder`."""
+    if not text.startswith("/"):
+        return text
+    path = text.rpartition(":")[0] if ".py:" in text else text
+    moved = os.path.normpath(folder.resolve() / os.path.relpath(path, origin))
+    has_moved = not os.path.lexists(path) and os.path.lexists(moved)
+    return text.replace(path, moved, 1) if has_moved else text

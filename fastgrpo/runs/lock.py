@@ -53,19 +53,20 @@ def _acquire(lease: SoftFileLease) -> bool:
 
 
 def _is_held_on_this_machine(lease: SoftFileLease) -> bool:
-    """Whether the holder has the lease file open. One that Ctrl-Z has suspended does, though it renews nothing."""
+    """Return whether the holder has the lease file open. A suspended one does, though it renews nothing."""
+    pid = lease.pid
     with suppress(psutil.Error):
-        if pid := lease.pid:
-            return any(file.path == lease.lock_file for file in psutil.Process(pid).open_files())
+        return bool(pid) and any(file.path == lease.lock_file for file in psutil.Process(pid).open_files())
     return False
 
 
 def _is_renewed(path: Path) -> bool:
-    """Wait until the holder renews its lease, or the lease runs out."""
+    """Wait until the holder renews its lease or the lease runs out, and return whether it was renewed."""
     with suppress(FileNotFoundError):
         renewed = path.stat().st_mtime
         deadline = min(renewed, time.time()) + LEASE_SECONDS
-        if (seconds := deadline - time.time()) > 0:
+        seconds = deadline - time.time()
+        if seconds > 0:
             log.info("Waiting up to %.0f s to see whether another process still uses %s.", seconds, path.parent)
         while time.time() < deadline:
             time.sleep(HEARTBEAT_SECONDS / 10)

@@ -22,7 +22,7 @@ class Code:
     """The config key that names it."""
     reference: str
     arguments: str = ""
-    """They count as code: a judge's can send a key anywhere."""
+    """Arguments count as code, since a judge's can send a key anywhere."""
 
     @property
     def file(self) -> Path | None:
@@ -35,7 +35,7 @@ class Code:
 
 
 def code_of(config: Config) -> list[Code]:
-    """All that the config would run beyond fastgrpo's own code, in the sandbox too."""
+    """Return all that the config would run beyond fastgrpo's own code, in the sandbox too."""
     found = []
     for task in (config.task, *config.task.mix):
         found += _task_code(task)
@@ -49,7 +49,7 @@ def code_of(config: Config) -> list[Code]:
 
 
 def sign(config: Config, known: Collection[str] = ()) -> list[str]:
-    """This user's signatures of the config's code, where `known` has none. None are made if the key cannot be kept."""
+    """Return this user's signatures of the config's code, where `known` has none and a key can be stored."""
     signatures = set()
     with suppress(OSError):
         for code in code_of(config):
@@ -61,7 +61,7 @@ def sign(config: Config, known: Collection[str] = ()) -> list[str]:
 
 
 def signatures_of(code: Code) -> set[str]:
-    """One for its place, which holds when its file is edited, and one for its files, which holds when they move."""
+    """Return one signature of the code's place, which survives an edit, and one of its files, which survives a move."""
     if not _key_file().is_file():
         return set()
     identities = [code.reference]
@@ -73,7 +73,7 @@ def signatures_of(code: Code) -> set[str]:
 
 
 def _digests_around(file: Path) -> list[str]:
-    """Of the file, and of the modules and packages beside it, which it may import."""
+    """Return the digests of the file, and of the modules and packages beside it, which it may import."""
     files = [file, *sorted(file.parent.glob("*.py")), *sorted(file.parent.glob("*/*.py"))]
     return [file_digest(each) for each in files if each.is_file() and os.access(each, os.R_OK)]
 
@@ -95,7 +95,7 @@ def _task_code(task: TaskConfig) -> list[Code]:
 
 
 def _may_be_code(text: str) -> bool:
-    """A placeholder can be filled with anything."""
+    # A placeholder can be filled with anything.
     return objects.names_function(text) or bool(secrets.PLACEHOLDER.search(text))
 
 
@@ -104,7 +104,7 @@ def _arguments(arguments: object) -> str:
 
 
 def _without_secrets(text: str) -> str:
-    """The same text whether a secret or its placeholder stands in it."""
+    """Return the same text whether a secret or its placeholder stands in it."""
     return secrets.PLACEHOLDER.sub("...", secrets.withheld(text))
 
 

@@ -2,20 +2,20 @@
 
 import sys
 from collections.abc import Collection, Iterable, Mapping
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import Config, TaskConfig, presets
 from fastgrpo.config.layers import Reference
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.secrets import map_text
 from fastgrpo.runs.folder import SET_ASIDE, RunFolder, has_weights
 from fastgrpo.runs.signatures import MODEL_CODE, Code, code_of, signatures_of
 from fastgrpo.runs.weights import Weights
 
 TASK_KEYS = tuple(f"task.{key}" for key in TaskConfig.model_fields)
 SCORING_KEYS = ("task.rewards", "task.tests_column", "task.environment", "eval.suite")
-"""Their code is not run by a command that only answers prompts."""
+"""The keys whose code is not run by a command that only answers prompts."""
 
 
 def check_run(run: RunFolder, config: Config, exempt: Collection[str] = ()) -> None:
@@ -33,7 +33,7 @@ def check_run(run: RunFolder, config: Config, exempt: Collection[str] = ()) -> N
 
 
 def check_sources(sources: Iterable[Reference | None], config: Config, settings: Mapping[str, Any]) -> None:
-    """`check_run`, for each source of `config` that is a run's config.yaml or its weights."""
+    """Call `check_run` for each source of `config` that is a run's config.yaml or its weights."""
     paths = [Path(source).expanduser() for source in sources if isinstance(source, str | Path)]
     for path in paths:
         run = RunFolder(path.parent) if path.name == "config.yaml" else Weights(path).run
@@ -42,7 +42,7 @@ def check_sources(sources: Iterable[Reference | None], config: Config, settings:
 
 
 def keys_given(config: Config, settings: Mapping[str, Any], task: Reference | None = None) -> set[str]:
-    """The keys whose values are the user's own. The parts of a mix keep theirs."""
+    """Return the keys whose values the user gave. The parts of a mix keep their own."""
     keys = set(settings)
     if isinstance(task, Mapping):
         keys |= {f"task.{key}" for key in task}
@@ -55,11 +55,11 @@ def _is_own(code: Code, run: RunFolder) -> bool:
     provenance = run.provenance()
     if provenance.get("signatures"):
         return not signatures_of(code).isdisjoint(provenance["signatures"])
-    return _lies_where_it_was_trained(code, run)
+    return _is_unmoved_project_code(code, run)
 
 
-def _lies_where_it_was_trained(code: Code, run: RunFolder) -> bool:
-    """For a run without signatures: whether its code is a file of the project around it, and nothing has moved."""
+def _is_unmoved_project_code(code: Code, run: RunFolder) -> bool:
+    """Return whether an unsigned run's code is a file of the project around it, and nothing has moved."""
     here = run.path.resolve()
     if here.name.startswith(SET_ASIDE):
         here = here.parent
@@ -71,7 +71,9 @@ def _lies_where_it_was_trained(code: Code, run: RunFolder) -> bool:
         return origin is not None
     if code.file:
         # A relative path would follow the folder to any machine.
-        file = code.file if code.reference in _texts(run.stored()["task"]) else None
+        stored_texts: list[str] = []
+        map_text(run.stored()["task"], stored_texts.append)
+        file = code.file if code.reference in stored_texts else None
     else:
         file = _local_module(code.reference) if origin else None
     if file is None or file != file.resolve() or not code.name.isidentifier():
@@ -80,14 +82,7 @@ def _lies_where_it_was_trained(code: Code, run: RunFolder) -> bool:
     return not is_elsewhere and file.parts[:2] == here.parts[:2]
 
 
-def _texts(value: Any) -> list[Any]:
-    """The plain values at any depth of a config."""
-    if isinstance(value, dict):
-        return _texts(list(value.values()))
-    return list(chain.from_iterable(map(_texts, value))) if isinstance(value, list) else [value]
-
-
 def _local_module(reference: str) -> Path | None:
-    """The file or package in the working folder that `module:name` is in."""
+    """Return the file or package in the working folder that holds `module:name`."""
     top = reference.partition(":")[0].partition(".")[0]
     return next((path for path in (Path.cwd() / f"{top}.py", Path.cwd() / top) if path.exists()), None)

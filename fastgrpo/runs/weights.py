@@ -2,10 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain
+from itertools import product
 from math import hypot
 from pathlib import Path
 from typing import Any, Self
@@ -30,32 +30,32 @@ class Weights:
 
     @classmethod
     def find(cls, path: Path) -> Self:
-        """`path` if it holds an adapter or a model, or else the newest weights of the newest run below it."""
+        """Return `path` if it holds an adapter or a model, or else the newest weights of the newest run below it."""
         if not path.is_dir():
             raise UserError(f"There is no adapter folder {path}.")
         if has_weights(path):
             return cls(path)
         run = _newest_run(path)
-        found = [cls(file.parent) for marker in MARKERS for file in _below(run.path if run else path, marker)]
+        found = [cls(folder) for folder in _folders_with(MARKERS, run.path if run else path)]
         if run:
             # An export is not a run's own, and the best of step 0 is not trained.
             found = [each for each in found if each.run and not (each.path == run.best and each.step == 0)]
-        if run and not found and run.path != path:
-            raise UserError(f"The newest run, {run.path}, has saved no weights. Finish it, or name another run.")
+            if not found and run.path != path:
+                raise UserError(f"The newest run, {run.path}, has saved no weights. Finish it, or name another run.")
         if not found:
             raise UserError(f"There is no adapter in {path} or below it. Has a run finished there?")
         newest = max(found, key=cls._recency)
-        if run and newest.path.parent.name == "checkpoints" and _has_collapsed(run, newest.step or 0):
+        if newest.path.parent.name != "checkpoints":
+            log.info("Using the newest run, %s.", newest.path)
+        elif run and _has_collapsed(run, newest.step or 0):
             log.warning("The newest run has not finished, and its latest weights are not its best. Using %s.", run.best)
             return cls(run.best)
-        if newest.path.parent.name == "checkpoints":
-            log.warning("The newest run has not finished. Using its latest weights, %s.", newest.path)
         else:
-            log.info("Using the newest run, %s.", newest.path)
+            log.warning("The newest run has not finished. Using its latest weights, %s.", newest.path)
         return newest
 
     def _recency(self) -> tuple[int, int, int]:
-        """Nearer folders rank higher, so that a finished run is chosen over its own checkpoints."""
+        """Return a sort key. Nearer folders rank higher, so that a finished run is chosen over its own checkpoints."""
         # A copied folder has lost its times, but not its steps.
         is_checkpoint = self.path.parent.name == "checkpoints" and self.path.name.startswith("checkpoint-")
         step = self.step if is_checkpoint else None
@@ -77,13 +77,14 @@ class Weights:
     @property
     def run(self) -> RunFolder | None:
         """The run that wrote these weights, as its result or as a checkpoint."""
-        parent = self.path.resolve().parent
-        if (own := RunFolder(self.path)).is_run:
-            return own
-        if parent.name == "checkpoints" and (above := RunFolder(parent.parent)).is_run:
-            return above
+        if RunFolder(self.path).is_run:
+            return RunFolder(self.path)
+        parent = RunFolder(self.path.resolve().parent)
+        grandparent = RunFolder(parent.path.parent)
+        if parent.path.name == "checkpoints" and grandparent.is_run:
+            return grandparent
         # A TRL script keeps its checkpoints, and often its final model, right below its folder.
-        return script if (script := RunFolder(parent)).is_run and "arguments" in script.provenance() else None
+        return parent if parent.is_run and "arguments" in parent.provenance() else None
 
     @property
     def config(self) -> Config | None:
@@ -114,8 +115,9 @@ class Weights:
         return weights_digest(self.path)
 
     def base(self, option: str) -> str:
-        """The model that training started from. `option` is how the user could name it, should nothing here do so."""
-        if config := self.config:
+        """Return the model that training started from. If that is unknown, advise the user to give `option`."""
+        config = self.config
+        if config:
             return config.model.name
         if not self.is_adapter:
             raise UserError(
@@ -123,7 +125,8 @@ class Weights:
                 f"Evaluate it with --model, or name its base with {option}."
             )
         with suppress(json.JSONDecodeError, KeyError, TypeError):
-            if name := json.loads(read_text(self.path / MARKERS[0]))["base_model_name_or_path"]:
+            name = json.loads(read_text(self.path / MARKERS[0]))["base_model_name_or_path"]
+            if name:
                 return str(name)
         raise UserError(f"{self.path / MARKERS[0]} does not name a base model. Give it with {option}.")
 
@@ -138,7 +141,7 @@ def check_starting_adapter(config: Config) -> None:
 
 
 def _has_collapsed(run: RunFolder, step: int) -> bool:
-    """Whether the last validation up to `step` is two standard errors below the best, and the run keeps its best."""
+    """Return whether the run keeps its best, and its last validation up to `step` is two standard errors worse."""
     records = read_records(run.validation)
     last: dict[str, Any] = next((record for record in reversed(records) if record["step"] <= step), {})
     if "best_score" not in last or not has_weights(run.best):
@@ -151,24 +154,22 @@ def _has_collapsed(run: RunFolder, step: int) -> bool:
 
 
 def _newest_run(path: Path) -> RunFolder | None:
-    """The run at `path`, or else the one below it that trained last."""
+    """Return the run at `path`, or else the one below it that trained last."""
     if RunFolder(path).was_started:
         return RunFolder(path)
-    runs = [RunFolder(file.parent) for file in _below(path, "config.yaml")]
+    runs = [RunFolder(folder) for folder in _folders_with(["config.yaml"], path)]
     runs = [run for run in runs if run.is_run and (has_weights(run.path) or run.has_steps)]
     signs = ("metrics.jsonl", "warm_start.jsonl", *MARKERS)
     return max(runs, key=lambda run: _last_written(run.path, signs), default=None)
 
 
-def _below(folder: Path, name: str) -> list[Path]:
-    """The files of that name in the folder and three levels below it, but for working and set-aside ones."""
-    files = chain.from_iterable(folder.glob("*/" * depth + name) for depth in range(4))
-    return [file for file in files if not _is_hidden(file.relative_to(folder))]
+def _folders_with(names: Iterable[str], root: Path) -> Iterator[Path]:
+    """Yield the folders, down to three levels below `root`, that hold one of the files and are not hidden."""
+    for name, depth in product(names, range(4)):
+        for file in root.glob("*/" * depth + name):
+            if not any(part.startswith(_HIDDEN) for part in file.relative_to(root).parts):
+                yield file.parent
 
 
 def _last_written(folder: Path, names: Iterable[str]) -> int:
     return max((folder / name).stat().st_mtime_ns for name in names if (folder / name).is_file())
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(_HIDDEN) for part in path.parts)

@@ -5,7 +5,6 @@ import logging
 import re
 from pathlib import Path
 
-import huggingface_hub as hf
 from safetensors import safe_open
 
 from fastgrpo.config import Config, yaml_files
@@ -18,8 +17,6 @@ from fastgrpo.runs.folder import STEP
 from fastgrpo.runs.weights import Weights
 
 log = logging.getLogger(__name__)
-
-_COMMENT = "<!-- {} -->"
 
 
 def model_card(config: Config, repo: str, steps: int, evaluation: EvalResult | None, run: Path) -> str:
@@ -48,7 +45,7 @@ def model_card(config: Config, repo: str, steps: int, evaluation: EvalResult | N
         *(_task_block(name, task) for name, task in tasks.items()),
         _method(config) if tasks else "This run was not evaluated.",
     ]
-    return manifest.signed(redacted("\n\n".join(blocks)) + "\n\n", _COMMENT)
+    return manifest.sign(redacted("\n\n".join(blocks)) + "\n\n", ".md")
 
 
 def _training(config: Config, steps: int) -> str:
@@ -77,17 +74,10 @@ def _kept_step(run: Path, steps: int) -> str:
 
 def save_card(path: Path, card: str) -> None:
     """Write the card to `path`, unless the file there is one that a user wrote or edited."""
-    if not path.exists() or manifest.is_signed(path, _COMMENT) or _is_blank_card(path):
+    if not path.exists() or manifest.is_replaceable(path):
         write_text(path, card)
     else:
         log.warning("%s is yours, so it is neither replaced by the model card nor pushed.", path)
-
-
-def _is_blank_card(path: Path) -> bool:
-    """PEFT saves the Hub's empty form with an adapter, between a header and its own version."""
-    form = hf.ModelCard.from_template(hf.ModelCardData()).text.strip()
-    rest = path.read_text("utf-8", "replace").replace(form, "", 1)
-    return bool(re.fullmatch(r"---\n.*\n---\s+### Framework versions(\s+- PEFT \S+)+\s*", rest, re.DOTALL))
 
 
 def _loading_code(run: Path, base: str, repo: str) -> str:

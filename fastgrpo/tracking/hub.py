@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,8 +29,6 @@ log = logging.getLogger(__name__)
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "warm_start.jsonl", "validation.jsonl", "eval.json", STEP)
 _DATA_FILES = ("rollouts.jsonl", "report.html")
 _CARD, _SPARE_CARD = "README.md", "fastgrpo_card.md"
-# A file in a repository is ours if its last commit has one of our titles. The client numbers the parts of a long push.
-_OUR_COMMIT = re.compile(r"(Train on .* for \d+ steps|Add checkpoint-\d+)( \(part \d+\))?")
 
 
 def check(config: Config) -> None:
@@ -101,7 +98,7 @@ def _list_files(name: str, place: str = "") -> tuple[set[str], set[str]]:
     foreign: set[str] = set()
     for file in hf.HfApi().list_repo_tree(name, recursive=True, expand=True):
         if isinstance(file, hf.RepoFile) and file.path.startswith(place):
-            is_ours = file.last_commit and _OUR_COMMIT.fullmatch(file.last_commit.title)
+            is_ours = file.last_commit and manifest.OUR_COMMIT.fullmatch(file.last_commit.title)
             (ours if is_ours else foreign).add(file.path.removeprefix(place))
     return ours, foreign
 

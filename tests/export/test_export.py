@@ -13,6 +13,8 @@ from fastgrpo import RunError, UserError
 from fastgrpo.export import export_model, formats
 from fastgrpo.gguf import layout
 from fastgrpo.gguf.model import unpacked
+from fastgrpo.runs.checkpoints import Checkpoints
+from fastgrpo.runs.folder import RunFolder
 from tests.export.models import distance, encode, load, logits, make_adapter, make_model
 from tests.tiny import quick_settings
 from tests.tracking.loopback_hub import Repo
@@ -287,3 +289,13 @@ def test_what_a_gguf_adapter_cannot_hold_can_still_be_merged(family, extra, tmp_
         export_model(adapter, format="gguf-lora", output=tmp_path / "out.gguf")
     result = export_model(adapter, format="gguf", output=tmp_path / "out.gguf")
     assert result.error < result.effect / 10
+
+
+def test_overwrite_never_takes_a_checkpoint_for_an_export(family, tmp_path):
+    base, adapter = family()
+    checkpoints = Checkpoints(RunFolder(tmp_path))
+    checkpoints.add(1, lambda folder: shutil.copytree(base, folder, dirs_exist_ok=True))
+    before = contents(tmp_path)
+    with pytest.raises(UserError, match=r"such as checksums\.json"):
+        export_model(adapter, format="merged", output=checkpoints.newest_first()[0].path, overwrite=True)
+    assert contents(tmp_path) == before

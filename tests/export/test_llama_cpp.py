@@ -5,8 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from fastgrpo import UserError
+from fastgrpo.core.manifest import GGUF_MARK
 from fastgrpo.export import export_model
-from fastgrpo.gguf import MARK
 from fastgrpo.gguf.model import unpacked
 from tests.export.llama_cpp import llama_server, needs_llama_cpp
 from tests.export.models import FAMILIES, TEXT, encode, greedy, load, make_adapter, make_model
@@ -81,7 +81,7 @@ def test_other_precisions_run_as_we_read_them(precision, kind, tmp_path):
     result = export_model(base, format="gguf", precision=precision, output=tmp_path / "model.gguf")
     assert kind in {tensor.tensor_type.name for tensor in gguf.GGUFReader(result.output).tensors}
     assert result.error < 0.3
-    assert MARK.encode() in result.output.read_bytes()[:1024]
+    assert GGUF_MARK.encode() in result.output.read_bytes()[:1024]
     ids, reread = encode(base), load(unpacked(result.output))
     prompts = [ids[:length] for length in range(5, 25)]
     with llama_server(result.output) as server:
