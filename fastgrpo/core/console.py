@@ -22,13 +22,14 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 
 
 def printable(text: object) -> str:
-    """The text, with whatever a terminal would obey spelt out as Python's escapes. Use it on users' and model text."""
+    """Return the text with whatever a terminal would obey spelt out as escapes. Use it on users' and model text."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
 
 
 def progress(rows: Iterable[T], title: str, total: int, unit: str = "rows") -> Generator[T, None, None]:
-    """The rows, with a progress bar if they are many, or once they have proved slow."""
-    remaining, done = iter(rows), 0
+    """Yield the rows, with a progress bar if they are many, or once they have proved slow."""
+    remaining = iter(rows)
+    done = 0
     if total < _MANY_ROWS:  # not tqdm's own delay: a line of the log would draw the bar early, and leave it there
         deadline = time.monotonic() + _PATIENCE
         for row in remaining:
@@ -41,7 +42,7 @@ def progress(rows: Iterable[T], title: str, total: int, unit: str = "rows") -> G
     yield from tqdm(remaining, printable(title), total, leave=False, initial=done, unit=f" {unit}")
 
 
-class _AboveTheBar(logging.Handler):
+class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         tqdm.write(printable(redacted(self.format(record))), file=sys.stderr)
 
@@ -54,12 +55,13 @@ def _redact(record: logging.LogRecord) -> bool:
 @contextmanager
 def logs_on_stderr() -> Iterator[None]:
     """Show our log, unless the caller has given it a handler."""
-    logger, handler = logging.getLogger("fastgrpo"), _AboveTheBar()
+    logger = logging.getLogger("fastgrpo")
     if logger.handlers:
         for own in logger.handlers:
             own.addFilter(_redact)
         yield
         return
+    handler = _TqdmHandler()
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(level or logging.INFO)

@@ -7,7 +7,7 @@ from fastgrpo.core.secrets import redacted
 
 
 class _Redacted(Exception):
-    """A message often quotes a setting, or an error from the user's code."""
+    """An error that hides secrets, since a message often quotes a setting or an error from the user's code."""
 
     def __init__(self, *arguments: object) -> None:
         super().__init__(*redacted(arguments))
@@ -26,9 +26,10 @@ class DivergedError(RunError):
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid name, or all of them when none is near and they are few."""
+    """Return a sentence that names the nearest valid name, or all of them when none is near and they are few."""
     names = sorted(valid)
-    if nearest := get_close_matches(name.lower(), names, n=1):
+    nearest = get_close_matches(name.lower(), names, n=1)
+    if nearest:
         return f"Did you mean '{nearest[0]}'?"
     if len(names) <= 20:
         return f"Choose from: {', '.join(names)}."

@@ -31,7 +31,7 @@ class Gpu:
     driver: str
     capability: tuple[int, int] | None
     memory: int | None
-    """In bytes. nvidia-smi gives none for memory that is shared with the CPU."""
+    """The size in bytes. nvidia-smi gives none for memory that is shared with the CPU."""
     free_memory: int | None
 
     @property
@@ -54,7 +54,7 @@ def has_nvidia_gpu() -> bool:
 
 @cache
 def has_bfloat16_units() -> bool:
-    """Whether the processor has AMX or AVX-512 bf16. Without them, bfloat16 is many times slower than float32."""
+    """Return whether the processor has AMX or AVX-512 bf16, without which bfloat16 is far slower than float32."""
     with suppress(OSError):  # only Linux has the file
         return not _BFLOAT16_UNITS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
     return False
@@ -69,11 +69,10 @@ def gpus_are_hidden() -> bool:
 
 
 def nvidia_smi(*arguments: str) -> str:
-    """What it prints, a complaint included. Empty where there is no such program."""
+    """Return what nvidia-smi prints, a complaint included, or nothing where there is no such program."""
+    command = ["nvidia-smi", *arguments]
     try:
-        answer = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, errors="replace", timeout=30, check=False
-        )
+        answer = subprocess.run(command, capture_output=True, errors="replace", timeout=30, check=False)
     except subprocess.TimeoutExpired:
         return "nvidia-smi did not answer."
     except OSError:
@@ -82,7 +81,7 @@ def nvidia_smi(*arguments: str) -> str:
 
 
 def first_gpu() -> Gpu | None:
-    """The card that a single process trains on."""
+    """Return the card that a single process trains on."""
     if not has_nvidia_gpu():
         return None
     fields = "index,uuid,name,driver_version,compute_cap,memory.total,memory.free"
@@ -98,7 +97,7 @@ def first_gpu() -> Gpu | None:
 
 
 def suggested_recipe() -> str:
-    """The name of the largest recipe in configs/ that is meant for this machine."""
+    """Return the name of the largest recipe in configs/ that is meant for this machine."""
     gpu = first_gpu()
     if gpu is None or gpu.torch_build is None:
         return "cpu"
@@ -106,7 +105,7 @@ def suggested_recipe() -> str:
 
 
 def free_memory() -> int:
-    """Bytes of main memory. In a container psutil sees the host's, so the container's limit caps it."""
+    """Return the free bytes of main memory. In a container psutil sees the host's, so the limit caps it."""
     import psutil
 
     free = psutil.virtual_memory().available

@@ -19,14 +19,15 @@ _FAILED_CALL = "{'error': "
 
 
 def public(value: Any) -> Any:
-    """A text, or all texts in lists and dicts, without secrets and local paths."""
+    """Return a text, or all texts in lists and dicts, without secrets and local paths."""
     return map_text(redacted(value), without_paths)
 
 
 def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A config, a run's stored one or a script's arguments. Each secret has its placeholder."""
+    """Return a config, a run's stored one or a script's arguments, with a placeholder for each secret."""
     content = withheld({name: section for name, section in settings.items() if name != "provenance"})
-    if provenance := settings.get("provenance"):
+    provenance = settings.get("provenance")
+    if provenance:
         content["provenance"] = {key: provenance[key] for key in provenance if key not in ("folder", "signatures")}
         if "arguments" in provenance:
             content["provenance"]["arguments"] = withheld(provenance["arguments"])
@@ -34,8 +35,8 @@ def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def public_rollouts(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """A failure still shows, but not what it said. A path in a question or an answer stays, unless it is the home."""
-    shown = map_text(redacted(list(records)), without_home)
+    """Hide what each failure said. A path in a question or an answer stays, unless it is the home folder."""
+    shown = map_text(redacted(list(records)), _without_home)
     for record in shown:
         if record.get("error"):
             record["error"] = HIDDEN
@@ -48,8 +49,9 @@ def public_rollouts(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]
 
 
 def without_paths(text: str, parts: int = 1) -> str:
-    """Each absolute path as `./` and its last `parts`. Without the dot, a folder would read as a model on the Hub."""
-    if cached := _HUB_CACHE.fullmatch(text):
+    """Shorten each absolute path to `./` and its last `parts`. Without the dot, it would read as a Hub model."""
+    cached = _HUB_CACHE.fullmatch(text)
+    if cached:
         return f"{cached[1]}/{cached[2]}"
 
     def shorten(found: re.Match[str]) -> str:
@@ -57,12 +59,12 @@ def without_paths(text: str, parts: int = 1) -> str:
         is_path = root == "~" or root in _USUAL_ROOTS or Path("/", root).is_dir()
         return "/".join([".", *rest[-parts:]]) if is_path and rest else found[0]
 
-    text = without_home(text)
+    text = _without_home(text)
     whole = _WHOLE_PATH.fullmatch(text)
     return shorten(whole) if whole else _PATH_IN_PROSE.sub(shorten, text)
 
 
-def without_home(text: str) -> str:
+def _without_home(text: str) -> str:
     home = str(Path.home())
     if home == "/" or home not in text:
         return text

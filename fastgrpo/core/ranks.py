@@ -42,12 +42,12 @@ def join() -> None:
 
 
 def share(items: Sequence[T]) -> list[T]:
-    """This rank's part, which may be empty."""
+    """Return this rank's part of the items, which may be empty."""
     return list(items[index() :: count()])
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order."""
+    """Return every rank's value, in rank order."""
     if count() == 1:
         return [value]
     from accelerate.utils import gather_object
@@ -56,7 +56,7 @@ def gather(value: T) -> list[T]:
 
 
 def gather_shares(work: Callable[[], Sequence[T]]) -> list[T]:
-    """The inverse of `share`: each rank works on its own, and gets all the items in their first order.
+    """Undo `share`: let each rank work on its own part, and return all the items in their first order.
 
     If one rank fails or is interrupted in that, all raise. So the writer is not left waiting, and can save.
     """
@@ -81,14 +81,14 @@ def gather_shares(work: Callable[[], Sequence[T]]) -> list[T]:
 
 
 def can_fail() -> bool:
-    """Whether an exception that is raised now would reach the other ranks."""
+    """Return whether an exception that is raised now would reach the other ranks."""
     return _is_in_share
 
 
 def from_writer(work: Callable[[], T]) -> T:
-    """The writer does the work; the others wait, and get its result."""
-    results: list[Any] = gather(work() if is_writer() else None)
-    return results[0]
+    """Let the writer do the work while the others wait, and return its result on every rank."""
+    result: Any = work() if is_writer() else None
+    return gather(result)[0]
 
 
 def sum_gradients(parameters: Iterable[Any]) -> None:

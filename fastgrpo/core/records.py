@@ -38,7 +38,7 @@ class Problem:
     tools: tuple[Mapping[str, Any], ...] = field(default=(), repr=False, compare=False)
     """The schemas of the tools that the model may call."""
     seed: int | None = None
-    """From which an environment made the problem."""
+    """The seed from which an environment made the problem."""
     recording: Chat = field(default=(), repr=False, compare=False)
     """The turns that answered it, where the data has them."""
 
@@ -123,7 +123,7 @@ class Outcome:
     """None where there are no tools."""
     failures: Mapping[Failure, int]
     rewards: Mapping[str, float | None]
-    """The environment's own."""
+    """The environment's own rewards."""
     success: bool | None
     """Whether a game was won."""
     error: str | None = None
@@ -134,7 +134,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Score:
     answer: str | None = None
-    """As extracted from the text."""
+    """The answer as extracted from the text."""
     correct: bool | None = None
     """None where the task has no notion of a right answer."""
     lenient: bool | None = None
@@ -236,9 +236,8 @@ class Row:
     mask: tuple[bool, ...]
     """For each token, whether it is trained on. Never the first, which nothing predicts."""
     advantages: tuple[float, ...] = field(default=(), compare=False)
-    """For each token."""
     sampled_logprobs: tuple[float, ...] = field(default=(), compare=False)
-    """For each token."""
+    """Like `advantages`, it has a value for each token."""
     weight: float = field(default=1.0, compare=False)
     """What the sum of its tokens' losses counts for in the batch's loss."""
 
@@ -269,27 +268,28 @@ class Row:
 
 
 def shared_system(problems: Sequence[Problem]) -> Chat:
-    """The system message with which all of the problems begin, if there is one."""
+    """Return the system message with which all of the problems begin, if there is one."""
     first = problems[0].chat[0]
-    return (first,) if first["role"] in SYSTEM_ROLES and all(each.chat[0] == first for each in problems) else ()
+    is_shared = all(problem.chat[0] == first for problem in problems)
+    return (first,) if is_shared and first["role"] in SYSTEM_ROLES else ()
 
 
 def reasoning_field(message: Message) -> str | None:
-    """The key under which the message keeps its reasoning, if it keeps any apart from its text."""
+    """Return the key under which the message keeps its reasoning, if it keeps any apart from its text."""
     return next((key for key in REASONING_KEYS if isinstance(message.get(key), str) and message[key].strip()), None)
 
 
 def split_reasoning(message: Message) -> tuple[str, str]:
-    """The message's reasoning, from a field or from between <think> tags, and the rest of its text."""
+    """Return the message's reasoning, from a field or from between <think> tags, and the rest of its text."""
     tagged, _, text = message["content"].rpartition("</think>")
     key = reasoning_field(message)
     thoughts = [message[key] if key else "", tagged]
     bare = (thought.replace("<think>", "").replace("</think>", "").strip() for thought in thoughts)
-    return "\n".join(filter(None, dict.fromkeys(bare))), text.strip()
+    return "\n".join(thought for thought in dict.fromkeys(bare) if thought), text.strip()
 
 
 def with_reasoning(message: Message) -> Message:
-    """The message with its reasoning in its text, if a field held it."""
+    """Return the message with its reasoning in its text, if a field held it."""
     if not reasoning_field(message):
         return message
     reasoning, text = split_reasoning(message)
@@ -298,6 +298,6 @@ def with_reasoning(message: Message) -> Message:
 
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
-    """How many items both begin with."""
+    """Return how many items both sequences begin with."""
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

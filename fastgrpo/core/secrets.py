@@ -58,8 +58,8 @@ _SHAPES = (
 _seen: set[str] = set()
 
 
-def is_secret(name: str, value: str) -> bool:
-    """Whether a setting or a variable of this name holds a secret. The vaguer the name, the more the value counts."""
+def _is_secret(name: str, value: str) -> bool:
+    """Return whether a setting or variable holds a secret. The vaguer its name, the more the value counts."""
     words = _words(name)
     if _STAND_IN.fullmatch(value) or PLACEHOLDER.search(value):
         return False
@@ -76,7 +76,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def split(settings: Any) -> tuple[Any, dict[str, str]]:
-    """The settings with `${FASTGRPO_ITS_PLACE}` for each secret, and the secrets by those variables' names."""
+    """Return the settings with `${FASTGRPO_ITS_PLACE}` for each secret, and the secrets by those names."""
     _take_secrets(settings)  # first, since a secret may also stand under a harmless name
     return _take_secrets(settings)
 
@@ -102,9 +102,9 @@ def _take_secrets(settings: Any) -> tuple[Any, dict[str, str]]:
             return take(place, str(value))
         if not isinstance(value, str):
             return value
-        if name.endswith("_env") and is_secret(name.removesuffix("_env"), os.environ.get(value, "")):
+        if name.endswith("_env") and _is_secret(name.removesuffix("_env"), os.environ.get(value, "")):
             remember(os.environ[value])
-        if is_secret(name, value) or value in known:
+        if _is_secret(name, value) or value in known:
             return take(place, value)
         value = _replace_shapes(value, partial(take, place))
         for secret in known:
@@ -116,28 +116,28 @@ def _take_secrets(settings: Any) -> tuple[Any, dict[str, str]]:
 
 
 def withheld(settings: Any) -> Any:
-    """The settings as they may be stored or shown."""
+    """Return the settings as they may be stored or shown."""
     return split(settings)[0]
 
 
 def remember(secret: str) -> None:
     """Hide this secret in all later text, also as a URL or a `repr` spells it."""
     bare = re.sub(r"^(Bearer|Basic|Token) ", "", secret)
-    _seen.update(filter(_stands_out, (bare, quote(bare, safe=""), unquote(bare), repr(bare)[1:-1])))
+    _seen.update(filter(_is_distinctive, (bare, quote(bare, safe=""), unquote(bare), repr(bare)[1:-1])))
 
 
 def without_known(value: Any) -> Any:
-    """A text, or all texts in lists and dicts, less this process's own secrets. It is for data and model text."""
+    """Hide this process's own secrets in a text, or in lists and dicts. Use it on data and model text."""
     return map_text(value, partial(_hide, secrets=_known()))
 
 
 def redacted(value: Any) -> Any:
-    """As `without_known`, and less whatever has a secret's shape. It is for errors and logs."""
+    """Hide known secrets, and whatever has a secret's shape. Use it on errors and logs."""
     return map_text(without_known(value), lambda text: _replace_shapes(text, lambda _: HIDDEN))
 
 
 def redacted_rollouts(records: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
-    """Rollouts as they are stored. An example of a key in the data, or in the model's words, stays."""
+    """Return rollouts as they are stored. An example of a key in the data, or in the model's words, stays."""
     stored = without_known(list(records))
     for record in stored:
         record |= {key: redacted(record[key]) for key in ("error", "extra") if record.get(key)}
@@ -148,7 +148,7 @@ def redacted_rollouts(records: Iterable[Mapping[str, Any]]) -> list[dict[str, An
 
 
 def map_text(value: Any, change: Callable[[str], Any]) -> Any:
-    """A copy in which each text is changed, at any depth of lists and dicts."""
+    """Return a copy in which each text is changed, at any depth of lists and dicts."""
     if isinstance(value, Mapping):
         return {key: map_text(each, change) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -158,34 +158,34 @@ def map_text(value: Any, change: Callable[[str], Any]) -> Any:
 
 @lru_cache(maxsize=1024)
 def _words(name: str) -> str:
-    """`X-Api-Key`, `apiKey` and `API_KEY_2` all end in `api_key`."""
+    """Normalise a name, so that `X-Api-Key`, `apiKey` and `API_KEY_2` all end in `api_key`."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)
     return "_".join(re.findall(r"[a-z]+", spaced.lower()))
 
 
 def _inner_name(outer: str, key: str) -> str:
-    """What lies under `credentials` or `api_keys` is secret by any name, unless it only says whose or which kind."""
+    """Return the name to judge a value by. All under `credentials` is secret, unless it says whose or which kind."""
     return outer if _CREDENTIAL_NAME.search(_words(outer)) and key not in _LABELS else key
 
 
-def _stands_out(secret: str) -> bool:
-    """Whether it can be looked for in text. A short word or number is there for other reasons."""
+def _is_distinctive(secret: str) -> bool:
+    """Return whether a secret can be looked for in text. A short word or number is there for other reasons."""
     return len(secret) >= (10 if secret.isalpha() or secret.isdigit() else 6)
 
 
 def _known() -> list[str]:
-    """Longest first, since one may hold another."""
+    """Return the known secrets, longest first, since one may hold another."""
     return sorted(_seen | _in_environment(tuple(os.environ.items())), key=lambda secret: (-len(secret), secret))
 
 
 @lru_cache(maxsize=1)
 def _in_environment(variables: tuple[tuple[str, str], ...]) -> frozenset[str]:
-    values = (value.strip() for name, value in variables if is_secret(name, value))
-    return frozenset(value for value in values if _stands_out(value) and not os.path.exists(value))  # noqa: PTH110
+    values = (value.strip() for name, value in variables if _is_secret(name, value))
+    return frozenset(value for value in values if _is_distinctive(value) and not os.path.exists(value))  # noqa: PTH110
 
 
 def _hide(text: str, secrets: Iterable[str]) -> str:
-    """A message may be cut off in the middle of a secret, so a long start of one counts."""
+    """Hide each secret, and also a long start of one, since a message may be cut off in its middle."""
     for secret in secrets:
         start = secret[:_LONG]
         if start in text:
@@ -197,7 +197,8 @@ def _hide(text: str, secrets: Iterable[str]) -> str:
 
 def _replace_shapes(text: str, stand_in: Callable[[str], str]) -> str:
     def replace(found: re.Match[str]) -> str:
-        secret, name = found["secret"], found.groupdict().get("name")
+        secret = found["secret"]
+        name = found.groupdict().get("name")
         if _STAND_IN.fullmatch(secret) or (name and not _is_secret_in_query(name, secret)):
             return found[0]
         before, _, after = found[0].rpartition(secret)
@@ -210,4 +211,4 @@ def _replace_shapes(text: str, stand_in: Callable[[str], str]) -> str:
 
 def _is_secret_in_query(name: str, value: str) -> bool:
     words = _words(name)
-    return is_secret(name, value) or bool(_QUERY_NAME.search(words) and not _HARMLESS_NAME.search(words))
+    return _is_secret(name, value) or bool(_QUERY_NAME.search(words) and not _HARMLESS_NAME.search(words))

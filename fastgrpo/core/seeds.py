@@ -8,7 +8,7 @@ from typing import Any
 
 
 def derive_seed(*parts: object) -> int:
-    """A 31-bit number that depends on every part, and is the same in every process."""
+    """Return a 31-bit number that depends on every part, and is the same in every process."""
     digest = hashlib.sha256(ascii(parts).encode()).digest()
     return int.from_bytes(digest[:4]) >> 1
 
@@ -39,7 +39,7 @@ class OwnGenerators:
 
 
 def generator_states() -> dict[str, Any]:
-    """Python's, numpy's and torch's, in types that load without unpickling objects."""
+    """Return the states of Python's, numpy's and torch's generators, in types that load without unpickling."""
     import numpy as np
     import torch
 

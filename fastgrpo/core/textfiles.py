@@ -20,7 +20,8 @@ MAX_BYTES = 512 * 2**20
 
 def read_bytes(path: Path, max_bytes: int = MAX_BYTES) -> bytes:
     try:
-        if (size := path.stat().st_size) > max_bytes:
+        size = path.stat().st_size
+        if size > max_bytes:
             raise UserError(f"{path} holds {size / 2**20:,.0f} MiB; the limit is {max_bytes / 2**20:,.0f} MiB.")
         return path.read_bytes()
     except OSError as error:
@@ -32,7 +33,7 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 def decode(data: bytes, origin: str, encoding: str | None = None, remedy: str = "Save it as UTF-8") -> str:
-    """The text, with LF line ends. What is not Unicode is read as `encoding`, and refused without one."""
+    """Return the text, with LF line ends. What is not Unicode is read as `encoding`, and refused without one."""
     unicode = json.detect_encoding(data).removesuffix("-sig")
     # With no sample to judge, Unicode wins wherever it is valid. Judged as prose, UTF-8 formulas come out garbled.
     allowed = [unicode, encoding or unicode]
@@ -52,7 +53,7 @@ def decode(data: bytes, origin: str, encoding: str | None = None, remedy: str = 
 
 
 def unfenced(text: str) -> str:
-    """The text without a Markdown fence around all of it. Lines keep their numbers."""
+    """Return the text without a Markdown fence around all of it. Lines keep their numbers."""
     fenced = re.fullmatch(r"```\w*(\n.*\n)```\s*", text, re.DOTALL)
     return fenced[1] if fenced else text
 
@@ -69,7 +70,7 @@ def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """The records that `append_records` wrote, less a last line that a crash cut short."""
+    """Return the records that `append_records` wrote, less a last line that a crash cut short."""
     if not path.exists():
         return []
     try:

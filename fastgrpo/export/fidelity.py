@@ -36,9 +36,9 @@ class Reference:
         return float((logits - self.trained).norm() / self.trained.norm())
 
     def check(self, reloaded: Any, precision: str) -> float:
-        """The reloaded model's distance from the trained one, unless it is more than `precision` explains."""
+        """Return the reloaded model's distance from the trained one, or raise if `precision` does not explain it."""
         logits = probe_logits(reloaded, self.ids)
-        error, effect = self.distance(logits), self.effect
+        error = self.distance(logits)
         if not math.isfinite(error):
             raise RunError(
                 "The export gives logits that are not numbers, so it was not kept. "
@@ -52,22 +52,20 @@ class Reference:
                 f"The export's logits are {error:.1%} off the trained model's, so it was not kept. "
                 "Try another --precision or --format."
             )
+        effect = self.effect
         if self.base is None or not effect or error < effect / 2:
             return error
         remedy = "Take a finer --precision, or --format gguf-lora, which rounds nothing."
-        way = self.trained - self.base
-        share_kept = ((logits - self.base) * way).sum() / way.square().sum()  # of the way from base to trained
+        change = self.trained - self.base
+        share_kept = ((logits - self.base) * change).sum() / change.square().sum()
         if precision in _TOLERANCE and share_kept < 0.5:
             raise RunError(f"Rounding to {precision} erases the training, so nothing was kept. {remedy}")
-        log.warning(
-            "Rounding to %s moves the logits by %.2f%%, and training by %.2f%%. %s",
-            *(precision, 100 * error, 100 * effect, remedy),
-        )
+        log.warning(f"Rounding to {precision} moves the logits by {error:.2%}, and training by {effect:.2%}. {remedy}")
         return error
 
 
 def probe_logits(model: Any, ids: Sequence[int]) -> Tensor:
-    """Centred logits on [tokens, vocabulary], computed in float32 with one layer widened at a time."""
+    """Return centred logits on [tokens, vocabulary], computed in float32 with one layer widened at a time."""
     stored: dict[torch.nn.Module, list[tuple[torch.nn.Parameter, Tensor]]] = {}
 
     def widen(module: torch.nn.Module, _: Any) -> None:

@@ -61,7 +61,8 @@ def write(plan: Plan, path: Path) -> tuple[float, float | None, str | None]:
 def _write_merged(trained: Trained, path: Path) -> float:
     model = trained.take_merged()
     # Many checkpoints have sampling settings that transformers loads, and then refuses to save.
-    sampling, model.generation_config = model.generation_config, GenerationConfig()
+    sampling = model.generation_config
+    model.generation_config = GenerationConfig()
     if trained.plan.config:  # a run samples without the base's penalties and cut-offs
         sampling = GenerationConfig(**{key: getattr(sampling, key) for key in _BESIDES_SAMPLING})
     try:
@@ -78,7 +79,8 @@ def _write_merged(trained: Trained, path: Path) -> float:
 
 
 def _write_gguf_lora(trained: Trained, path: Path) -> float:
-    model, precision = trained.take(), trained.plan.precision or "f32"
+    model = trained.take()
+    precision = trained.plan.precision or "f32"
     lora.write_adapter(model, path, precision)
     _check_base_suffices(trained, model)
     if trained.plan.in_4bit:
@@ -94,8 +96,8 @@ def _write_gguf_lora(trained: Trained, path: Path) -> float:
 
 
 def _write_gguf(trained: Trained, path: Path) -> float:
-    model, name = trained.take_merged(), trained.plan.output.stem
-    model = granite.as_llama(model) if trained.becomes_llama else model
+    name = trained.plan.output.stem
+    model = granite.as_llama(trained.take_merged()) if trained.becomes_llama else trained.take_merged()
     # Quantising has no bound on its error, so the conversion is first proved in 16 bits.
     exact = trained.precision if trained.precision in ("f16", "bf16") else "f16"
     tokenizer = trained.tokenizer
@@ -115,8 +117,9 @@ def _write_gguf(trained: Trained, path: Path) -> float:
 
 
 def _check_base_suffices(trained: Trained, model: Any) -> None:
-    """A GGUF adapter holds LoRA alone. The tokens, their embeddings and the chat template are its base file's."""
-    plan, own = trained.plan, trained.tokenizer
+    """Refuse or warn of what a GGUF adapter cannot hold: its own tokens, embeddings, template and prompt."""
+    plan = trained.plan
+    own = trained.tokenizer
     assert plan.adapter
     if own.added_tokens or adapters.saved_embeddings(model, plan.adapter):
         raise UserError("A GGUF adapter cannot hold this one's own tokens or embeddings. Use --format gguf.")
@@ -128,7 +131,7 @@ def _check_base_suffices(trained: Trained, model: Any) -> None:
 
 
 def _copy_processor(base: str, folder: Path) -> None:
-    """vLLM does not start a vision-language model without these, even for text."""
+    """Copy the processor's configs, without which vLLM does not start a vision-language model, even for text."""
     for name in manifest.PROCESSOR_FILES:
         file = Path(base, name) if Path(base).is_dir() else download(base, name) or try_to_load_from_cache(base, name)
         if isinstance(file, str | Path) and Path(file).is_file():

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def modelfile(file_name: str, tokenizer: Tokenizer, config: Config | None) -> str:
-    """Ollama 0.30 and later may prefer the GGUF file's own chat template to TEMPLATE. Both hold the run's prompt."""
+    """Return the Modelfile. Ollama 0.30 may prefer the GGUF file's template to TEMPLATE; both hold the prompt."""
     lines = _line("FROM", f"./{file_name}")
     try:
         lines.append(f'TEMPLATE """{_template(tokenizer.pretrained)}"""')
@@ -37,7 +37,7 @@ def modelfile(file_name: str, tokenizer: Tokenizer, config: Config | None) -> st
 
 
 def _line(command: str, text: str) -> list[str]:
-    """A Modelfile has no escapes: all that stands between the quotes is the text, line ends included."""
+    """Return a command with its quoted text, or none if it cannot be quoted: a Modelfile has no escapes."""
     if '"""' in text:
         log.warning("A Modelfile cannot hold %r, so its %s is left out.", text, command)
         return []
@@ -46,15 +46,14 @@ def _line(command: str, text: str) -> list[str]:
 
 
 def _template(pretrained: Any) -> str:
-    """Ollama's templates are Go's, so the Jinja one, with the run's prompt, is run and its output taken apart."""
+    """Return the chat template in Go's syntax, by running the Jinja one and taking its output apart."""
     if not pretrained.chat_template:
         return "{{ .Prompt }}"
-    opening, *within, reply = _pieces(pretrained, _chat(pretrained, "user"))
+    opening, *within, reply = _pieces(pretrained, "user")
     question = "{{ .Content }}".join(["", *within, ""])  # task.prompt_template may print it several times
-    longer = _pieces(pretrained, _chat(pretrained, "user", "assistant", "user"))
-    after_user, after_assistant, *_ = longer[len(within) + 1 :]
+    after_user, after_assistant, *_ = _pieces(pretrained, "user", "assistant", "user")[len(within) + 1 :]
     try:
-        before_system, after_system, _ = _pieces(pretrained, _chat(pretrained, "system", "user"))[:3]
+        before_system, after_system, _ = _pieces(pretrained, "system", "user")[:3]
     except (TemplateError, ValueError):  # this model takes no system message
         before_system, after_system = opening, "\n\n"
     return "".join([
@@ -66,13 +65,10 @@ def _template(pretrained: Any) -> str:
     ])  # fmt: skip
 
 
-def _chat(pretrained: Any, *roles: str) -> str:
+def _pieces(pretrained: Any, *roles: str) -> list[str]:
+    """Return the text around messages of these roles, with whatever Go or a Modelfile would act on escaped."""
     messages = [{"role": role, "content": SLOT} for role in roles]
-    return pretrained.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **CLOCK)
-
-
-def _pieces(pretrained: Any, text: str) -> list[str]:
-    """The text around the slots, with whatever Go or a Modelfile would act on written as a Go string."""
+    text = pretrained.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **CLOCK)
     if adds_bos(pretrained):  # Ollama adds it too
         text = text.removeprefix(pretrained.bos_token)
     return re.sub(r'["{]', lambda found: f'{{{{ "\\x{ord(found[0]):x}" }}}}', text).split(SLOT)

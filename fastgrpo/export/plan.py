@@ -7,7 +7,6 @@ from pathlib import Path
 from fastgrpo.config import Config, objects
 from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.runs import trust
-from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.weights import Weights
 
 K_QUANTS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
@@ -28,7 +27,7 @@ class Plan:
     """The Hub commit of the base that the run trained on. None if --model names another base."""
     trust_remote_code: bool
     config: Config | None
-    """Of the run that the weights came from."""
+    """The config of the run that the weights came from."""
 
     @property
     def modelfile(self) -> Path | None:
@@ -50,11 +49,19 @@ def plan_export(
     weights = None if source is None else Weights.find(Path(source).expanduser())
     is_replaced = model is not None  # what the run recorded of its base then no longer applies
     revision = weights.base_revision if weights and not is_replaced else None
-    config, adapter = weights.config if weights else None, None
-    if weights and weights.run and config and not trust_remote_code:
-        trust.check_run(weights.run, config, _unused_code(weights.run, is_replaced))
+    run = weights.run if weights else None
+    config = run.load_config() if run else None
+    if run and config and not trust_remote_code:
+        unused = [*trust.SCORING_KEYS]  # the keys whose code an export does not run
+        if run.prompt.is_file() and config.task.parts[0].data != objects.SCRIPT_DATA:
+            unused += trust.TASK_KEYS
+        if is_replaced:
+            unused.append("model.trust_remote_code")
+        trust.check_run(run, config, unused)
+    adapter = None
     if weights and weights.is_adapter:
-        model, adapter = model or weights.base("--model"), weights.path
+        adapter = weights.path
+        model = model or weights.base("--model")
         weights.check_base(model)
     elif weights and model:
         raise UserError(f"{weights.path} is a whole model, so it has no base for --model to replace.")
@@ -67,16 +74,6 @@ def plan_export(
     in_4bit = bool(adapter and config and config.model.load_in_4bit and not original_base)
     is_trusted = trust_remote_code or bool(config and config.model.trust_remote_code and not is_replaced)
     return Plan(format, precision, output, model, adapter, in_4bit, revision, is_trusted, config)
-
-
-def _unused_code(run: RunFolder, is_replaced: bool) -> list[str]:
-    """The keys of a run whose code an export does not run."""
-    keys = [*trust.SCORING_KEYS]
-    if run.prompt.is_file() and run.load_config().task.parts[0].data != objects.SCRIPT_DATA:
-        keys += trust.TASK_KEYS
-    if is_replaced:
-        keys.append("model.trust_remote_code")
-    return keys
 
 
 def _check_format(format: str, precision: str | None) -> None:

@@ -18,7 +18,7 @@ from fastgrpo.core.errors import RunError, UserError
 
 
 def call_in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function(*arguments)`, without a GPU. All of them, and the result, must be picklable."""
+    """Return `function(*arguments)`, called without a GPU. All of them, and the result, must be picklable."""
     ours, theirs = Pipe()
     with TemporaryDirectory(prefix="fastgrpo-") as temporary, ours:
         path = os.pathsep.join(filter(None, sys.path))
@@ -52,7 +52,7 @@ def _await_result(connection: Connection) -> Any:
 
 
 def serve(descriptor: int) -> None:
-    """The fresh process's side of the call."""
+    """Receive the call in the fresh process, make it, and send back what came of it."""
     connection = Connection(descriptor)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the caller gets the interrupt too, and reports it
     logger = logging.getLogger("fastgrpo")

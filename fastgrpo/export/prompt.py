@@ -29,11 +29,9 @@ class RunPrompt:
 
     @classmethod
     def of(cls, config: Config, run: RunFolder | None) -> Self:
-        """For a mix, that of its first task."""
+        """Return the prompt of a run, or for a mix that of its first task."""
         parts = config.task.parts
-        if (
-            parts[0].data == objects.SCRIPT_DATA and config.prompt.system
-        ):  # it stands for the system message of the rows
+        if parts[0].data == objects.SCRIPT_DATA and config.prompt.system:  # the system message of a script's rows
             system = {"role": "system", "content": config.prompt.system}
             frame = replace(_read_frame(parts[0], config), system=(system,))
             return cls(config.updated("prompt", system=None), frame)
@@ -41,10 +39,8 @@ class RunPrompt:
             frames = load_frames(run.prompt)
         else:
             frames = [_read_frame(part, config) for part in parts]
-        prompts = [
-            (replace(frame, has_options=None).record(), part.prompt_template)
-            for frame, part in zip(frames, parts, strict=False)
-        ]
+        records = [replace(frame, has_options=None).record() for frame in frames]
+        prompts = [(record, part.prompt_template) for record, part in zip(records, parts, strict=False)]
         if any(each != prompts[0] for each in prompts):
             log.warning(
                 "The tasks of the mix have different system messages, shots, tools or prompt templates, "
@@ -56,18 +52,18 @@ class RunPrompt:
         frame = frames[0]
         if frame.has_options or not frame.around_question:
             log.warning("The run showed each question with its own context or options. Send them with yours.")
-        around = _around_question(parts[0]) if parts[0].prompt_template else frame.around_question
+        around = _around_question(parts[0].prompt_template) if parts[0].prompt_template else frame.around_question
         return cls(config, frame, around or ("", ""))
 
     def problem(self, question: str) -> Problem:
-        """The question as the run's task would pose it."""
+        """Return the question as the run's task would pose it."""
         text = question.join(self.around_question)
         messages = (*self.frame.system, {"role": "user", "content": text})
         return Problem("", text, None, messages=messages, shots=self.frame.shots, tools=self.frame.tools)
 
 
 def _read_frame(part: TaskConfig, config: Config) -> Frame:
-    """From the task itself, for a run that did not keep it."""
+    """Read the frame from the task itself, for a run that did not store it."""
     frame = _frame_of_data(part, config) if part.data and part.data != objects.SCRIPT_DATA else Frame()
     if not part.has_tools:
         return frame
@@ -92,15 +88,13 @@ def _frame_of_data(part: TaskConfig, config: Config) -> Frame:
         return Frame()
 
 
-def _around_question(part: TaskConfig) -> tuple[str, ...]:
-    if not part.prompt_template:
-        return ("", "")
-    template = PromptTemplate(part.prompt_template)
-    if around := template.around_its_column():
-        return around
-    if len(template.variables) != 1:
-        cause = f"it reads the columns {', '.join(template.variables or template.builtins)}, and a message is one text"
-    else:
-        cause = "it does more with its column than print it"
-    log.warning("The export cannot apply task.prompt_template: %s. Write your questions in its form.", cause)
-    return ("", "")
+def _around_question(source: str) -> tuple[str, ...] | None:
+    template = PromptTemplate(source)
+    around = template.around_its_column()
+    if not around:
+        columns = ", ".join(template.variables or template.builtins)
+        cause = f"it reads the columns {columns}, and a message is one text"
+        if len(template.variables) == 1:
+            cause = "it does more with its column than print it"
+        log.warning("The export cannot apply task.prompt_template: %s. Write your questions in its form.", cause)
+    return around

@@ -19,7 +19,7 @@ from fastgrpo.export.process import call_in_fresh_process
 class ExportResult:
     output: Path
     modelfile: Path | None
-    """For Ollama, beside a GGUF model."""
+    """The file for Ollama, beside a GGUF model."""
     error: float
     """How far the reloaded export's logits are from the trained model's, relative to their spread."""
     effect: float | None
@@ -47,10 +47,9 @@ def export_model(
     The arguments are those of `fastgrpo export`. Raises `UserError` for a mistake in the input, and
     `RunError` when the export would not act like the trained model; nothing is written in either case.
     """
+    output = Path(output).expanduser()
     with console.logs_on_stderr():
-        plan = plan_export(
-            source, model, format, Path(output).expanduser(), precision, original_base, trust_remote_code
-        )
+        plan = plan_export(source, model, format, output, precision, original_base, trust_remote_code)
         destination.check(plan, overwrite)
         locate_model(plan.model)  # before the slow imports
         target = plan.output.resolve()  # through a link, to the folder or file that the user means
@@ -67,7 +66,7 @@ def export_model(
 
 
 def _must_leave_the_process() -> bool:
-    """Unsloth turns transformers' classes into GPU code for the whole process, and has to be imported before them."""
+    # Unsloth turns transformers' classes into GPU code for the whole process, and has to be imported before them.
     return "unsloth" in sys.modules or (hardware.is_installed("unsloth") and hardware.has_nvidia_gpu())
 
 

@@ -27,8 +27,11 @@ _IS_ON = "(prompt_as_trained is not defined or prompt_as_trained)"
 def keep_prompt(tokenizer: Tokenizer, run: RunPrompt) -> None:
     """Give the tokenizer the run's stop texts, and a chat template that turns a bare question into the run's prompt."""
     tokenizer.exported_stop_texts = tuple(text for text in run.config.stop_texts if text not in tokenizer.stop_texts)
-    pretrained, renderer, problem = tokenizer.pretrained, Renderer(run.config, tokenizer), run.problem(SLOT)
-    prompt, tools = renderer.text(problem), list(problem.tools) or None
+    pretrained = tokenizer.pretrained
+    renderer = Renderer(run.config, tokenizer)
+    problem = run.problem(SLOT)
+    prompt = renderer.text(problem)
+    tools = list(problem.tools) or None
     # The base may itself be an export, with the prompt of an earlier run.
     own = without_exported_prompt(pretrained.get_chat_template(tools=tools)) if pretrained.chat_template else ""
     if renderer.template:
@@ -50,7 +53,7 @@ def keep_prompt(tokenizer: Tokenizer, run: RunPrompt) -> None:
 
 
 def render(pretrained: Any, messages: list[Message], template: str | None = None) -> str | None:
-    """The prompt that a server would make of the messages. None if the template refuses them."""
+    """Return the prompt that a server would make of the messages, or None if the template refuses them."""
     try:
         return pretrained.apply_chat_template(
             messages, chat_template=template, add_generation_prompt=True, tokenize=False
@@ -74,7 +77,7 @@ def _chat(own: str, run: RunPrompt, renderer: Renderer, prompt: str) -> str:
 
 
 def _plain(own: str, run: RunPrompt, renderer: Renderer, bos: str) -> str:
-    """For a run that used no chat template: the messages' texts, parted by blank lines."""
+    """Return the template for a run that used none: the messages' texts, parted by blank lines."""
     problem = run.problem(SLOT)
     texts = "\n\n".join(message["content"] for message in renderer.messages(problem))
     start = renderer.text(problem).removeprefix(texts)
@@ -87,7 +90,7 @@ def _plain(own: str, run: RunPrompt, renderer: Renderer, bos: str) -> str:
 
 
 def _messages(run: RunPrompt, renderer: Renderer, takes_system: bool) -> str:
-    """Jinja that does to a request's messages what `Renderer.messages` does to a problem's."""
+    """Return Jinja that does to a request's messages what `Renderer.messages` does to a problem's."""
     (system,) = run.frame.system or [{"role": "system", "content": None}]
     values = {
         "role": system["role"],
@@ -103,7 +106,7 @@ def _messages(run: RunPrompt, renderer: Renderer, takes_system: bool) -> str:
 
 
 def _clock(own: str) -> str:
-    """Jinja that stops the clock on the day that training saw."""
+    """Return Jinja that stops the clock on the day that training saw."""
     if "strftime_now" not in own:
         return ""
     fields = sorted(set(re.findall(r"%-?[A-Za-z]", own)))
@@ -123,7 +126,7 @@ def _between(before: str, own: str, after: str) -> str:
 
 
 def _literal(value: Any) -> str:
-    """A Jinja literal, in which nothing is evaluated."""
+    """Return a Jinja literal, in which nothing is evaluated."""
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{_literal(key)}: {_literal(each)}" for key, each in value.items()) + " }"
     if isinstance(value, list | tuple):

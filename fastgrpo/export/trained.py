@@ -28,7 +28,7 @@ class Trained:
         if plan.adapter and {"num_virtual_tokens", "adapter_len"} & adapters.read_settings(plan.adapter).keys():
             raise UserError(f"The adapter in {plan.adapter} learns a prompt, which no export holds. Load it with PEFT.")
         self.location = hub.loadable(hub.at_revision(plan.model, plan.revision if plan.adapter else None))
-        """Of the adapter's base, or else of the whole model."""
+        """Where the adapter's base is, or else the whole model."""
         self.tokenizer = Tokenizer(self.location, plan.adapter, trust_remote_code=plan.trust_remote_code)
         # Not the tokenizer's shape, which is only the text part of a vision-language model's config.
         self._shape = AutoConfig.from_pretrained(self.location, trust_remote_code=plan.trust_remote_code)
@@ -36,14 +36,13 @@ class Trained:
         if plan.format != "merged":
             self._check_fit_for_gguf()
         # float16 keeps three more bits of a small update, but some other families overflow in it.
-        self.precision = plan.precision or (
-            "f16" if self._shape.model_type in layout.ARCHITECTURES or self.becomes_llama else "bf16"
-        )
+        fits_f16 = self._shape.model_type in layout.ARCHITECTURES or self.becomes_llama
+        self.precision = plan.precision or ("f16" if fits_f16 else "bf16")
         self.dtype = torch.bfloat16 if self.precision == "bf16" else torch.float16
 
         log.info("Loading %s.", plan.model)
         ids = self.tokenizer.pretrained(PROBE)["input_ids"]
-        before = None if plan.adapter else self._logits_at_the_start(ids)
+        before = None if plan.adapter else self._initial_logits(ids)
         self._model = self._load_base()
         if plan.adapter:
             adapters.fit_embeddings(self._model, plan.adapter)
@@ -85,8 +84,8 @@ class Trained:
         except UserError as error:
             raise UserError(f"{error} {layout.REMEDY}") from error
 
-    def _logits_at_the_start(self, ids: list[int]) -> torch.Tensor | None:
-        """Those of the model that a full fine-tune started from. The export itself does not need that model."""
+    def _initial_logits(self, ids: list[int]) -> torch.Tensor | None:
+        """Return the logits of the model that a full fine-tune started from, if it can still be loaded."""
         if not self.plan.config:
             return None
         try:
@@ -126,7 +125,8 @@ def _merge(adapted: Any) -> Any:
             layer.weight = torch.nn.Parameter(layer.weight.data.clone(), requires_grad=False)
     model = adapted.merge_and_unload()
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if is_tied := torch.equal(head.weight, embeddings.weight):
+    is_tied = torch.equal(head.weight, embeddings.weight)
+    if is_tied:
         head.weight = embeddings.weight
     model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = is_tied
     return model

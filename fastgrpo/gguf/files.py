@@ -24,7 +24,8 @@ class GgufFile:
         self.architecture: str = self["general.architecture"]
 
     def __getitem__(self, key: str) -> Any:
-        if (value := self.get(key)) is None:
+        value = self.get(key)
+        if value is None:
             raise UserError(f"{self.path} has no {key}.")
         return value
 
@@ -33,7 +34,7 @@ class GgufFile:
         return default if field is None else field.contents()
 
     def weights(self, name: str) -> Tensor:
-        """In float32, however they are stored."""
+        """Return a tensor in float32, however it is stored."""
         tensor = self.tensors[name]
         try:
             return torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))

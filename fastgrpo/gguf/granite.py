@@ -7,14 +7,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from fastgrpo.core.shapes import head_size
 
-_SHARED = (
-    *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "hidden_act"),
-    *("max_position_embeddings", "rms_norm_eps", "rope_parameters", "attention_bias", "tie_word_embeddings"),
-)
+# What the two configs have in common.
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+_POSITIONS = ("max_position_embeddings", "rope_parameters")
+_SHARED = (*_SIZES, *_POSITIONS, "hidden_act", "rms_norm_eps", "attention_bias", "tie_word_embeddings")
 
 
 def is_dense(shape: Any) -> bool:
-    """Granite 3, or Granite 4 without Mamba layers and experts."""
+    """Return whether the model is Granite 3, or Granite 4 without Mamba layers and experts."""
     if shape.model_type != "granitemoehybrid":
         return shape.model_type == "granite"
     is_plain = all("attention" in kind and "linear" not in kind for kind in shape.layer_types)
@@ -28,7 +28,7 @@ def llama_shape(shape: Any) -> Any:
 
 
 def as_llama(model: Any) -> Any:
-    """The Llama that computes the same. It takes over the model's tensors."""
+    """Return the Llama that computes the same. It takes over the model's tensors."""
     shape = model.config
     factors = {
         "embed_tokens": shape.embedding_multiplier,

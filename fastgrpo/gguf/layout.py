@@ -20,7 +20,7 @@ _MODULES = re.compile(
 
 
 def module_names(layers: int) -> dict[str, str]:
-    """From transformers' module names to llama.cpp's."""
+    """Return llama.cpp's name for each of transformers' module names."""
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, layers)  # Qwen3 has every module of the other two
     return {module: names[module] for module in names.mapping if _MODULES.fullmatch(module)}
 
@@ -30,12 +30,12 @@ def projection_names(layers: int) -> dict[str, str]:
 
 
 def to_gguf_rows(name: str, weights: Tensor, shape: Any) -> Tensor:
-    """llama.cpp's llama rotates neighbouring rows of a head together; transformers pairs the two halves."""
-    return _regrouped(weights, (2, head_size(shape) // 2)) if _is_rotated(name, shape) else weights
+    """Reorder the rows of each head: llama.cpp's llama rotates neighbours, and transformers the two halves."""
+    return _regroup(name, weights, shape, head=(2, head_size(shape) // 2))
 
 
 def from_gguf_rows(name: str, weights: Tensor, shape: Any) -> Tensor:
-    return _regrouped(weights, (head_size(shape) // 2, 2)) if _is_rotated(name, shape) else weights
+    return _regroup(name, weights, shape, head=(head_size(shape) // 2, 2))
 
 
 def check_architecture(name: str) -> None:
@@ -58,9 +58,6 @@ def check_supported(shape: Any) -> None:
             raise UserError(f"llama.cpp cannot run a {shape.model_type} model with {feature}.")
 
 
-def _is_rotated(name: str, shape: Any) -> bool:
-    return shape.model_type == "llama" and bool(re.match(r"blk\.\d+\.attn_[qk]\.", name))
-
-
-def _regrouped(weights: Tensor, head: tuple[int, int]) -> Tensor:
-    return weights.unflatten(0, (-1, *head)).transpose(1, 2).reshape(weights.shape)
+def _regroup(name: str, weights: Tensor, shape: Any, head: tuple[int, int]) -> Tensor:
+    is_rotated = shape.model_type == "llama" and re.match(r"blk\.\d+\.attn_[qk]\.", name)
+    return weights.unflatten(0, (-1, *head)).transpose(1, 2).reshape(weights.shape) if is_rotated else weights

@@ -18,20 +18,21 @@ _PREFIX = "base_model.model."
 
 
 def write_adapter(model: Any, path: Path, precision: str = "f32") -> None:
-    shape, layers = model.config, _lora_layers(model)
+    layers = _lora_layers(model)
     # llama.cpp scales by alpha / rank with one alpha for all, so rsLoRA and mixed alphas need converting.
     alphas = {name: layer.scaling[_ADAPTER] * layer.r[_ADAPTER] for name, layer in layers.items()}
     alpha = max(alphas.values()) or 1.0
-    with writing(path, shape.model_type) as writer:
+    with writing(path, model.config.model_type) as writer:
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
         for name, layer in layers.items():
-            down, up = layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight * (alphas[name] / alpha)
+            down = layer.lora_A[_ADAPTER].weight
+            up = layer.lora_B[_ADAPTER].weight * (alphas[name] / alpha)
             if not (down.isfinite().all() and up.isfinite().all()):
                 raise RunError(f"The adapter for {name} holds values that are not numbers, so it was not saved.")
             add_tensor(writer, f"{name}.lora_a", down, precision)
-            add_tensor(writer, f"{name}.lora_b", layout.to_gguf_rows(name, up, shape), precision)
+            add_tensor(writer, f"{name}.lora_b", layout.to_gguf_rows(name, up, model.config), precision)
 
 
 def unpack_adapter(path: Path, shape: Any, folder: Path) -> None:
@@ -43,7 +44,8 @@ def unpack_adapter(path: Path, shape: Any, folder: Path) -> None:
         raise UserError(f"{path} is an adapter for {file.architecture}, and the model is {shape.model_type}.")
     pairs = _read_pairs(file, shape)
     ranks = {module: len(down) for module, (down, _) in pairs.items()}
-    rank, alpha = max(ranks.values()), file.get(gguf.Keys.Adapter.LORA_ALPHA, 0)
+    rank = max(ranks.values())
+    alpha = file.get(gguf.Keys.Adapter.LORA_ALPHA, 0)
     others = {module: own for module, own in ranks.items() if own != rank}
     LoraConfig(
         task_type="CAUSAL_LM",
@@ -53,34 +55,33 @@ def unpack_adapter(path: Path, shape: Any, folder: Path) -> None:
         alpha_pattern={} if alpha else others,
         **_targets(list(pairs), shape.num_hidden_layers),
     ).save_pretrained(str(folder))
-    tensors = {
-        f"{_PREFIX}{module}.lora_{side}.weight": weights.contiguous()
-        for module, pair in pairs.items()
-        for side, weights in zip("AB", pair, strict=True)
-    }
+    tensors = {}
+    for module, (down, up) in pairs.items():
+        tensors[f"{_PREFIX}{module}.lora_A.weight"] = down.contiguous()
+        tensors[f"{_PREFIX}{module}.lora_B.weight"] = up.contiguous()
     save_file(tensors, folder / "adapter_model.safetensors")
 
 
 def _lora_layers(model: Any) -> dict[str, Any]:
-    """By the name of the GGUF tensor that each adapts."""
-    settings, names = model.active_peft_config, layout.projection_names(model.config.num_hidden_layers)
-    layers = {
-        name.removeprefix(_PREFIX): module for name, module in model.named_modules() if isinstance(module, LoraLayer)
-    }
+    """Return the LoRA layers, by the name of the GGUF tensor that each adapts."""
+    settings = model.active_peft_config
+    names = layout.projection_names(model.config.num_hidden_layers)
+    layers = {name.removeprefix(_PREFIX): each for name, each in model.named_modules() if isinstance(each, LoraLayer)}
     extras = ("use_dora", "lora_bias", "modules_to_save", "trainable_token_indices", "alora_invocation_tokens")
-    beyond = [key for key in extras if getattr(settings, key, None)] + sorted(layers.keys() - names.keys())
+    unsupported = [key for key in extras if getattr(settings, key, None)] + sorted(layers.keys() - names.keys())
     if getattr(settings, "bias", "none") != "none":
-        beyond.append("bias")
-    if beyond or not layers:
+        unsupported.append("bias")
+    if unsupported or not layers:
+        fault = f"has {unsupported[0]}" if unsupported else "is not LoRA"
         raise UserError(
-            "A GGUF adapter holds plain LoRA on the layers' projections, and this one "
-            f"{f'has {beyond[0]}' if beyond else 'is not LoRA'}. Use --format gguf."
+            f"A GGUF adapter holds plain LoRA on the layers' projections, and this one {fault}. Use --format gguf."
         )
     return {f"{names[name]}.weight": layer for name, layer in layers.items()}
 
 
 def _read_pairs(file: GgufFile, shape: Any) -> dict[str, tuple[Tensor, Tensor]]:
-    pairs, unread = {}, set(file.tensors)
+    pairs = {}
+    unread = set(file.tensors)
     for module, name in layout.projection_names(shape.num_hidden_layers).items():
         sides = [f"{name}.weight.lora_{side}" for side in "ab"]
         if unread.issuperset(sides):
@@ -96,7 +97,7 @@ def _read_pairs(file: GgufFile, shape: Any) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def _targets(modules: list[str], layer_count: int) -> dict[str, Any]:
-    """Short names where they say the same, since Unsloth takes no others."""
+    """Return PEFT's target settings, with short names where they say the same, since Unsloth takes no others."""
     layers = sorted({int(module.split(".")[2]) for module in modules})
     names = sorted({module.rpartition(".")[2] for module in modules})
     if len(layers) * len(names) != len(modules):

@@ -65,7 +65,7 @@ def pack(model: Any, tokenizer: Any, stop_ids: frozenset[int], path: Path, preci
 
 
 def unpacked(path: Path) -> Path:
-    """A folder with the model in `path`, which lasts until the process ends."""
+    """Return a folder with the model in `path`, which lasts until the process ends."""
     return _unpacked(path.resolve(), path.stat().st_mtime_ns)
 
 
@@ -98,11 +98,13 @@ def unpack(path: Path, folder: Path) -> None:
 
 
 def _tensor_names(file: GgufFile) -> dict[str, str]:
+    """Return transformers' name for each tensor of the file, and refuse a file with too many or too few."""
     modules = layout.module_names(file[f"{file.architecture}.block_count"])
     known = {f"{theirs}.{kind}": f"{ours}.{kind}" for ours, theirs in modules.items() for kind in ("weight", "bias")}
-    if unknown := sorted(file.tensors.keys() - known.keys() - {_ROPE_FACTORS}):
-        raise UserError(f"{file.path} is not a plain {file.architecture} model: it has {unknown[0]}.")
-    optional = ("output", *(() if file.architecture == "qwen3" else ("attn_q_norm", "attn_k_norm")))
+    unknown = file.tensors.keys() - known.keys() - {_ROPE_FACTORS}
+    if unknown:
+        raise UserError(f"{file.path} is not a plain {file.architecture} model: it has {min(unknown)}.")
+    optional = ["output"] if file.architecture == "qwen3" else ["output", "attn_q_norm", "attn_k_norm"]
     for module in modules.values():
         if f"{module}.weight" not in file.tensors and module.rpartition(".")[2] not in optional:
             raise UserError(f"{file.path} has no {module}.weight.")
@@ -110,7 +112,8 @@ def _tensor_names(file: GgufFile) -> dict[str, str]:
 
 
 def _shape(file: GgufFile, tokenizer: Any) -> Any:
-    family, embeddings = file.architecture, file.tensors["token_embd.weight"]
+    family = file.architecture
+    embeddings = file.tensors["token_embd.weight"]
     sizes = {setting: file[f"{family}.{key}"] for setting, key in _SIZES.items()}
     heads = sizes["num_attention_heads"]
     biases = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"} if family == "llama" else {}
@@ -132,10 +135,11 @@ def _shape(file: GgufFile, tokenizer: Any) -> Any:
 
 
 def _save_weights(file: GgufFile, names: dict[str, str], shape: Any, folder: Path) -> None:
-    """A file for each layer, so that only one is in memory."""
+    """Save a file for each layer, so that only one layer is in memory."""
     index: dict[str, str] = {}
     for number, (_, layer) in enumerate(groupby(names, key=lambda name: name.split(".")[:2])):
-        shard, tensors = f"model-{number:05}.safetensors", {}
+        shard = f"model-{number:05}.safetensors"
+        tensors = {}
         for name in layer:
             weights = file.weights(name).to(_DTYPES.get(file.tensors[name].tensor_type.name, torch.float16))
             tensors[names[name]] = layout.from_gguf_rows(name, weights, shape).contiguous()
@@ -161,24 +165,27 @@ def _write_rope(writer: gguf.GGUFWriter, shape: Any) -> None:
 
 
 def _read_rope(file: GgufFile) -> dict[str, Any]:
-    """transformers' `rope_parameters`."""
-    prefix, length = f"{file.architecture}.rope", file[f"{file.architecture}.context_length"]
+    """Return transformers' `rope_parameters`."""
+    prefix = f"{file.architecture}.rope"
+    length = file[f"{file.architecture}.context_length"]
     rope = {"rope_type": "default", "rope_theta": file.get(f"{prefix}.freq_base", 10000.0)}
     if _ROPE_FACTORS in file.tensors:
         factors = file.weights(_ROPE_FACTORS)
-        usual = rope | _LLAMA3 | {"factor": round(float(factors.max()), 3)}
+        usual = dict(rope, **_LLAMA3, factor=round(float(factors.max()), 3))
         if torch.allclose(_llama3_factors(usual, 2 * len(factors)), factors, rtol=1e-4):
             return usual
         # longrope is the one kind that takes any factors.
-        listed = dict.fromkeys(("short_factor", "long_factor"), factors.tolist())
-        return rope | listed | {"rope_type": "longrope", "factor": 1.0, _ORIGINAL_LENGTH: length}
-    kind, factor = file.get(f"{prefix}.scaling.type", "linear"), file.get(f"{prefix}.scaling.factor")
+        rope["short_factor"] = rope["long_factor"] = factors.tolist()
+        return rope | {"rope_type": "longrope", "factor": 1.0, _ORIGINAL_LENGTH: length}
+    kind = file.get(f"{prefix}.scaling.type", "linear")
+    factor = file.get(f"{prefix}.scaling.factor")
     if kind == "none" or not factor:
         return rope
-    if kind not in ("linear", "yarn"):
+    if kind == "yarn":
+        rope[_ORIGINAL_LENGTH] = file.get(f"{prefix}.scaling.original_context_length", length)
+    elif kind != "linear":
         raise UserError(f"{file.path} uses {kind} rope scaling, which cannot be read.")
-    original = {_ORIGINAL_LENGTH: file.get(f"{prefix}.scaling.original_context_length", length)}
-    return rope | {"rope_type": kind, "factor": factor} | (original if kind == "yarn" else {})
+    return rope | {"rope_type": kind, "factor": factor}
 
 
 def _llama3_factors(rope: dict[str, Any], size: int) -> torch.Tensor:

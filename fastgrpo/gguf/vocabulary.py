@@ -27,7 +27,8 @@ _WORDS = (
 )
 _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "falcon3": "llama-bpe", "deepseek-r1-qwen": "qwen2"}
 # Every two rules split this differently.
-_TELLING_TEXT = "We'LL pay  1234567 (or $89.5)?!\n\n\tnaïve camelCase 日本語 a/b  \r\n x"
+_PROBE = "We'LL pay  1234567 (or $89.5)?!\n\n\tnaïve camelCase 日本語 a/b  \r\n x"
+_ADDED_KINDS = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
 def check_supported(pretrained: Any) -> None:
@@ -44,15 +45,17 @@ def adds_bos(pretrained: Any) -> bool:
 
 
 def write(writer: gguf.GGUFWriter, pretrained: Any, stop_ids: frozenset[int], size: int) -> None:
-    """`size` is the number of embeddings, which many models pad beyond their last token."""
+    """Write the tokenizer. `size` is the number of embeddings, which many models pad beyond their last token."""
     core = pretrained.backend_tokenizer
     rule = rule_name(core.pre_tokenizer)
     merges = json.loads(core.to_str())["model"]["merges"]
-    tokens, kinds = [f"[PAD{number}]" for number in range(size)], [TokenType.UNUSED] * size
+    tokens = [f"[PAD{number}]" for number in range(size)]
+    kinds = [TokenType.UNUSED] * size
     added = core.get_added_tokens_decoder()
     for token, number in core.get_vocab().items():
         if number < size:
-            tokens[number], kinds[number] = token, _kind(token, added.get(number), has_bytes=rule is None)
+            tokens[number] = token
+            kinds[number] = _kind(token, added.get(number), has_bytes=rule is None)
     if rule:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(rule)
@@ -66,7 +69,8 @@ def write(writer: gguf.GGUFWriter, pretrained: Any, stop_ids: frozenset[int], si
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     for role, key in _ROLES.items():
-        if (number := getattr(pretrained, f"{role}_token_id")) is not None and number < size:
+        number = getattr(pretrained, f"{role}_token_id")
+        if number is not None and number < size:
             writer.add_uint32(f"{_KEY}.{key}_token_id", number)
     other_stops = sorted(stop_ids - {pretrained.eos_token_id}, reverse=True)
     for key, number in zip(("eot", "eom"), other_stops, strict=False):
@@ -82,13 +86,9 @@ def read(file: GgufFile) -> Any:
         raise UserError(f"{file.path} has a tokenizer of the {family} kind, which cannot be read.")
     kinds = dict(zip(tokens, file[f"{_KEY}.token_type"], strict=True))
     vocabulary = {token: number for number, token in enumerate(tokens) if kinds[token] != TokenType.UNUSED}
-    added = [
-        AddedToken(token, normalized=False, special=kind != TokenType.USER_DEFINED)
-        for token, kind in kinds.items()
-        if kind in (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
-    ]
+    is_special = {token: kind != TokenType.USER_DEFINED for token, kind in kinds.items() if kind in _ADDED_KINDS}
     core = _byte_level(file, vocabulary) if family == "gpt2" else _sentencepiece(file, vocabulary)
-    core.add_tokens(added)
+    core.add_tokens([AddedToken(token, normalized=False, special=special) for token, special in is_special.items()])
     numbers = {role: file.get(f"{_KEY}.{key}_token_id") for role, key in _ROLES.items()}
     named = {f"{role}_token": tokens[n] for role, n in numbers.items() if n is not None and n < len(tokens)}
     usually_has_bos = family == "llama" or _declared_rule(file) == "llama-bpe"
@@ -106,7 +106,7 @@ def stop_ids(file: GgufFile, pretrained: Any) -> list[int]:
 
 
 def splitting_rules() -> dict[str, Any]:
-    """How byte-level tokenizers split text before merging, under llama.cpp's name for each rule."""
+    """Return how byte-level tokenizers split text before merging, under llama.cpp's name for each rule."""
 
     def by_pattern(digits: str) -> Any:
         words = pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
@@ -122,13 +122,13 @@ def splitting_rules() -> dict[str, Any]:
 
 
 def rule_name(splitter: Any) -> str | None:
-    """The name of the rule that splits as this pre-tokenizer does. One rule can be written in many ways."""
+    """Return the name of the rule that splits as this pre-tokenizer does. One rule can be written in many ways."""
     pieces = _pieces(splitter) if splitter else None
     return next((name for name, rule in splitting_rules().items() if _pieces(rule) == pieces), None)
 
 
 def _pieces(splitter: Any) -> list[str]:
-    return [piece for piece, _ in splitter.pre_tokenize_str(_TELLING_TEXT)]
+    return [piece for piece, _ in splitter.pre_tokenize_str(_PROBE)]
 
 
 def _declared_rule(file: GgufFile) -> str:
@@ -143,13 +143,15 @@ def _kind(token: str, added: AddedToken | None, has_bytes: bool) -> TokenType:
 
 
 def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
-    rule, rules = _declared_rule(file), splitting_rules()
+    rule = _declared_rule(file)
+    rules = splitting_rules()
     if rule not in rules:
         raise UserError(f"{file.path} splits text by the rule '{rule}'; only {', '.join(rules)} can be read.")
-    pairs = [(left, right) for left, _, right in (merge.partition(" ") for merge in file[f"{_KEY}.merges"])]
-    merges = [pair for pair in pairs if all(part in vocabulary for part in (*pair, "".join(pair)))]
+    pairs = [merge.partition(" ") for merge in file[f"{_KEY}.merges"]]
+    merges = [(left, right) for left, _, right in pairs if {left, right, left + right} <= vocabulary.keys()]
     core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule == "llama-bpe"))
-    core.pre_tokenizer, core.decoder = rules[rule], decoders.ByteLevel()
+    core.pre_tokenizer = rules[rule]
+    core.decoder = decoders.ByteLevel()
     return core
 
 

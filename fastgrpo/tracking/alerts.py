@@ -47,7 +47,8 @@ class AlertRules:
         for rule in RULES:
             if rule.unless and self._is_ongoing(rule.unless):
                 continue
-            if text := rule.check(self._history, self._config):
+            text = rule.check(self._history, self._config)
+            if text:
                 if not self._is_ongoing(rule.kind):
                     alerts.append(Alert(step, rule.kind, rule.level, rule.title, text))
                 self._last_held[rule.kind] = len(self._history.batches)
@@ -58,7 +59,8 @@ class AlertRules:
 
     def _milestone(self, step: int) -> list[Alert]:
         history = self._history
-        start, now = mean(history.first(history.short), "reward"), mean(history.last(history.short), "reward")
+        start = mean(history.first(history.short), "reward")
+        now = mean(history.last(history.short), "reward")
         passed = [mark for mark in _MILESTONES if max(start, self._best_reward) < mark <= now]
         if not passed:
             return []
@@ -85,9 +87,10 @@ def _no_signal(history: History, config: Config) -> str | None:
 
 def _stuck_low(history: History, config: Config) -> str | None:
     window = history.last(history.long)
-    key = _success(window)
+    key = _success_key(window)
     is_low = mean(window, key) <= (0.05 if key == "accuracy" else 0.1)
-    if not is_low or rise(history.first(history.short), window[-history.long // 2 :], key) > _CLEAR:
+    has_risen = rise(history.first(history.short), window[-history.long // 2 :], key) > _CLEAR
+    if not is_low or has_risen:
         return None
     return (
         f"The mean reward is {mean(window, 'reward'):.2f} over {len(window)} batches, "
@@ -110,16 +113,17 @@ def _unread_answers(history: History, config: Config) -> str | None:
 
 
 def _constant_reward(history: History, config: Config) -> str | None:
-    newest = history.batches[-1] if history.batches else {}
-    names = [key.removeprefix("signal/") for key in newest if key.startswith("signal/")]
-    signals = {name: values(history.batches, f"signal/{name}") for name in names}
-    constant = [name for name, seen in signals.items() if len(seen) >= history.short and not any(seen)]
+    constant = []
+    for key in history.batches[-1] if history.batches else ():
+        signals = values(history.batches, key) if key.startswith("signal/") else []
+        if len(signals) >= history.short and not any(signals):
+            name = key.removeprefix("signal/")
+            reward = mean(history.batches, f"reward/{name}")
+            constant.append(f"'{name}' (None)" if math.isnan(reward) else f"'{name}' (mean {reward:g})")
     if not constant:
         return None
-    means = {name: mean(history.batches, f"reward/{name}") for name in constant}
-    listing = ", ".join(f"'{name}' ({'None' if math.isnan(at) else f'mean {at:g}'})" for name, at in means.items())
     return (
-        f"These task.rewards have not differed within any group, so they teach nothing: {listing}. "
+        f"These task.rewards have not differed within any group, so they teach nothing: {', '.join(constant)}. "
         "See what they pay a right and a wrong completion with `fastgrpo score`."
     )
 
@@ -164,7 +168,8 @@ def _tool_failures(history: History, config: Config) -> str | None:
 def _episodes_cut_short(history: History, config: Config) -> str | None:
     window = history.last(history.short)
     for ending, remedy in _LIMITS.items():
-        if (share := mean(window, f"ended/{ending}")) > 0.4:
+        share = mean(window, f"ended/{ending}")
+        if share > 0.4:
             return f"{share:.0%} of episodes end early, as ended/{ending} shows. {remedy}."
     return None
 
@@ -209,7 +214,8 @@ def _entropy_collapse(history: History, config: Config) -> str | None:
     window = history.last(history.long)
     start, now = mean(history.first(history.short), "entropy"), mean(window, "entropy")
     # A model that learns a short format grows sure of itself too. That harms once groups stop differing.
-    if not (now < start / 10 and mean(window, "signal") < 0.1) or mean(window, "accuracy") >= 0.9:
+    has_collapsed = now < start / 10 and mean(window, "signal") < 0.1
+    if not has_collapsed or mean(window, "accuracy") >= 0.9:
         return None
     return (
         f"Entropy fell from {start:.2f} to {now:.3f} nats a token, so the samples of a problem are alike. "
@@ -219,7 +225,8 @@ def _entropy_collapse(history: History, config: Config) -> str | None:
 
 def _length_blow_up(history: History, config: Config) -> str | None:
     window = history.last(history.long)
-    length, key = mean(window, "length"), _success(window)
+    length = mean(window, "length")
+    key = _success_key(window)
     before = next((w for w in history.earlier() if mean(w, "length") <= min(length / 2, length - 16)), None)
     if before is None or rise(before, window, key) > 1:
         return None
@@ -247,7 +254,7 @@ def _has_gained(history: History) -> bool:
     return rise(history.first(history.short), since, "reward") > 2
 
 
-def _success(window: Window) -> str:
+def _success_key(window: Window) -> str:
     return "reward" if math.isnan(mean(window, "accuracy")) else "accuracy"
 
 
@@ -256,7 +263,7 @@ class Rule:
     kind: str
     title: str
     check: Callable[[History, Config], str | None]
-    """The cause and the remedy, for as long as the rule holds."""
+    """Returns the cause and the remedy, for as long as the rule holds."""
     level: Level = "warning"
     unless: str | None = None
     """An earlier rule whose alert says the same."""

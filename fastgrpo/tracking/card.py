@@ -20,53 +20,50 @@ log = logging.getLogger(__name__)
 
 
 def model_card(config: Config, repo: str, steps: int, evaluation: EvalResult | None, run: Path) -> str:
-    """The README.md of a Hub repository. `run` is the folder that holds the weights."""
+    """Return the README.md of a Hub repository. `run` is the folder that holds the weights."""
     tasks = evaluation.tasks if evaluation else {}
     base = without_paths(config.model.name)
     if Path(base).is_absolute():
         base = f"./{Path(base).name}"
     is_local = base.startswith("./")
     is_whole = config.model.full_finetuning
-    metadata = {
-        **({} if is_local else {"base_model": base}),  # the Hub refuses a path here
-        "library_name": "transformers" if is_whole else "peft",
-        "pipeline_tag": "text-generation",
-        "tags": sorted({"fastgrpo", "grpo", config.train.algorithm}),
-    }
+    metadata: dict[str, object] = {} if is_local else {"base_model": base}  # the Hub refuses a path here
+    metadata["library_name"] = "transformers" if is_whole else "peft"
+    metadata["pipeline_tag"] = "text-generation"
+    metadata["tags"] = sorted({"fastgrpo", "grpo", config.train.algorithm})
     blocks = [
         f"---\n{yaml_files.dump(metadata)}---",
         f"# {_escape(repo.rpartition('/')[2])}",
         f"{'A full fine-tune of' if is_whole else 'A LoRA adapter for'} {_escape(base)}, trained on "
         f"{_escape(config.task.title)} with fastgrpo: {_training(config, steps)}. {_kept_step(run, steps)}"
         "`config.yaml` holds every setting, the prompt's included, and `metrics.jsonl` every step.",
-        *([f"The base model is not on the Hub. Put it at {_escape(base)}."] if is_local and not is_whole else []),
-        f"```python\n{_loading_code(run, base, repo)}\n```",
-        "## Evaluation",
-        *(_task_block(name, task) for name, task in tasks.items()),
-        _method(config) if tasks else "This run was not evaluated.",
     ]
+    if is_local and not is_whole:
+        blocks.append(f"The base model is not on the Hub. Put it at {_escape(base)}.")
+    blocks += [f"```python\n{_loading_code(run, base, repo)}\n```", "## Evaluation"]
+    blocks += [_task_block(name, task) for name, task in tasks.items()]
+    blocks.append(_method(config) if tasks else "This run was not evaluated.")
     return manifest.sign(redacted("\n\n".join(blocks)) + "\n\n", ".md")
 
 
 def _training(config: Config, steps: int) -> str:
-    """What taught the model, so that no one takes another method's gain for GRPO's."""
-    rollout, teacher = config.rollout, _escape(Path(config.teacher.model or "").name)
-    batches = f"on batches of {rollout.prompts_per_step} prompts with {rollout.num_generations} samples each"
-    method = "on-policy distillation" if config.teacher.alone else config.train.algorithm
-    aids = {
-        f", with {teacher} as a teacher": config.teacher.distils,
-        ", with hints from worked solutions": rollout.hints,
-    }
-    phases = {
-        "an earlier adapter, whose gain the figures below include": config.model.adapter,
-        f"a warm start of {config.warm_start.steps} supervised steps on worked examples": config.warm_start.steps,
-        f"{steps} steps of {method}, {batches}" + "".join(aid for aid, is_used in aids.items() if is_used): steps,
-    }
-    return ", then ".join(phase for phase, count in phases.items() if count)
+    """Say what taught the model, so that no one takes another method's gain for GRPO's."""
+    rollout = config.rollout
+    phases = ["an earlier adapter, whose gain the figures below include"] if config.model.adapter else []
+    if config.warm_start.steps:
+        phases.append(f"a warm start of {config.warm_start.steps} supervised steps on worked examples")
+    if steps:
+        method = "on-policy distillation" if config.teacher.alone else config.train.algorithm
+        batches = f"on batches of {rollout.prompts_per_step} prompts with {rollout.num_generations} samples each"
+        teacher_name = _escape(Path(config.teacher.model or "").name)
+        teacher = f", with {teacher_name} as a teacher" if config.teacher.distils else ""
+        hints = ", with hints from worked solutions" if rollout.hints else ""
+        phases.append(f"{steps} steps of {method}, {batches}{teacher}{hints}")
+    return ", then ".join(phases)
 
 
 def _kept_step(run: Path, steps: int) -> str:
-    """Says so if the run's weights are not its last."""
+    """Return a sentence that names the weights' step, if it is not the run's last."""
     file = run / STEP
     step = int(file.read_text("utf-8")) if file.is_file() else steps
     return "" if step == steps else f"These are the weights of step {step}, which did best in validation. "
@@ -106,18 +103,16 @@ def _task_block(name: str, task: TaskResult) -> str:
 
 
 def _method(config: Config) -> str:
-    return (
+    text = (
         "Base and trained answered the same problems. Brackets hold 95% intervals, and gains in a rate are in points. "
         "Skill counts a right answer in any layout. Strict accuracy, where it is listed, also needs the run's layout "
         f"and at most {config.rollout.max_tokens} tokens, so its gain includes format."
-        + (
-            " Warm is the model after the warm start; the later steps added only the gain over warm."
-            if config.warm_start.steps
-            else ""
-        )
     )
+    if config.warm_start.steps:
+        text += " Warm is the model after the warm start; the later steps added only the gain over warm."
+    return text
 
 
 def _escape(text: str) -> str:
-    """Names are the user's text, and must not become Markdown or HTML. An underscore in a word is safe."""
+    """Keep a user's text from becoming Markdown or HTML. An underscore inside a word is safe."""
     return re.sub(r"[\\`*\[\]<>|&#!~$]|\b_|_\b", r"\\\g<0>", " ".join(text.split()))

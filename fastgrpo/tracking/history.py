@@ -32,7 +32,7 @@ class History:
         self._level_since = 0
 
     def add(self, metrics: Mapping[str, float | None]) -> None:
-        finite = {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+        finite = only_finite(metrics)
         if "loss" in metrics:
             self.losses.append(finite.get("loss", math.inf))
         self.kl = finite.get("kl", self.kl)
@@ -42,37 +42,40 @@ class History:
             self.batches.append(finite)
 
     def first(self, size: int) -> Window:
-        """The first `size` batches, or none until there are that many."""
+        """Return the first `size` batches, or none until there are that many."""
         return self.batches[:size] if len(self.batches) >= size else []
 
     def last(self, size: int) -> Window:
-        """The last `size` batches, or none until there are that many."""
+        """Return the last `size` batches, or none until there are that many."""
         return self.batches[-size:] if len(self.batches) >= size else []
 
     def earlier(self) -> list[Window]:
-        """The long windows before the last one, newest first, back to a curriculum's last change of level."""
+        """Return the long windows before the last one, newest first, back to the last change of level."""
         starts = range(len(self.batches) - 2 * self.long, self._level_since - 1, -self.long)
         return [self.batches[start : start + self.long] for start in starts[:_WINDOWS_KEPT]]
 
 
+def only_finite(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+
+
 def mean(window: Window, key: str) -> float:
-    """The metric's mean. NaN where it is absent, which fails every comparison."""
+    """Return the metric's mean, or NaN where it is absent, since NaN fails every comparison."""
     found = values(window, key)
     return fmean(found) if found else math.nan
 
 
 def rise(before: Window, after: Window, key: str) -> float:
-    """How far the mean rose, in standard errors. NaN where there is too little to tell."""
-    samples = [values(before, key), values(after, key)]
-    if min(map(len, samples)) < 2:
+    """Return how far the mean rose, in standard errors, or NaN where there is too little to tell."""
+    old, new = values(before, key), values(after, key)
+    if min(len(old), len(new)) < 2:
         return math.nan
-    means = [fmean(sample) for sample in samples]
-    variance = sum(
-        fmean([(value - centre) * (value - centre) for value in sample]) / (len(sample) - 1)
-        for sample, centre in zip(samples, means, strict=True)
-    )
+    variance = 0.0
+    for sample in (old, new):
+        centre = fmean(sample)
+        variance += fmean((value - centre) * (value - centre) for value in sample) / (len(sample) - 1)
     # The floor keeps rounding in a constant series from counting as a change.
-    return (means[1] - means[0]) / max(math.sqrt(variance), 1e-9)
+    return (fmean(new) - fmean(old)) / max(math.sqrt(variance), 1e-9)
 
 
 def values(window: Window, key: str) -> list[float]:
@@ -80,7 +83,7 @@ def values(window: Window, key: str) -> list[float]:
 
 
 def diagnose(window: Window, config: Config) -> str:
-    """Why a window of rollouts teaches nothing, and which setting to change."""
+    """Explain why a window of rollouts teaches nothing, and which setting to change."""
     accuracy, truncated = mean(window, "accuracy"), mean(window, "truncated")
     is_table = all(part.data for part in config.task.parts)
     problems = "task.data" if is_table else "task.params, or task.curriculum=true"

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from glob import escape
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
@@ -28,7 +29,8 @@ log = logging.getLogger(__name__)
 
 _RUN_FILES = ("config.yaml", "metrics.jsonl", "warm_start.jsonl", "validation.jsonl", "eval.json", STEP)
 _DATA_FILES = ("rollouts.jsonl", "report.html")
-_CARD, _SPARE_CARD = "README.md", "fastgrpo_card.md"
+_CARD = "README.md"
+_SPARE_CARD = "fastgrpo_card.md"
 
 
 def check(config: Config) -> None:
@@ -43,7 +45,7 @@ def check(config: Config) -> None:
         if hf.HfApi().repo_exists(name):  # or else it is created before the first step
             _check_privacy(hub, name)
             hf.HfApi().auth_check(name, write=True)
-            _check_foreign(name, _list_files(name)[1], _run_files(config))
+            _check_files(name, _run_files(config))
 
 
 def check_space(space: str) -> None:
@@ -54,7 +56,8 @@ def check_space(space: str) -> None:
         if hf.HfApi().repo_exists(name, repo_type="space"):
             hf.HfApi().auth_check(name, repo_type="space", write=True)
             return
-    owner, remedy = name.partition("/")[0].lower(), "Unset tracking.space, and view the run with `trackio show`."
+    owner = name.partition("/")[0].lower()
+    remedy = "Unset tracking.space, and view the run with `trackio show`."
     if owner not in [member["name"].lower() for member in (account, *account.get("orgs", ()))]:
         raise UserError(f"tracking.space: {account['name']} cannot create a Space for {owner}. {remedy}")
     if owner == account["name"].lower() and account.get("isPro") is False:
@@ -67,7 +70,7 @@ def check_space(space: str) -> None:
 
 
 def _account(key: str) -> dict[str, Any]:
-    """The account that is logged in, if it may write. `key` is the setting that needs it."""
+    """Return the account that is logged in, if it may write. `key` is the setting that needs it."""
     if hf.is_offline_mode():
         raise UserError(f"{key}: HF_HUB_OFFLINE forbids an upload. Unset one of the two.")
     if not hf.get_token():
@@ -92,24 +95,22 @@ def _run_files(config: Config) -> tuple[str, ...]:
     return _weight_files(config) + _RUN_FILES + (_DATA_FILES if config.hub.rollouts else ())
 
 
-def _list_files(name: str, place: str = "") -> tuple[set[str], set[str]]:
-    """The repository's files under the prefix `place`, without it: those that we pushed, and all others."""
+def _check_files(name: str, patterns: Sequence[str], place: str = "") -> tuple[set[str], set[str]]:
+    """Return the files under `place` that we pushed, and all others. Refuse if one of those is in a push's way."""
     ours: set[str] = set()
     foreign: set[str] = set()
     for file in hf.HfApi().list_repo_tree(name, recursive=True, expand=True):
         if isinstance(file, hf.RepoFile) and file.path.startswith(place):
             is_ours = file.last_commit and manifest.OUR_COMMIT.fullmatch(file.last_commit.title)
             (ours if is_ours else foreign).add(file.path.removeprefix(place))
+    for path in sorted(foreign):
+        # A user's adapter is in the way of a whole model too, since it would be loaded in the model's place.
+        if manifest.matches(path, (*patterns, *manifest.ADAPTER_FILES)):
+            raise UserError(
+                f"hub.repo: {name} holds {place}{path}, which fastgrpo did not push. "
+                "Delete it there, or choose another repository."
+            )
     return ours, foreign
-
-
-def _check_foreign(name: str, foreign: set[str], patterns: Sequence[str]) -> None:
-    """Refuse to replace a user's files, or to put a model beside an adapter that would be loaded in its place."""
-    if clashes := sorted(file for file in foreign if manifest.matches(file, (*patterns, *manifest.ADAPTER_FILES))):
-        raise UserError(
-            f"hub.repo: {name} holds {clashes[0]}, which fastgrpo did not push. "
-            "Delete it there, or choose another repository."
-        )
 
 
 @contextmanager
@@ -120,14 +121,13 @@ def _explaining_refusals(key: str, name: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
+        reason = _reason(error)
         if getattr(getattr(error, "response", None), "status_code", None) in (400, 401, 403, 404):
             raise UserError(
-                f"{key}: the Hub does not let this login write to {name} ({_reason(error)}). "
+                f"{key}: the Hub does not let this login write to {name} ({reason}). "
                 "Check the name, and run `hf auth login` with a token that may write."
             ) from error
-        raise RunError(
-            f"Cannot reach {name} on the Hub ({_reason(error)}). Try again later, or set {key}=null."
-        ) from error
+        raise RunError(f"Cannot reach {name} on the Hub ({reason}). Try again later, or set {key}=null.") from error
 
 
 class Repository:
@@ -179,8 +179,9 @@ class Repository:
 
     def _push_with_card(self, scratch: Path, card: str, message: str) -> None:
         """Push from a folder of links, since the run folder's README.md may be the user's."""
-        path, patterns = self._folder.path.resolve(), _run_files(self._config)
-        for file in (file for pattern in patterns for file in path.glob(pattern)):
+        path = self._folder.path.resolve()
+        patterns = _run_files(self._config)
+        for file in chain.from_iterable(map(path.glob, patterns)):
             link = scratch / file.relative_to(path)
             link.parent.mkdir(exist_ok=True)
             link.symlink_to(file)
@@ -188,21 +189,21 @@ class Repository:
         if report.exists():  # an earlier release's shows every setting as it was given
             report.unlink()
             write_report([self._folder], report)
-        ours, foreign = _list_files(self._name)
-        _check_foreign(self._name, foreign, patterns)
-        if _CARD in foreign:
-            log.warning("%s has a %s of yours, so the model card is pushed as %s.", self._name, _CARD, _SPARE_CARD)
-        if free := [name for name in (_CARD, _SPARE_CARD) if name not in foreign]:
-            (scratch / free[0]).write_text(card, encoding="utf-8")
+        ours, foreign = _check_files(self._name, patterns)
+        card_name = _SPARE_CARD if _CARD in foreign else _CARD
+        if card_name != _CARD:
+            log.warning("%s has a %s of yours, so the model card is pushed as %s.", self._name, _CARD, card_name)
+        if card_name not in foreign:
+            (scratch / card_name).write_text(card, encoding="utf-8")
         earlier = {name for name in ours if not name.startswith("checkpoints/")}
         self._push(scratch, ["*"], "", earlier, message)
 
     def _push_snapshot(self, snapshot: Path, name: str) -> None:
-        place, patterns = f"checkpoints/{name}/", _weight_files(self._config)
+        place = f"checkpoints/{name}/"
+        patterns = _weight_files(self._config)
         try:
             with time_limit():
-                ours, foreign = _list_files(self._name, place)
-                _check_foreign(f"{self._name}/{place}", foreign, patterns)
+                ours, _ = _check_files(self._name, patterns, place)
                 self._push(snapshot, patterns, place, ours, f"Add {name}")
         except Exception as error:
             log.warning("Pushing %s failed, and the run goes on: %s", name, _reason(error))
@@ -232,7 +233,8 @@ def _link(source: str, target: str) -> None:
 def _reason(error: BaseException) -> str:
     if isinstance(error, UserError | RunError) and error.__cause__:
         error = error.__cause__
-    if (response := getattr(error, "response", None)) is not None:
+    response = getattr(error, "response", None)
+    if response is not None:
         detail = getattr(error, "server_message", None) or response.reason_phrase
         return f"status {response.status_code}, {detail.rstrip('.')}"
     return " ".join(str(error).split()).rstrip(".")[:300] or type(error).__name__

@@ -29,16 +29,16 @@ class Monitor:
     """Receives training's events. It cannot change the run, and must not depend on the order of monitors."""
 
     def begin(self, step: int) -> None:
-        """Training starts, or goes on after `step`."""
+        """Called when training starts, or goes on after `step`."""
 
     def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
-        """A step has ended. `groups` are those that it sampled: none if it reused a batch."""
+        """Called after each step. `groups` are those that it sampled: none if it reused a batch."""
 
     def log_validation(self, step: int, tasks: Mapping[str, Metrics]) -> None:
-        """The weights of `step` have been validated."""
+        """Called when the weights of `step` have been validated."""
 
     def log_checkpoint(self, step: int) -> None:
-        """The checkpoint of `step` is on disk."""
+        """Called when the checkpoint of `step` is on disk."""
 
 
 class Journal(Monitor):
@@ -88,6 +88,8 @@ def _rollout_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, A
     for number, group in enumerate(groups):
         for trajectory in group.trajectories:
             score = trajectory.score
+            hint = {"hint": group.hint} if group.hint else {}
+            extra = {"extra": score.extra} if score.extra else {}
             yield {
                 "step": step,
                 "group": number,
@@ -95,7 +97,7 @@ def _rollout_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, A
                 "prompt": group.problem.question,
                 "answer": group.problem.answer,
                 "completion": trajectory.text,
-                **({"hint": group.hint} if group.hint else {}),
+                **hint,
                 "tokens": sum(trajectory.mask),
                 "truncated": trajectory.truncated,
                 "correct": score.correct,
@@ -105,5 +107,5 @@ def _rollout_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, A
                 "reward": score.reward,
                 "advantage": trajectory.advantage,
                 **episode_record(trajectory),
-                **({"extra": score.extra} if score.extra else {}),
+                **extra,
             }

@@ -33,7 +33,7 @@ def make_public(folder: Path) -> None:
 
 
 def _public_model_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Only what names a file is shortened: a token or a chat template may look like a path too."""
+    """Shorten only the values that name a file, since a token or a chat template may look like a path too."""
     shown = without_known(config)
     for key, value in shown.items():
         if isinstance(value, dict):

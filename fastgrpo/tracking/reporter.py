@@ -1,7 +1,6 @@
 """The monitor that reports a run to the outside: alerts, a tracker and the Hub."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -33,7 +32,7 @@ class Reporter(Monitor):
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        """Take the config that the run has settled on, before anything is reported."""
+        """Set the run's final config, before anything is reported."""
         self._config = config
         self._rules = AlertRules(config)
         self._repository = Repository(config, self._folder) if config.hub.repo else None
@@ -64,7 +63,7 @@ class Reporter(Monitor):
     def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
         self._step = step
         metrics = {key: value for key, value in metrics.items() if key not in ("step", "epoch")}
-        self._tracker.log(step, _finite(metrics))
+        self._tracker.log(step, metrics)
         for alert in self._rules.observe(step, metrics):
             self._announce(alert)
 
@@ -73,19 +72,18 @@ class Reporter(Monitor):
         self._open(before_grpo - 1)
         self._step = 0
         shown = ("loss", "grad_norm", "learning_rate", "seconds")
-        self._tracker.log(before_grpo, _finite({f"warm_start/{key}": metrics[key] for key in shown}))
+        self._tracker.log(before_grpo, {f"warm_start/{key}": metrics[key] for key in shown})
 
     def log_validation(self, step: int, tasks: Mapping[str, Metrics]) -> None:
-        named = {f"validation/{task}/{key}": value for task, own in tasks.items() for key, value in own.items()}
-        self._tracker.log(step, _finite(named))
+        self._tracker.log(step, _flatten("validation", tasks))
 
     def log_checkpoint(self, step: int) -> None:
         if self._repository and self._config.hub.checkpoints:
             self._repository.push_checkpoint(self._folder.checkpoints / f"checkpoint-{step}")
 
     def publish(self) -> None:
-        """The run folder is complete: report the evaluation, unless that was done before, and push."""
-        steps = max((metrics["step"] for metrics in read_records(self._folder.metrics)), default=0)
+        """Report the finished run's evaluation, unless that was done before, and push the run."""
+        steps = self._folder.last_step or 0
         file = self._folder.evaluation
         evaluation = EvalResult.load(file) if file.is_file() else None
         tasks = evaluation.tasks if evaluation else {}
@@ -93,7 +91,7 @@ class Reporter(Monitor):
         end = Alert(steps, "end", "info", "Training finished", text)
         if asdict(end) not in read_records(self._folder.alerts):
             self._open(steps)
-            self._tracker.log(steps, _finite(_evaluation_metrics(tasks)))
+            self._tracker.log(steps, _evaluation_metrics(tasks))
             self._announce(end)
         if self._repository:
             self._repository.push_run(steps, evaluation)
@@ -101,7 +99,8 @@ class Reporter(Monitor):
     def _open(self, step: int) -> None:
         if not self._has_begun:
             self._tracker.open(step)
-        self._step, self._has_begun = step, True
+        self._step = step
+        self._has_begun = True
 
     def _announce(self, alert: Alert) -> None:
         if alert.level == "info":
@@ -112,13 +111,13 @@ class Reporter(Monitor):
         append_records(self._folder.alerts, [redacted(asdict(alert))])
 
     def _record_stop(self, error: BaseException) -> None:
-        """The error's text stays in the run folder."""
-        alert = Alert(self._step, "stopped", "error", "Run stopped", INTERRUPTED)
-        if isinstance(error, Exception):
-            self._tracker.alert(replace(alert, text=FAILED))
-            alert = replace(alert, text=redacted(str(error)).strip().partition("\n")[0][:500] or type(error).__name__)
-        else:
-            self._tracker.alert(alert)
+        """Report what stopped the run. The error's text stays in the run folder."""
+        is_failure = isinstance(error, Exception)
+        alert = Alert(self._step, "stopped", "error", "Run stopped", FAILED if is_failure else INTERRUPTED)
+        self._tracker.alert(alert)
+        if is_failure:
+            first_line = redacted(str(error)).strip().partition("\n")[0]
+            alert = replace(alert, text=first_line[:500] or type(error).__name__)
         with suppress(OSError):  # a full disk must not hide the error itself
             append_records(self._folder.alerts, [asdict(alert)])
 
@@ -133,19 +132,17 @@ class WarmStartReporter(Monitor):
         self.reporter.log_warm_step(step, metrics)
 
 
-def _finite(metrics: Mapping[str, float]) -> dict[str, float]:
-    return {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+def _flatten(prefix: str, groups: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    return {f"{prefix}/{name}/{key}": value for name, group in groups.items() for key, value in group.items()}
 
 
 def _evaluation_metrics(tasks: Mapping[str, TaskResult]) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, task in tasks.items():
-        gains = {
-            column.replace(" ", "_"): {key: gain.value for key, gain in own.items()}
-            for column, own in task.gains.items()
-        }
-        for column, values in (task.policies | gains).items():
-            metrics |= {f"eval/{name}/{column}/{key}": value for key, value in values.items()}
+        columns = dict(task.policies)
+        for column, gains in task.gains.items():
+            columns[column.replace(" ", "_")] = {key: gain.value for key, gain in gains.items()}
+        metrics |= _flatten(f"eval/{name}", columns)
     return metrics
 
 

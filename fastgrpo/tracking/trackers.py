@@ -22,6 +22,7 @@ from fastgrpo.core.public import public, public_settings
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.tracking import hub
 from fastgrpo.tracking.alerts import Alert
+from fastgrpo.tracking.history import only_finite
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ def check(tracking: TrackingConfig) -> None:
 
 @contextmanager
 def hiding_command_line() -> Iterator[None]:
-    """Trackio sends the command line, with every --set, and has no setting against that."""
+    """Hide the command line from Trackio, which would send it with every --set and has no setting against that."""
     command, sys.orig_argv = sys.orig_argv, ["python"]
     try:
         yield
@@ -56,20 +57,13 @@ def hiding_command_line() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class _TrackedRun:
-    config: Config
+    tracking: TrackingConfig
     folder: Path
     id: str
+    name: str
+    settings: dict[str, Any]
     is_resumed: bool
-    step: int
-    """The last step that is done."""
-
-    @property
-    def name(self) -> str:
-        return self.config.tracking.run_name or f"{self.folder.name}-{self.id[:6]}"
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return public_settings(self.config.resolved())
+    last_step: int
 
 
 class _Trackio:
@@ -79,9 +73,9 @@ class _Trackio:
         self._levels = trackio.AlertLevel
         with redirect_stdout(sys.stderr), time_limit(), hiding_command_line():
             self._run = trackio.init(
-                project=run.config.tracking.project,
+                project=run.tracking.project,
                 name=run.name,
-                space_id=run.config.tracking.space,
+                space_id=run.tracking.space,
                 private=True,
                 config=run.settings,
                 resume="allow" if run.is_resumed else "never",
@@ -106,7 +100,7 @@ class _Wandb:
 
         def start(mode: Literal["offline"] | None) -> wandb.Run:
             return wandb.init(
-                project=run.config.tracking.project,
+                project=run.tracking.project,
                 name=run.name,
                 id=run.id,
                 resume="allow" if run.is_resumed else None,
@@ -141,7 +135,7 @@ class _Wandb:
 
 
 def _would_ask_for_login(wandb: Any) -> bool:
-    """Whether `wandb.init` would prompt for a key. In a terminal or a notebook it waits there with no time limit."""
+    """Return whether `wandb.init` would prompt for a key, for which it waits with no time limit."""
     settings = wandb.setup().settings
     if wandb.run or settings.mode not in ("online", "shared"):
         return False
@@ -154,11 +148,10 @@ class _TensorBoard:
     def __init__(self, run: _TrackedRun) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        names = (re.sub(r"^\.|[^\w.-]", "_", name) for name in (run.config.tracking.project, run.name))
-        self._writer = SummaryWriter(
-            run.folder.joinpath("tensorboard", *names), purge_step=run.step + 1 if run.is_resumed else None
-        )
-        self._writer.add_text("config", f"```\n{json.dumps(run.settings, indent=2)}\n```", run.step)
+        names = (re.sub(r"^\.|[^\w.-]", "_", name) for name in (run.tracking.project, run.name))
+        purge_step = run.last_step + 1 if run.is_resumed else None
+        self._writer = SummaryWriter(run.folder.joinpath("tensorboard", *names), purge_step=purge_step)
+        self._writer.add_text("config", f"```\n{json.dumps(run.settings, indent=2)}\n```", run.last_step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         for name, value in metrics.items():
@@ -193,14 +186,14 @@ class Tracker:
             self._attempt(self._start, self._warm_steps + step)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._client and metrics:
-            self._attempt(self._client.log, self._warm_steps + step, metrics)
+        finite = only_finite(metrics)
+        if self._client and finite:
+            self._attempt(self._client.log, self._warm_steps + step, finite)
 
     def alert(self, alert: Alert) -> None:
         if self._client:
-            self._attempt(
-                self._client.alert, replace(alert, step=self._warm_steps + alert.step, text=public(alert.text))
-            )
+            shown = replace(alert, step=self._warm_steps + alert.step, text=public(alert.text))
+            self._attempt(self._client.alert, shown)
 
     def close(self, *, failed: bool) -> None:
         if self._client:
@@ -208,9 +201,13 @@ class Tracker:
 
     def _start(self, step: int) -> None:
         id_file = self._folder / "tracker_id"
-        if not (is_resumed := id_file.is_file()):
+        is_resumed = id_file.is_file()
+        if not is_resumed:
             write_text(id_file, secrets.token_hex(8) + "\n")
-        run = _TrackedRun(self._config, self._folder, id_file.read_text("utf-8").strip(), is_resumed, step)
+        run_id = id_file.read_text("utf-8").strip()
+        name = self._config.tracking.run_name or f"{self._folder.name}-{run_id[:6]}"
+        settings = public_settings(self._config.resolved())
+        run = _TrackedRun(self._config.tracking, self._folder, run_id, name, settings, is_resumed, step)
         self._client = {"trackio": _Trackio, "wandb": _Wandb, "tensorboard": _TensorBoard}[str(self._tool)](run)
 
     def _attempt(self, call: Callable[..., None], *arguments: object) -> None:
