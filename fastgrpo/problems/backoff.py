@@ -26,8 +26,9 @@ class Backoff:
             self.waits[key] = (passes, passes)
 
     def skips(self, problem: Problem) -> bool:
-        """Whether the problem sits this pass out, which counts towards its wait."""
-        passes, left = self.waits.get(key := _key(problem), (0, 0))
+        """Return whether the problem sits this pass out, and count the pass towards its wait."""
+        key = _key(problem)
+        passes, left = self.waits.get(key, (0, 0))
         if left:
             self.waits[key] = (passes, left - 1)
         return left > 0

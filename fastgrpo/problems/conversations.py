@@ -5,10 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import takewhile
 from typing import Any, NamedTuple
 
-from fastgrpo.core.records import REASONING_KEYS, SYSTEM_ROLES, Chat, Message, Problem, with_reasoning
+from fastgrpo.core.records import REASONING_KEYS, SYSTEM_ROLES, Chat, Message, Problem
 from fastgrpo.gym.verdicts import spelling
 from fastgrpo.problems.turn_weights import is_muted
 
@@ -35,7 +34,7 @@ def is_conversation(cell: Any) -> bool:
 
 
 def read_conversation(cell: Any) -> Conversation:
-    """A prompt, and the turns that answer it. Raises ValueError for a cell that is none."""
+    """Split a cell into a prompt and the turns that answer it. Raises ValueError if it is no conversation."""
     chat = read_messages(cell)
     recording = after_prompt(chat)
     uses_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in recording)
@@ -49,33 +48,29 @@ def read_conversation(cell: Any) -> Conversation:
 
 
 def read_messages(cell: Any) -> Chat:
-    """Raises ValueError for a cell that is no conversation."""
+    """Read a cell as transformers' messages. Raises ValueError if it is no conversation."""
     if not is_conversation(cell):
         raise ValueError(f"a conversation is a list of messages with a role and text content, not {cell!r:.60}")
     chat: list[Message] = []
     for given in cell:
         for message in _messages(given):
-            if chat and _goes_on(chat[-1], message):
+            if chat and _continues_turn(chat[-1], message):
                 message = _joined(chat.pop(), message)
             chat.append(message)
     return tuple(chat)
 
 
-def after_prompt(chat: Sequence[Message]) -> Chat:
-    """The messages that follow the user's last."""
-    return tuple(takewhile(lambda message: message["role"] != "user", reversed(chat)))[::-1]
+def after_prompt(chat: Chat) -> Chat:
+    """Return the messages that follow the user's last."""
+    last = max((place for place, message in enumerate(chat) if message["role"] == "user"), default=-1)
+    return chat[last + 1 :]
 
 
 def final_reply(cell: Any, *, even_muted: bool = False) -> str | None:
-    """The text of a conversation's last message, if that is the assistant's and is to be taught."""
+    """Return the text of a conversation's last message, if that is the assistant's and is to be taught."""
     with suppress(ValueError):
         return _reply(read_messages(cell), even_muted)
     return None
-
-
-def with_context(problem: Problem) -> Problem:
-    """A conversation with what ShareGPT keeps beside it, in the columns `system` and `tools`."""
-    return with_row_tools(replace(problem, messages=with_system(problem.chat, problem.columns.get("system"))))
 
 
 def with_system(chat: Chat, system: Any) -> Chat:
@@ -89,7 +84,7 @@ def with_system(chat: Chat, system: Any) -> Chat:
 
 
 def with_row_tools(problem: Problem) -> Problem:
-    """The problem with the further schemas in its `tools` column. One that holds anything else is the user's own."""
+    """Add the schemas in the problem's `tools` column. A column that holds anything else is the user's own."""
     cell = _data(problem.columns.get("tools") or problem.columns.get("functions"))
     if not (isinstance(cell, list | tuple) and all(isinstance(each, Mapping) for each in cell)):
         return problem
@@ -102,13 +97,8 @@ def with_row_tools(problem: Problem) -> Problem:
     return replace(problem, tools=(*problem.tools, *further))
 
 
-def worked_reply(reply: str, recording: Chat) -> str:
-    """The reply, behind the reasoning that the last of the turns keeps apart from it."""
-    return with_reasoning(recording[-1] | {"content": reply})["content"] if recording else reply
-
-
 def with_tagged_calls(message: Message) -> Message:
-    """The message with the calls that its text holds as JSON between <tool_call> tags, as Hermes' data has them."""
+    """Parse the calls that the message's text holds as JSON between <tool_call> tags, as in Hermes' data."""
     with suppress(ValueError):
         calls = [_tool_call(_data(text)) for text in _TAGGED_CALL.findall(message["content"])]
         if calls:
@@ -143,18 +133,19 @@ def _is_message(message: Any) -> bool:
 
 def _role_and_content(message: Mapping[str, Any]) -> tuple[Any, Any]:
     is_sharegpt = message.get("role") is None or (message.get("content") is None and message.get("from") is not None)
-    role, content = map(message.get, ("from", "value") if is_sharegpt else ("role", "content"))
-    return _ROLES.get(role, role) if isinstance(role, str) else None, content
+    role = message.get("from" if is_sharegpt else "role")
+    content = message.get("value" if is_sharegpt else "content")
+    return (_ROLES.get(role, role) if isinstance(role, str) else None), content
 
 
 def _messages(given: Mapping[str, Any]) -> list[Message]:
-    """One message, or several if it holds tools' results among its parts."""
+    """Convert a message. It becomes several if it holds tools' results among its parts."""
     role, content = _role_and_content(given)
     rest = {key: value for key, value in given.items() if value is not None and key not in ("from", "value")}
     calls = _listed(rest.pop("tool_calls", None)) + _listed(rest.pop("function_call", None))
     message = rest | {"role": role, "content": content or ""}
     if calls:
-        message["tool_calls"] = [*map(_tool_call, calls)]
+        message["tool_calls"] = [_tool_call(call) for call in calls]
     if role in _CALL_ROLES:
         return [_call_turn(message | {"role": "assistant"})]
     if role == "tool":
@@ -165,8 +156,9 @@ def _messages(given: Mapping[str, Any]) -> list[Message]:
 
 
 def _call_turn(message: Message) -> Message:
-    """ShareGPT's turn whose value is a call or a list of calls, perhaps after reasoning."""
-    value, thought = message["content"], ""
+    """Convert ShareGPT's turn whose value is a call or a list of calls, perhaps after reasoning."""
+    value = message["content"]
+    thought = ""
     if isinstance(value, str):
         tagged = with_tagged_calls(message)
         if tagged.get("tool_calls"):
@@ -176,7 +168,7 @@ def _call_turn(message: Message) -> Message:
     calls = _listed(value)
     if not calls:
         raise ValueError("a function_call turn holds no call")
-    return message | {"content": encodable(thought), "tool_calls": [*map(_tool_call, calls)]}
+    return message | {"content": encodable(thought), "tool_calls": [_tool_call(call) for call in calls]}
 
 
 def _from_parts(message: Message, parts: Sequence[Any]) -> list[Message]:
@@ -214,30 +206,30 @@ def _text(content: Any) -> str:
 
 
 def _result(content: Any) -> str:
-    """A tool's result as text. It may be text, parts of a message, or any data."""
-    if isinstance(content, str) or (isinstance(content, list) and any(map(_is_part, content))):
+    """Return a tool's result as text. It may be text, parts of a message, or any data."""
+    items = content if isinstance(content, list) else []
+    has_parts = any(isinstance(item, Mapping) and item.get("type") in ("text", "image", "image_url") for item in items)
+    if isinstance(content, str) or has_parts:
         return _text(content)
     return json.dumps(content, ensure_ascii=False, default=str)
 
 
-def _is_part(item: Any) -> bool:
-    return isinstance(item, Mapping) and item.get("type") in ("text", "image", "image_url")
-
-
 def _tool_call(call: Any) -> dict[str, Any]:
-    function = (call.get("function") or call) if isinstance(call, Mapping) else {}
-    name = function.get("name") if isinstance(function, Mapping) else None
-    given = name and (function.get("arguments") or function.get("parameters") or function.get("input") or {})
+    function = (call.get("function") or call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        function = {}
+    name = function.get("name")
+    given = function.get("arguments") or function.get("parameters") or function.get("input") or {}
     # OpenAI's API writes the arguments as text, and Arrow gives each call the arguments of all, as None.
     arguments = _data(given) if isinstance(given, str) else _without_nulls(given)
-    if not (isinstance(name, str) and isinstance(arguments, dict)):
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         raise ValueError(f"a tool call has a name and a dict of arguments, unlike {call!r:.60}")
     identity = {"id": call["id"]} if call.get("id") else {}
     return {**identity, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _schema(function: dict[str, Any]) -> dict[str, Any]:
-    """With the keys that chat templates count on."""
+    """Return a function's schema with the keys that chat templates count on."""
     parameters = _data(function.get("parameters") or function.get("input_schema"))
     return {
         "name": function["name"],
@@ -246,14 +238,15 @@ def _schema(function: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _goes_on(earlier: Message, later: Message) -> bool:
-    """Whether the later message holds calls of the same turn, as where each call has a message of its own."""
+def _continues_turn(earlier: Message, later: Message) -> bool:
+    """Return whether the later message holds calls of the same turn, as where each call has its own message."""
     are_replies = earlier["role"] == later["role"] == "assistant"
     return are_replies and "tool_calls" in later and is_muted(earlier) == is_muted(later)
 
 
 def _joined(earlier: Message, later: Message) -> Message:
-    joined = earlier | later | {"tool_calls": [*earlier.get("tool_calls", ()), *later["tool_calls"]]}
+    joined = earlier | later
+    joined["tool_calls"] = [*earlier.get("tool_calls", ()), *later["tool_calls"]]
     for key in ("content", *REASONING_KEYS):
         texts = [each[key] for each in (earlier, later) if each.get(key)]
         if texts:
@@ -269,7 +262,7 @@ def _listed(cell: Any) -> list[Any]:
 
 
 def _data(cell: Any) -> Any:
-    """The data that a text spells out. Any other cell stays as it is."""
+    """Parse the data that a text spells out. Any other cell stays as it is."""
     if isinstance(cell, str):
         with suppress(ValueError):
             return spelling.literal(cell.strip())
@@ -279,4 +272,4 @@ def _data(cell: Any) -> Any:
 def _without_nulls(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
-    return [*map(_without_nulls, value)] if isinstance(value, list) else value
+    return [_without_nulls(each) for each in value] if isinstance(value, list) else value

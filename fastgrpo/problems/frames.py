@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Chat, Problem, shared_system
@@ -22,30 +22,34 @@ class Frame:
     shots: tuple[Problem, ...] = ()
     tools: tuple[Mapping[str, Any], ...] = ()
     around_question: tuple[str, ...] | None = ("", "")
-    """What other columns put around it. None if that differs by row."""
+    """The texts that other columns put before and after the question. None if they differ by row."""
     has_options: bool | None = None
 
     @classmethod
     def of(cls, task: Task) -> "Frame":
-        """Without the user's secrets, since a frame is stored and exported."""
-        return _from_record(without_known(cls._as_trained(task).record()))
-
-    @classmethod
-    def _as_trained(cls, task: Task) -> Self:
-        problems = task.training_sample(_SAMPLE) if isinstance(task, TableTask) else []
-        if not (problems and isinstance(task, TableTask)):
-            return cls(tools=() if task.config.data else task.with_tools(Problem("", "", None)).tools)
-        first = problems[0]
-        tools = first.tools if all(each.tools == first.tools for each in problems) else ()
-        return cls(shared_system(problems), first.shots, tools, task.rows.around_question, task.rows.shows_options)
+        """Return the task's frame without the user's secrets, since a frame is stored and exported."""
+        if isinstance(task, TableTask):
+            frame = _frame_of_table(task)
+        else:
+            frame = cls(tools=task.with_tools(Problem("", "", None)).tools)
+        return _from_record(without_known(frame.record()))
 
     def record(self) -> dict[str, Any]:
         shots = [{"messages": list(shot.chat), "solution": shot.solution} for shot in self.shots]
         return vars(self) | {"shots": shots}
 
 
+def _frame_of_table(task: TableTask) -> Frame:
+    problems = task.training_sample(_SAMPLE)
+    if not problems:
+        return Frame()
+    first = problems[0]
+    tools = first.tools if all(each.tools == first.tools for each in problems) else ()
+    return Frame(shared_system(problems), first.shots, tools, task.rows.around_question, task.rows.shows_options)
+
+
 def save_frames(tasks: Iterable[Task], file: Path) -> None:
-    """Keep them with the run, whose export then needs neither its data nor its code."""
+    """Store the tasks' frames with the run, whose export then needs neither its data nor its code."""
     records = [Frame.of(task).record() for task in tasks]
     write_text(file, json.dumps(records, default=str) + "\n")
 
@@ -58,8 +62,8 @@ def load_frames(file: Path) -> list[Frame]:
 
 
 def _from_record(record: Mapping[str, Any]) -> Frame:
-    shots = [
-        Problem("", "", None, messages=tuple(each["messages"]), solution=each["solution"]) for each in record["shots"]
-    ]
+    shots = []
+    for shot in record["shots"]:
+        shots.append(Problem("", "", None, messages=tuple(shot["messages"]), solution=shot["solution"]))
     around = record["around_question"] and tuple(record["around_question"])
     return Frame(tuple(record["system"]), tuple(shots), tuple(record["tools"]), around, record["has_options"])

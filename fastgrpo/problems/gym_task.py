@@ -45,7 +45,9 @@ def split_of(question: str) -> Split:
     text alone decides: the split then holds for every seed, size, level and mix, and for every run.
     """
     tenth = derive_seed("".join(question.split())) % 10
-    return "eval" if tenth < 2 else "validation" if tenth == 2 else "train"
+    if tenth < 2:
+        return "eval"
+    return "validation" if tenth == 2 else "train"
 
 
 @dataclass
@@ -61,14 +63,15 @@ class Curriculum:
     """For each of the latest groups at this level: 1 if all right, -1 if all wrong, else 0."""
 
     def observe(self, verdicts: list[bool]) -> None:
-        outcome = 1 if all(verdicts) else 0 if any(verdicts) else -1
-        self.recent = [*self.recent, outcome][-_WINDOW:]
+        all_right, all_wrong = all(verdicts), not any(verdicts)
+        self.recent = [*self.recent, all_right - all_wrong][-_WINDOW:]
         balance = sum(self.recent) / _WINDOW
         if len(self.recent) < _WINDOW or abs(balance) <= _IMBALANCE:
             return
         level = self.level + (1 if balance > 0 else -1)
         if 0 <= level < self.levels:
-            self.level, self.recent = level, []
+            self.level = level
+            self.recent = []
 
 
 class ItemStream:
@@ -95,7 +98,8 @@ class ItemStream:
             if not self._ready:
                 self._refill()
             self.position += 1
-            if not isinstance(item := self._ready.popleft(), Failure):
+            item = self._ready.popleft()
+            if not isinstance(item, Failure):
                 return item
             self.failures += 1
             failed += 1
@@ -135,13 +139,14 @@ class GymTask(Task):
         self._curriculum = Curriculum(len(self._levels))
         self._streams: dict[int, ItemStream] = {}
         self._taken = [0] * len(self._levels)
-        self._held_stream = ItemStream(
-            gym, Source(config.name, config.params, derive_seed(config.seed, "held out")), read_ahead=False
-        )
+        held_source = Source(config.name, config.params, derive_seed(config.seed, "held out"))
+        self._held_stream = ItemStream(gym, held_source, read_ahead=False)
         self._held: dict[str, dict[str, Problem]] = {"eval": {}, "validation": {}}
-        self._digest = self._try_custom() if gym.is_custom(config.name) else f"reasoning-gym {version('reasoning-gym')}"
+        self._digest = f"reasoning-gym {version('reasoning-gym')}"
+        if gym.is_custom(config.name):
+            self._digest = self._check_custom_dataset()
 
-    def _try_custom(self) -> str:
+    def _check_custom_dataset(self) -> str:
         """Check a user's own dataset on a few items, and return a hash of those and of its code."""
         first, again = self.first_items(_SAMPLES), self.first_items(_SAMPLES)
         samples = [(problem.question, problem.answer) for problem in first]
@@ -180,12 +185,15 @@ class GymTask(Task):
         raise UserError(f"{self.name} has so few questions that all are held out. Widen task.params.")
 
     def held_out(self, split: HeldOut, size: int) -> list[Problem]:
-        found, misses = self._held[split], 0
+        found = self._held[split]
+        misses = 0
         with tqdm(desc=f"Held-out problems of {self.name}", total=size, initial=len(found), delay=5) as bar:
             while len(found) < size and misses < _PATIENCE:
-                item, before = next(self._held_stream), len(found)
-                if (home := split_of(item.question)) != "train":
-                    self._held[home].setdefault(item.question, self.problem(item))
+                before = len(found)
+                item = next(self._held_stream)
+                its_split = split_of(item.question)
+                if its_split != "train":  # the two splits share one stream, so the other's items are kept too
+                    self._held[its_split].setdefault(item.question, self.problem(item))
                 misses = 0 if len(found) > before else misses + 1
                 bar.update(len(found) - before)
         if len(found) < size and split == "eval":
@@ -199,8 +207,9 @@ class GymTask(Task):
         return split_of(problem.question) != "train"
 
     def first_items(self, size: int) -> list[Problem]:
-        """The problems that reasoning-gym itself lists for this seed, held out or not."""
+        """Return the problems that reasoning-gym itself lists for this seed, held out or not."""
         source = Source(self.config.name, self.config.params, self.config.seed)
+        # A few come first, so that a generator that always hangs does not cost a time limit for every item.
         results = self._gym.attempt(source, range(min(size, _MOST_TIMEOUTS)))
         if not all(isinstance(each, Failure) and each.timed_out for each in results):
             results += self._gym.attempt(source, range(len(results), size))
@@ -221,7 +230,9 @@ class GymTask(Task):
                 self._curriculum.observe([bool(each.score.correct) for each in group.trajectories])
         failures = sum(stream.failures for stream in self._streams.values())
         metrics = {**super().observe(groups), "failed_problems": float(failures)}
-        return {**metrics, "level": level} if self.config.curriculum else metrics
+        if self.config.curriculum:
+            metrics["level"] = level
+        return metrics
 
     def digest(self) -> str:
         return self._digest

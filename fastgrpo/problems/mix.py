@@ -15,8 +15,8 @@ from fastgrpo.problems.backoff import Backoff
 from fastgrpo.problems.gym_task import GymTask
 from fastgrpo.problems.seeded_task import SeededTask
 from fastgrpo.problems.table_task import TableTask
-from fastgrpo.problems.tables import own_test_split, read_table, read_test_table
 from fastgrpo.problems.tables.rows import Rows
+from fastgrpo.problems.tables.sources import own_test_split, read_table, read_test_table
 from fastgrpo.problems.task import Task, environments_of
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,10 @@ class Mix:
         for group in groups:
             if self._backoff and _backs_off(self.tasks[group.problem.task]):
                 self._backoff.observe(group)
-        return {
-            name: task.observe([group for group in groups if group.problem.task == name])
-            for name, task in self.tasks.items()
-        }
+        metrics = {}
+        for name, task in self.tasks.items():
+            metrics[name] = task.observe([group for group in groups if group.problem.task == name])
+        return metrics
 
     def state(self) -> dict[str, Any]:
         tasks = {name: task.state() for name, task in self.tasks.items()}
@@ -55,7 +55,8 @@ class Mix:
         return {"drawn": dict(self._drawn), "tasks": tasks, "hint_shares": dict(self.hint_shares), "waits": waits}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._drawn, self.hint_shares = dict(state["drawn"]), dict(state.get("hint_shares", {}))
+        self._drawn = dict(state["drawn"])
+        self.hint_shares = dict(state.get("hint_shares", {}))
         if self._backoff:
             self._backoff.waits = {key: tuple(wait) for key, wait in state["waits"].items()}
         for name, task in self.tasks.items():
@@ -64,13 +65,14 @@ class Mix:
 
 @contextmanager
 def open_mix(config: Config) -> Iterator[Mix]:
-    """Reads the data, and loads and tries the rewards: mistakes in them show before any model loads."""
+    """Read the data, and load and try the rewards, so that mistakes in them show before any model loads."""
     with Gym() as gym, ExitStack() as environments:
         backoff = Backoff(keeps_unsolved=config.rollout.hints) if config.rollout.skip_no_signal else None
         mix = Mix([open_task(part, config, gym) for part in config.task.parts], backoff)
         for environment in environments_of(mix.tasks).values():
             environments.callback(environment.close)
-        if config.prompt.shots and not any(isinstance(task, TableTask) and task.shots for task in mix.tasks.values()):
+        has_shots = any(isinstance(task, TableTask) and task.shots for task in mix.tasks.values())
+        if config.prompt.shots and not has_shots:
             raise UserError("prompt.shots needs training rows with worked solutions. Set task.solution_column.")
         steps = _steps_of_epochs(config, mix) or config.train.steps or 1
         for task in mix.tasks.values():
@@ -88,43 +90,45 @@ def open_task(part: TaskConfig, config: Config, gym: Gym, *, needs_answers: bool
 
 
 def _test_rows(part: TaskConfig, rows: Rows, needs_answers: bool) -> Rows | None:
-    """The test set that the keys name, or else the data's own, if it can give a figure."""
-    if table := read_test_table(part):
-        return Rows(table, part, like=rows, needs_answers=needs_answers)
-    if not (split := own_test_split(rows.table, part)):
+    """Read the test set that the keys name, or else the data's own if it can give a figure."""
+    if part.eval_data or part.eval_split:
+        return Rows(read_test_table(part), part, like=rows, needs_answers=needs_answers)
+    split = own_test_split(rows.table, part)
+    if not split:
         return None
+    part = part.model_copy(update={"eval_split": split})
     try:
-        test = _test_rows(part.model_copy(update={"eval_split": split}), rows, needs_answers)
+        test = Rows(read_test_table(part), part, like=rows, needs_answers=needs_answers)
     except UserError as error:
         log.warning("The split '%s' cannot be used, so prompts are held out of the others. %s", split, error)
         return None
-    if not test or {*rows.questions.values()} <= {*test.questions.values()}:
-        return None
-    # Public data sets hide their test labels behind -1.
-    return None if all(test.answers(row) == ("-1",) for row in test.questions) else test
+    covers_the_data = set(rows.questions.values()) <= set(test.questions.values())
+    hides_labels = all(test.answers(row) == ("-1",) for row in test.questions)  # as public data sets do
+    return None if covers_the_data or hides_labels else test
 
 
 def _backs_off(task: Task) -> bool:
-    """Only problems that come round again can sit out, and a curriculum needs to see its groups without signal."""
+    # Only problems that come round again can sit out, and a curriculum needs to see its groups without signal.
     return task.epoch_size is not None and not task.config.curriculum
 
 
 def with_epochs_as_steps(config: Config, mix: Mix) -> Config:
-    """The config to train under. The keys that count passes over the data are refused where there are none."""
+    """Return the config with `train.epochs` as steps. Keys that count passes are refused where there are none."""
     if config.rollout.skip_no_signal and not any(map(_backs_off, mix.tasks.values())):
         raise UserError("rollout.skip_no_signal needs your own data, or a task.size without a curriculum.")
     if config.train.epochs is None:
         return config
-    if (steps := _steps_of_epochs(config, mix)) is None:
+    steps = _steps_of_epochs(config, mix)
+    if steps is None:
         endless = next(name for name, task in mix.tasks.items() if task.epoch_size is None)
         raise UserError(f"train.epochs needs task.size, because {endless} never runs out of problems.")
     return config.updated("train", steps=steps)
 
 
 def _steps_of_epochs(config: Config, mix: Mix) -> int | None:
-    sizes = [task.epoch_size for task in mix.tasks.values()]
-    if config.train.epochs is None or None in sizes:
+    sizes = [task.epoch_size for task in mix.tasks.values() if task.epoch_size is not None]
+    if config.train.epochs is None or len(sizes) < len(mix.tasks):
         return None
-    problems = round(config.train.epochs * sum(filter(None, sizes)))
+    problems = round(config.train.epochs * sum(sizes))
     batches = max(1, math.ceil(problems / config.rollout.prompts_drawn))
     return batches * algorithms.resolve(config.train).updates_per_batch

@@ -11,13 +11,12 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 
-from fastgrpo.config import Config, TaskConfig
+from fastgrpo.config import Config
 from fastgrpo.config.task import MATCHES
 from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.core.records import Problem, Trajectory
+from fastgrpo.core.records import SYSTEM_ROLES, Problem, Trajectory
 from fastgrpo.problems.episodes.episode import opened
 from fastgrpo.problems.table_task import TableTask
-from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.tables.table import plain, unpacked
 from fastgrpo.problems.task import Task
 from fastgrpo.rewards.extraction import boxes, last_box, last_number
@@ -29,14 +28,14 @@ log = logging.getLogger(__name__)
 _SAMPLE = 1000  # rows
 _TAG = re.compile(r"<(\w+)>")
 _HASHES = re.compile(r"#### *(.+)\s*\Z")
+_SENTENCE_END = re.compile(r"\S\s+\S+(?:[.!?]\s|\n)")
+_WORD = re.compile(r"[^\W\d]{3}")
 _REASONING = re.compile(r"step.by.step|\b(?:reason|think|explain)\b.{0,40}\b(?:first|before|then)\b", re.IGNORECASE)
 
 
 def check(task: Task, config: Config, steps: int) -> None:
     """Warn of what is wrong with the task. Raises `UserError` for a reward function that fails."""
-    if task.environment and not (
-        task.environment.gives_reward or task.config.rewards or task.judge([], []) is not None
-    ):
+    if task.environment and not (task.environment.gives_reward or task.config.rewards or task.has_verdicts):
         raise UserError(
             f"Nothing can judge the episodes of {task.name}. Give task.rewards or task.answer_column, "
             "or give the environment a get_reward method."
@@ -47,15 +46,16 @@ def check(task: Task, config: Config, steps: int) -> None:
         unseen = task.rows.unseen_columns
         if unseen and not (task.config.transform or task.config.environment_factory):
             log.info("%s: the model does not see the columns %.300s.", task.name, ", ".join(unseen))
-        doubts += [*reference_doubts(task), *_unused_columns(task.rows, task.config)]
+        doubts += [*reference_doubts(task), *_conflicting_answers(task, unseen)]
     # A generated problem takes time to make, and as it is, it needs none of these checks.
-    problem = task.example() if task.config.rewards or task.config.extract or isinstance(task, TableTask) else None
-    if problem:
+    problem = None
+    if task.config.rewards or task.config.extract or isinstance(task, TableTask):
+        problem = task.example()
         doubts += unreadable_answer(task, problem, config)
     doubts += _layout_conflicts(task, config, problem)
     if problem and task.config.rewards:
         perfect = example_completion(problem.answer or "42", config.prompt.style, task.config.extract)
-        with _tried_on(task, problem, perfect) as trajectory:
+        with _trial_trajectory(task, problem, perfect) as trajectory:
             reads = task.rewards.dry_run(problem, trajectory, config.rollout.num_generations, steps)
         doubts += _blind_rewards(task, config, problem, reads)
     for doubt in doubts:
@@ -63,8 +63,8 @@ def check(task: Task, config: Config, steps: int) -> None:
 
 
 @contextmanager
-def _tried_on(task: Task, problem: Problem, text: str) -> Iterator[Trajectory]:
-    """The text as a completion, or as an episode of one turn whose environment the rewards can read."""
+def _trial_trajectory(task: Task, problem: Problem, text: str) -> Iterator[Trajectory]:
+    """Yield the text as a completion, or as an episode of one turn whose environment the rewards can read."""
     if not task.environment:
         yield made_up(text)
         return
@@ -78,17 +78,17 @@ def check_lengths(task: Task, fits: Callable[[Problem], bool]) -> None:
     if not isinstance(task, TableTask):
         return
     sample = task.training_sample(_SAMPLE)
-    if too_long := sum(not fits(problem) for problem in sample):
+    too_long = sum(not fits(problem) for problem in sample)
+    if too_long:
         count = f"{too_long:,}" if len(sample) == task.epoch_size else f"about {too_long / len(sample):.1%}"
         log.warning(
-            "%s: %s of the %s training rows are too long, and will be skipped. Raise model.max_seq_length, "
-            "or lower rollout.max_tokens.",
-            *(task.name, count, f"{task.epoch_size:,}"),
+            f"{task.name}: {count} of the {task.epoch_size:,} training rows are too long, and will be skipped. "
+            "Raise model.max_seq_length, or lower rollout.max_tokens."
         )
 
 
 def unreadable_answer(task: Task, problem: Problem, config: Config) -> Iterator[str]:
-    """Whether `task.extract` and `task.match` fail on this problem's own answer, or on its shots."""
+    """Yield a warning if `task.extract` and `task.match` fail on this problem's own answer, or on its shots."""
     if problem.answer is None or not (task.extract or task.config.match not in MATCHES):
         return
     extract = task.extract or partial(read_answer, style=config.prompt.style)
@@ -109,7 +109,7 @@ def unreadable_answer(task: Task, problem: Problem, config: Config) -> Iterator[
 
 
 def reference_doubts(task: TableTask) -> Iterator[str]:
-    """Reasons to think that no completion can match the references."""
+    """Yield reasons to think that no completion can match the references."""
     config, rows = task.config, task.rows
     if not rows.answer_cells:
         if (config.answer_pattern or config.extract or config.match != "auto") and not config.tests_column:
@@ -119,36 +119,44 @@ def reference_doubts(task: TableTask) -> Iterator[str]:
         return
     sample = {row: rows.answers(row)[0] for row in islice(rows.questions, _SAMPLE)}
 
-    def first_of(found: Sequence[int]) -> str:
-        return (
-            f"{len(found)} of the first {len(sample)}, such as {sample[found[0]]!r:.80} ({rows.table.place(found[0])})"
-        )
+    def cite(found: Sequence[int]) -> str:
+        row = found[0]
+        return f"{len(found)} of the first {len(sample)}, such as {sample[row]!r:.80} ({rows.table.place(row)})"
 
-    if 2 * len(worked := [row for row, text in sample.items() if _is_worked_solution(text)]) >= len(sample):
+    worked = [row for row, text in sample.items() if _is_worked_solution(text)]
+    if 2 * len(worked) >= len(sample):
         text = sample[worked[0]]
-        pattern = "'#### (.+)'" if _HASHES.search(text) else "boxed" if last_box(text) else "a regular expression"
+        pattern = "boxed" if last_box(text) else "a regular expression"
+        if _HASHES.search(text):
+            pattern = "'#### (.+)'"
         yield (
-            f"Answers look like worked solutions, which a completion would have to match whole: {first_of(worked)}. "
+            f"Answers look like worked solutions, which a completion would have to match whole: {cite(worked)}. "
             f"Set task.answer_pattern to {pattern}."
         )
-    elif config.extract == "last_number" and (words := [r for r in sample if _loses_its_number(task, rows.problem(r))]):
-        yield f"task.extract=last_number cannot match some answers: {first_of(words)}. Try boxed or tags."
+    elif config.extract == "last_number":
+        words = [row for row in sample if _loses_its_number(task, rows.problem(row))]
+        if words:
+            yield f"task.extract=last_number cannot match some answers: {cite(words)}. Try boxed or tags."
     if config.answer_pattern == "boxed":
-        if several := [row for row in sample if len(set(boxes(str(rows.answer_cells[row])))) > 1]:
-            yield f"task.answer_pattern=boxed takes only the last box where a cell has several: {first_of(several)}."
-    elif config.answer_pattern and (cut := [row for row, text in sample.items() if text.count("{") > text.count("}")]):
-        yield f"task.answer_pattern cuts answers short: {first_of(cut)}. For \\boxed{{}}, set it to boxed."
-    if lists := [row for row, text in sample.items() if text.startswith(("['", '["')) and unpacked(text) is not text]:
+        several = [row for row in sample if len(set(boxes(str(rows.answer_cells[row])))) > 1]
+        if several:
+            yield f"task.answer_pattern=boxed takes only the last box where a cell has several: {cite(several)}."
+    elif config.answer_pattern:
+        cut = [row for row, text in sample.items() if text.count("{") > text.count("}")]
+        if cut:
+            yield f"task.answer_pattern cuts answers short: {cite(cut)}. For \\boxed{{}}, set it to boxed."
+    lists = [row for row, text in sample.items() if text.startswith(("['", '["')) and unpacked(text) is not text]
+    if lists:
         yield (
-            f"Answers are lists written as text, and must be matched whole: {first_of(lists)}. If any item is right, "
+            f"Answers are lists written as text, and must be matched whole: {cite(lists)}. If any item is right, "
             "save them as lists in JSON or Parquet, or parse them in task.transform; if not, set task.match=json."
         )
 
 
 def _is_worked_solution(text: str) -> bool:
-    has_marked_answer = _HASHES.search(text) or (last_box(text) and not text.lstrip("$ ").startswith("\\boxed"))
-    sentences = re.findall(r"\S\s+\S+(?:[.!?]\s|\n)", text)
-    return bool(has_marked_answer or (sentences and len(text.split()) > 12 and re.search(r"[^\W\d]{3}", text)))
+    has_text_before_box = last_box(text) and not text.lstrip("$ ").startswith("\\boxed")
+    is_prose = len(text.split()) > 12 and _SENTENCE_END.search(text) and _WORD.search(text)
+    return bool(_HASHES.search(text) or has_text_before_box or is_prose)
 
 
 def _loses_its_number(task: Task, problem: Problem) -> bool:
@@ -159,88 +167,109 @@ def _is_right(task: Task, problem: Problem, answer: str | None) -> bool:
     return all(verdict.correct for verdict in task.judge([problem], [answer]) or ())
 
 
-def _unused_columns(rows: Rows, config: TaskConfig) -> Iterator[str]:
-    """Equal prompts with different answers suggest that a part of the problem is in another column.
+def _conflicting_answers(task: TableTask, unseen: Sequence[str]) -> Iterator[str]:
+    """Warn of equal prompts with different answers, which suggest that a part of the problem is in an unseen column.
 
     Raises `UserError` where that is so of most rows, and no key says what the prompt is.
     """
-    unused = {name: cells for name, cells in rows.table.columns.items() if name not in rows.used}
-    if not (unused and rows.answer_cells):
+    config, rows = task.config, task.rows
+    if not (unseen and rows.answer_cells):
         return
     firsts: dict[str, int] = {}
-    pairs = [(firsts.setdefault(question, row), row) for row, question in rows.questions.items()]
-    clashes = [(first, row) for first, row in pairs if first != row and rows.answers(first) != rows.answers(row)]
-    if differing := [name for name, cells in unused.items() if any(cells[a] != cells[b] for a, b in clashes)]:
-        first, row = clashes[0]
-        doubt = (
-            f"{len(clashes)} rows repeat another's prompt with a different answer, as {rows.table.place(row)} does "
-            f"({rows.answers(row)[0]!r:.30} for {rows.answers(first)[0]!r:.30}). They differ in columns that the "
-            f"model never sees: {', '.join(differing):.200}. Put those it needs in task.prompt_template."
-        )
-        is_chosen = config.prompt_column or config.prompt_template or config.transform or config.has_old_reader
-        if 2 * len(clashes) >= len(pairs) and not (is_chosen or config.environment_factory):
-            raise UserError(f"{doubt} If it needs none, name its own as task.prompt_column.")
-        yield doubt
+    clashes = []
+    for row, question in rows.questions.items():
+        first = firsts.setdefault(question, row)
+        if first != row and rows.answers(first) != rows.answers(row):
+            clashes.append((first, row))
+    differing = []
+    for name in unseen:
+        cells = rows.table.columns[name]
+        if any(cells[first] != cells[row] for first, row in clashes):
+            differing.append(name)
+    if not differing:
+        return
+    first, row = clashes[0]
+    doubt = (
+        f"{len(clashes)} rows repeat another's prompt with a different answer, as {rows.table.place(row)} does "
+        f"({rows.answers(row)[0]!r:.30} for {rows.answers(first)[0]!r:.30}). They differ in columns that the "
+        f"model never sees: {', '.join(differing):.200}. Put those it needs in task.prompt_template."
+    )
+    is_chosen = config.prompt_column or config.prompt_template or config.transform or config.has_old_reader
+    if 2 * len(clashes) >= len(rows.questions) and not (is_chosen or config.environment_factory):
+        raise UserError(f"{doubt} If it needs none, name its own as task.prompt_column.")
+    yield doubt
 
 
 def _layout_conflicts(task: Task, config: Config, problem: Problem | None) -> Iterator[str]:
-    """Where the layout that the user asks the model for is not the one that is prefilled, stopped at or read."""
-    style, extract, system = config.prompt.style, task.config.extract, _own_instructions(config, problem)
+    """Warn where the layout that the prompt asks for is not the one that is prefilled, stopped at or read."""
+    style = config.prompt.style
+    extract = task.config.extract
+    system = _system_text(config, problem)
     asked = f"{system}\n{problem.question}" if problem else system
-    tags = [tag for tag in dict.fromkeys(_TAG.findall(system)) if tag != "answer" and f"</{tag}>" in system]
-    wants_box = "\\boxed" in asked and "<answer>" not in asked
+    tags = [tag for tag in _TAG.findall(system) if tag != "answer" and f"</{tag}>" in system]
+    other_tags = [tag for tag in tags if tag != "think"]
+    wants_tags = "<answer>" in asked
+    wants_box = "\\boxed" in asked and not wants_tags
     wants_reasoning = _REASONING.search(asked if task.config.data else system)
-    reader = "boxed" if wants_box else "tags" if "<answer>" in asked else "last_number, or to where the answer is"
-    remedy = f"Set prompt.style=none and task.extract={reader}."
+    reader = "boxed" if wants_box else "last_number, or to where the answer is"
+    remedy = f"Set prompt.style=none and task.extract={'tags' if wants_tags else reader}."
+
     layout = "</think><answer>" if style == "think" else asked
-    for stop in (stop for stop in config.rollout.stop if stop.startswith("</") and stop != "</answer>"):
-        if re.search(r"<answer>|\\boxed", layout.rpartition(stop)[2]) and stop in layout:
+    for stop in config.rollout.stop:
+        closes_other_tag = stop.startswith("</") and stop != "</answer>" and stop in layout
+        if closes_other_tag and re.search(r"<answer>|\\boxed", layout.rpartition(stop)[2]):
             yield f"rollout.stop ends a completion at {stop!r}, which the prompt asks for before the answer."
+
     if style == "answer" and not task.config.has_tools and (tags or wants_box or wants_reasoning):
-        wanted = f"<{tags[0]}>" if tags else "a \\boxed{} answer" if wants_box else "reasoning"
+        wanted = "a \\boxed{} answer" if wants_box else "reasoning"
+        if tags:
+            wanted = f"<{tags[0]}>"
         yield f"The prompt asks for {wanted}, but prompt.style=answer begins every completion with <answer>. {remedy}"
-    elif style == "think" and (others := [tag for tag in tags if tag != "think"]):
+    elif style == "think" and other_tags:
         yield (
-            f"The system prompt asks for <{others[0]}>, but prompt.style=think rewards <think>, and stops at "
+            f"The system prompt asks for <{other_tags[0]}>, but prompt.style=think rewards <think>, and stops at "
             f"</answer> so that nothing can follow it, not even a line break. {remedy}"
         )
     elif style == "think" and re.search(r"\bafter\b.{0,30}</answer>|</answer>\W+then\b", system, re.IGNORECASE):
         yield f"The system prompt asks for text after </answer>, where prompt.style=think stops. {remedy}"
-    elif style == "think" and config.prompt.system is not None and "<answer>" not in asked and not extract:
+    elif style == "think" and config.prompt.system is not None and not (wants_tags or extract):
         yield f"prompt.system does not ask for <answer> tags, and only tagged answers count. Ask for them, or: {remedy}"
+
     if not problem or problem.answer is None:
         return
-    reads_prose = isinstance(task, TableTask) and task.reads_prose
-    if style == "none" and not (extract or reads_prose) and (wants_box or wants_reasoning or "<answer>" in asked):
+    if style == "none" and not (extract or task.reads_prose) and (wants_box or wants_reasoning or wants_tags):
         yield f"The prompt asks for more than the answer, but all of a completion is compared with it. {remedy}"
-    mark = {"boxed": "box", "tags": "<answer>" if style == "none" else ""}.get(extract or "", "")
-    if mark not in asked and not problem.shots:
+    lacks_box = extract == "boxed" and "box" not in asked
+    lacks_tags = extract == "tags" and style == "none" and not wants_tags
+    if (lacks_box or lacks_tags) and not problem.shots:
         yield f"The prompt does not ask for the layout that task.extract={extract} reads. Ask in prompt.system."
 
 
-def _own_instructions(config: Config, problem: Problem | None) -> str:
-    own = [turn["content"] for turn in (problem.messages if problem else ()) if turn["role"] in ("system", "developer")]
+def _system_text(config: Config, problem: Problem | None) -> str:
+    messages = problem.messages if problem else ()
+    own = [message["content"] for message in messages if message["role"] in SYSTEM_ROLES]
     return "\n".join([*own, config.prompt.system or ""])
 
 
 def _blind_rewards(task: Task, config: Config, problem: Problem, reads: Reads) -> Iterator[str]:
-    """The rewards that read the answers, yet pay the right one no more than a wrong one in any layout."""
-    named = [task.config.answer_column or "answer", "solution"]
-    column = next((root for name in named if (root := plain(name.partition(".")[0])) in problem.columns), None)
+    """Warn of rewards that read the answers, yet pay the right one no more than a wrong one in any layout."""
+    answer_column = plain((task.config.answer_column or "answer").partition(".")[0])
+    column = next((name for name in (answer_column, "solution") if name in problem.columns), None)
     cell = problem.columns.get(column or "")
-    right = problem.answer or (_final_answer(str(cell)) if isinstance(cell, str | int | float) else None)
+    right = problem.answer or _final_answer(cell)
     wrong = "987654321" if last_number(right or "0") else "zzyzx"
-    texts = [text for answer in (right or "0", wrong) for text in _layouts(answer, task, config, problem)]
+    right_texts = _layouts(right or "0", task, config, problem)
+    texts = right_texts + _layouts(wrong, task, config, problem)
     has_no_reference = problem.answer is None and task.config.data and "reference" not in problem.columns
     for name, read in reads.items():
         if has_no_reference and "reference" in read:
             yield f"The reward '{name}' reads `reference`, which is None until task.answer_column is set."
             continue
-        # Only these are called a second time, because a call may cost money.
-        if not (right and {*map(plain, read)} & {column, "reference"}):
+        # Only those that read the answer are called a second time, because a call may cost money.
+        if not (right and any(plain(key) in (column, "reference") for key in read)):
             continue
         values = task.rewards.try_one(name, problem, texts, config.rollout.num_generations)
-        if values and values[: len(texts) // 2] == values[len(texts) // 2 :]:
+        if values and values[: len(right_texts)] == values[len(right_texts) :]:
             remedy = "Check how it finds the answer in a completion."
             if column and str(cell).strip() != right:
                 remedy = f"The column '{column}' holds {cell!r:.60}; the argument `reference` holds the answer alone."
@@ -250,13 +279,17 @@ def _blind_rewards(task: Task, config: Config, problem: Problem, reads: Reads) -
             )
 
 
-def _final_answer(cell: str) -> str:
-    return (marked[1] if (marked := _HASHES.search(cell)) else last_box(cell) or cell).strip()
+def _final_answer(cell: object) -> str | None:
+    if not isinstance(cell, str | int | float):
+        return None
+    text = str(cell)
+    marked = _HASHES.search(text)
+    return (marked[1] if marked else last_box(text) or text).strip()
 
 
 def _layouts(answer: str, task: Task, config: Config, problem: Problem) -> list[str]:
-    """The answer as this run asks for it, and in the other ways in which reward functions look for one."""
-    asked = f"{_own_instructions(config, problem)}\n{problem.question}"
+    """Write the answer as this run asks for it, and in the other ways in which reward functions look for one."""
+    asked = f"{_system_text(config, problem)}\n{problem.question}"
     blocks = [f"<{tag}>\n{answer}\n</{tag}>\n" for tag in dict.fromkeys(_TAG.findall(asked))]
     usual = ["{}", "<answer>{}</answer>", "$\\boxed{{{}}}$", "#### {}", "Answer: {}", "The final answer is {}"]
     blanks = [lead + answer for lead in re.findall(r"(\w+[=:] ?)<\w+>", asked)]  # as in ANSWER=<number>

@@ -7,10 +7,10 @@ from typing import Any
 from fastgrpo.config import Config, TaskConfig
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Chat, Message, Problem, Turn
-from fastgrpo.problems.conversations import read_messages, with_context
+from fastgrpo.problems.conversations import read_messages, with_row_tools, with_system
 from fastgrpo.problems.episodes.episode import Episode
-from fastgrpo.problems.tables import read_table
 from fastgrpo.problems.tables.damage import check_undamaged
+from fastgrpo.problems.tables.sources import read_table
 from fastgrpo.problems.tables.table import plain, unpacked
 from fastgrpo.problems.task import Task
 from fastgrpo.rewards.loading import blaming
@@ -20,10 +20,11 @@ log = logging.getLogger(__name__)
 
 
 def read_recordings(config: Config, tasks: Mapping[str, Task]) -> list[Problem]:
-    """The problems in `warm_start.episodes`, each with its `recording`. Lost episodes are left out."""
+    """Read the problems in `warm_start.episodes`, each with its `recording`. Lost episodes are left out."""
     reading = {"encoding": config.task.encoding, "reader_version": config.task.reader_version}
     table = read_table(TaskConfig.model_validate({"data": config.warm_start.episodes, **reading}))
-    if (column := table.find(["messages", "conversations"])) is None:
+    column = table.find(["messages", "conversations"])
+    if column is None:
         raise UserError(f"warm_start.episodes: {table.origin} has no column 'messages'.")
     recordings = []
     for number in range(len(table)):
@@ -38,29 +39,28 @@ def read_recordings(config: Config, tasks: Mapping[str, Task]) -> list[Problem]:
         if start and not _is_lost(row):
             task = tasks.get(row.get("task") or "") or next(iter(tasks.values()))
             question = row["prompt"] if isinstance(row.get("prompt"), str) else chat[start - 1]["content"]
-            problem = Problem(task.name, question, None, messages=chat[:start], columns=row, recording=chat[start:])
-            recordings.append(with_context(task.with_tools(problem)))
+            messages = with_system(chat[:start], row.get("system"))
+            problem = Problem(task.name, question, None, messages=messages, columns=row, recording=chat[start:])
+            recordings.append(with_row_tools(task.with_tools(problem)))
     if not recordings:
         raise UserError(
             f"warm_start.episodes: {table.origin} has no episode that has a prompt and a reply, and was not lost."
         )
     left_out = len(table) - len(recordings)
     if left_out:
-        log.info(
-            "%d of the %d episodes of %s were lost, or lack a prompt or a reply.", left_out, len(table), table.origin
-        )
+        log.info(f"{left_out} of the {len(table)} episodes of {table.origin} were lost, or lack a prompt or a reply.")
     return recordings
 
 
 def _is_lost(row: Mapping[str, Any]) -> bool:
-    """Where nothing is right or wrong, a line of rollouts.jsonl is lost unless it beat its group."""
+    # Where nothing is right or wrong, a line of rollouts.jsonl is lost unless it beat its group.
     if row.get("correct") is None and isinstance(row.get("advantage"), float):
         return row["advantage"] <= 0
     return str(row.get("correct")).lower() == "false" or row.get("truncated") is True
 
 
 def play(task: Task, problem: Problem, player: Callable[[Mapping[str, Any]], Any], config: Config) -> Chat | None:
-    """The turns of a game in which `player` makes every move, or None if it loses."""
+    """Play a game in which `player` makes every move. Return its turns, or None if it loses."""
     assert task.environment and problem.seed is not None
     episode = Episode(task.environment, problem, problem.seed)
     messages: list[Message] = []
@@ -72,5 +72,6 @@ def play(task: Task, problem: Problem, player: Callable[[Mapping[str, Any]], Any
             raise RunError(f"task.solution_writer returned {move!r:.60}. In a game, return the next move as text.")
         text = example_completion(str(move), config.prompt.style, None)
         turn = Turn({"role": "assistant", "content": text}, text, str(move))
-        messages += [turn.message, *episode.step(turn, is_last=len(messages) == 2 * (config.rollout.max_turns - 1))]
+        is_last = len(messages) == 2 * (config.rollout.max_turns - 1)  # each turn adds a move and a reply
+        messages += [turn.message, *episode.step(turn, is_last=is_last)]
     return tuple(messages) if episode.finish().success else None

@@ -1,7 +1,6 @@
 """A task whose problems an environment makes, each from a seed."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,12 +33,6 @@ class SeededTask(Task):
         seed = re.search(r"\(seed ([0-9]+)\)\Z", problem.question)
         return seed is not None and int(seed[1]) % len(_REMAINDERS) != _REMAINDERS["train"]
 
-    def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> None:
-        """The environment says who won."""
-
-    def digest(self) -> str:
-        return ""
-
     def state(self) -> dict[str, Any]:
         return {"taken": self._taken}
 
@@ -50,8 +43,7 @@ class SeededTask(Task):
         assert self.environment
         seed = number % 2**29 * len(_REMAINDERS) + _REMAINDERS[split]
         columns = {"seed": seed} if self.environment.is_game else {}
-        problem = posed(
-            self.environment, self.with_tools(Problem(self.name, "", None, columns=columns, seed=seed)), seed
-        )
+        blank = Problem(self.name, "", None, columns=columns, seed=seed)
+        problem = posed(self.environment, self.with_tools(blank), seed)
         # Many games open with the same words, and records need to tell their problems apart.
         return replace(problem, messages=problem.chat, question=f"{problem.chat[-1]['content']}\n\n(seed {seed})")

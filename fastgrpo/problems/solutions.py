@@ -29,18 +29,19 @@ _TAGS = re.compile(r"</?think>|<answer>.*", re.DOTALL)
 
 
 class Solutions:
-    """They come from `task.solution_writer`, or else from the data, or else from a built-in writer."""
+    """A task's solutions: from `task.solution_writer`, or else from the data, or else from a built-in writer."""
 
     def __init__(self, task: Task, config: Config) -> None:
         self._task = task
         self._config = config
         self._style = config.prompt.style
         self._source = config.warm_start.source
-        self._writer: Callable[[Columns], Any] | None = WRITERS.get(task.config.name)
-        if task.config.data or task.config.is_seeded:
-            self._writer = None
+        self._is_bare = self._style == "none" and not task.extract  # the whole completion is read as the answer
+        self._writer: Callable[[Columns], Any] | None = None
         if task.config.solution_writer:
             self._writer = load_function(task.config.solution_writer, "solution_writer")
+        elif not (task.config.data or task.config.is_seeded):
+            self._writer = WRITERS.get(task.config.name)
 
     @cached_property
     def exist(self) -> bool:
@@ -62,92 +63,102 @@ class Solutions:
     @property
     def have_room_for_working(self) -> bool:
         """Whether the layout has room for more than the answer."""
-        has_whole_answer = self._style == "none" and not self._task.extract and self._task.example().answer is not None
-        return self._style != "answer" and not has_whole_answer
+        if self._is_bare:
+            return self._task.example().answer is None
+        return self._style != "answer"
 
     @cached_property
     def are_free_text(self) -> bool:
         """Whether the user's rewards set the layout, and any right answer is read out of prose."""
-        if self._style != "none" or self._task.extract:
-            return False
-        return self._task.judge([], []) is None or (isinstance(self._task, TableTask) and self._task.reads_prose)
+        return self._is_bare and (self._task.reads_prose or not self._task.has_verdicts)
 
     def write(self, problems: Sequence[Problem]) -> list[str | None]:
-        """Each problem's solution. None where there is none, or the task's scorer finds it wrong."""
+        """Return each problem's solution, or None where it has none or the task's scorer finds it wrong."""
         return self.verified(problems, [self._solution(problem) for problem in problems])
 
     def record(self, problem: Problem, seed: int) -> Problem | None:
-        """The problem as an episode poses it, with a `recording` that solves it. None if there is no right one."""
+        """Return the problem as an episode poses it, with a `recording` that solves it. None if none is right."""
         environment = self._task.environment
         assert environment
         if environment.is_game:
-            turns = self._writer and recordings.play(self._task, problem, self._writer, self._config)
+            turns = recordings.play(self._task, problem, self._writer, self._config) if self._writer else None
             return replace(problem, recording=turns) if turns else None
         if problem.seed is None:  # the environment's reset may add to the prompt
             problem = posed(environment, problem, seed)
-        solution = self._written(problem) if self._writer else problem.recording or self._solution(problem)
+        solution = self._call_writer(problem) if self._writer else problem.recording or self._solution(problem)
         if not solution:
             return None
-        *earlier, last = ({"role": "assistant", "content": solution},) if isinstance(solution, str) else solution
-        if last["role"] != "assistant" or last.get("tool_calls"):  # it ends without an answer
-            if self._task.judge([], []) is not None:
-                return None
-        elif not is_muted(last):
-            last = self._in_layout(problem, last)
-            if self.verified([problem], [last["content"]]) == [None]:
+        if isinstance(solution, str):
+            solution = ({"role": "assistant", "content": solution},)
+        *earlier, last = solution
+        ends_in_answer = last["role"] == "assistant" and not last.get("tool_calls")
+        if not ends_in_answer and self._task.has_verdicts:
+            return None
+        if ends_in_answer and not is_muted(last):
+            last = self._lay_out_reply(problem, last)
+            if not self._is_right(problem, last["content"]):
                 return None
         return with_row_tools(replace(problem, recording=(*earlier, last)))
 
     def verified(self, problems: Sequence[Problem], texts: Sequence[str | None]) -> list[str | None]:
+        """Return the texts, with None in place of each that the task's scorer finds wrong."""
         verdicts = self._task.judge(problems, [text and self._answer(text) for text in texts])
         if verdicts is None:
             return list(texts)
         return [text if verdict.correct else None for text, verdict in zip(texts, verdicts, strict=True)]
 
+    def _is_right(self, problem: Problem, text: str) -> bool:
+        return self.verified([problem], [text]) == [text]
+
     def laid_out(self, problem: Problem, text: str, answer: str | None = None) -> str:
-        """`text` as it is, if it has the layout. Otherwise it becomes the working, and the answer follows it."""
-        if answer is None and self.are_free_text and self.verified([problem], [text]) == [text]:
-            return text
-        is_bare = self._style == "none" and not self._task.extract
-        if answer is None and not is_bare and self._answer(text) and read_format(text, self._style) == 1:
+        """Return `text` as it is, if it has the layout. Otherwise it becomes the working, and the answer follows it."""
+        if answer is None and self._has_layout(problem, text):
             return text
         stated = self._task.extract(text) if self._task.extract else None
-        if (answer := answer or stated or extract_answer(text) or problem.answer) is None:
+        answer = answer or stated or extract_answer(text) or problem.answer
+        if answer is None:
             return text
         if stated == answer and self._task.config.extract == "last_number" and self._style == "none":
             return text  # the working ends in its answer, and every further token costs time
         reasoning, reply = split_reasoning({"content": text})
         working = _TAGS.sub("", reasoning if reasoning and reply == answer else text).strip()
-        if is_bare and not self.are_free_text:
+        if self._is_bare and not self.are_free_text:
             working = ""
         return example_completion(answer, self._style, self._task.config.extract, working)
 
+    def _has_layout(self, problem: Problem, text: str) -> bool:
+        if self._is_bare:
+            return self.are_free_text and self._is_right(problem, text)
+        return bool(self._answer(text)) and read_format(text, self._style) == 1
+
     def before_answer(self, solution: str) -> str:
-        """The longest start of the solution in which its final answer cannot yet be read."""
+        """Return the longest start of the solution in which its final answer cannot yet be read."""
         answer = self._answer(solution) or solution
-        start = solution[: max(0, solution.rsplit("</answer>", 1)[0].rfind(answer))]
+        position = solution.rsplit("</answer>", 1)[0].rfind(answer)
+        start = solution[: max(0, position)]
         return self.before_answer(start) if start and self._answer(start) == answer else start
 
     def _solution(self, problem: Problem) -> str | None:
-        if self._writer is None and problem.solution and problem.recording:
-            return with_reasoning(self._in_layout(problem, problem.recording[-1]))["content"]
-        if self._writer is None:
-            return problem.solution and self.laid_out(problem, problem.solution)
-        if isinstance(written := self._written(problem), tuple):
-            raise RunError("task.solution_writer returned messages, which need a task with tools.")
-        return written
+        if self._writer:
+            written = self._call_writer(problem)
+            if isinstance(written, tuple):
+                raise RunError("task.solution_writer returned messages, which need a task with tools.")
+            return written
+        if problem.solution and problem.recording:
+            return with_reasoning(self._lay_out_reply(problem, problem.recording[-1]))["content"]
+        return problem.solution and self.laid_out(problem, problem.solution)
 
-    def _in_layout(self, problem: Problem, reply: Message) -> Message:
-        """A field's reasoning becomes the working if the style has a place for that, and otherwise stays apart."""
+    def _lay_out_reply(self, problem: Problem, reply: Message) -> Message:
+        """Lay out a reply. Its reasoning becomes the working if the style has a place for that, or else stays apart."""
         if self._style == "think":
             reply = with_reasoning(reply)
         elif self.are_episodes and "</think>" in reply["content"]:  # no answer is begun, so it has room, as calls do
             reasoning, text = split_reasoning({"content": reply["content"]})
-            thought = reasoning and f"<think>{reasoning}</think>\n"
+            thought = f"<think>{reasoning}</think>\n" if reasoning else ""
             return reply | {"content": thought + self.laid_out(problem, text)}
         return reply | {"content": self.laid_out(problem, reply["content"].strip())}
 
-    def _written(self, problem: Problem) -> str | Chat | None:
+    def _call_writer(self, problem: Problem) -> str | Chat | None:
         assert self._writer
         row = dict(problem.columns)
         if self.are_episodes:
@@ -175,25 +186,25 @@ class Solutions:
 
 
 def open_solutions(tasks: Mapping[str, Task], config: Config) -> dict[str, Solutions]:
-    """Each task's solutions, if the run uses any. Refuses a warm start or hints that would have none."""
+    """Return each task's solutions, if the run uses any. A warm start or hints that would have none are refused."""
     if config.warm_start.episodes or not (config.warm_start.steps or config.rollout.hints):
         return {}
     found = {name: Solutions(task, config) for name, task in tasks.items()}
-    for name, solutions in found.items():
-        task = tasks[name]
+    for name, task in tasks.items():
+        solutions = found[name]
         keys = "task.solution_column or task.solution_writer" if task.config.data else "task.solution_writer"
-        has_verdicts = task.judge([], []) is not None or task.config.environment is not None
+        can_be_checked = task.has_verdicts or task.config.environment is not None
         asks_teacher = solutions.come_from_teacher and config.teacher.model
         if config.warm_start.steps and not (solutions.exist or asks_teacher):
             raise UserError(f"{name} has no worked solutions for a warm start. Set {keys}, or teacher.model.")
-        if config.warm_start.steps and asks_teacher and not has_verdicts:
+        if config.warm_start.steps and asks_teacher and not can_be_checked:
             raise UserError(f"{name} has no right answers to check the teacher's examples by. Set {keys}.")
-        if config.rollout.hints and not (solutions.exist and has_verdicts):
+        if config.rollout.hints and not (solutions.exist and can_be_checked):
             raise UserError(f"rollout.hints needs right answers and worked solutions for {name}. Set {keys}.")
         if not (solutions.have_room_for_working or task.environment):
-            remedy = f"prompt.style={config.prompt.style} leaves room for the answer alone"
+            cause = f"prompt.style={config.prompt.style} leaves room for the answer alone"
             if config.rollout.hints:
-                raise UserError(f"rollout.hints: {remedy}. Set prompt.style=think.")
+                raise UserError(f"rollout.hints: {cause}. Set prompt.style=think.")
             if not solutions.are_free_text:
-                log.warning("%s: %s, so the warm start shows no working. prompt.style=think would.", name, remedy)
+                log.warning("%s: %s, so the warm start shows no working. prompt.style=think would.", name, cause)
     return found

@@ -34,7 +34,7 @@ _MOST_HELD_OUT = 1000
 
 
 class TableTask(Task):
-    """`rows` are split for training, validation and the final figure, unless there are `test` rows for that."""
+    """Splits `rows` for training, validation and the final figure. If there are `test` rows, they give the last."""
 
     def __init__(
         self, config: TaskConfig, gym: Gym, run_seed: int, rows: Rows, test: Rows | None, prompt: PromptConfig
@@ -48,8 +48,8 @@ class TableTask(Task):
         # Its rewards see the text without our tags, so nothing has told the model where to put its answer.
         is_free_form = prompt.style == "none" and config.rewards and not (config.answer_column or config.extract)
         self.reads_prose = bool(is_free_form) and config.match in MATCHES
-        self._data = _Distinct(rows, config.seed)
-        self._test = _Distinct(test, config.seed) if test else None
+        self._data = _DistinctPrompts(rows, config.seed)
+        self._test = _DistinctPrompts(test, config.seed) if test else None
         prompts = self._without_test_prompts()
         final, validation, training = _split(prompts, config.held_out, has_test_set=bool(test))
         self._held: dict[HeldOut, tuple[Rows, list[int]]] = {
@@ -65,7 +65,7 @@ class TableTask(Task):
         self._training = self._data.with_copies(training)[: config.size]
         self._run_seed = run_seed
         self._taken = 0
-        self._orders: dict[int, _Shuffle] = {}
+        self._orders: dict[int, list[int]] = {}  # of the latest epoch alone
 
     @property
     def epoch_size(self) -> int:
@@ -76,16 +76,15 @@ class TableTask(Task):
         return any(self.rows.solution(row) or self.rows.recording(row) for row in self._training)
 
     def describe(self) -> str:
-        """How the rows are divided."""
+        """Say how the rows are divided."""
         final, validation = (len(self._held[split][1]) for split in ("eval", "validation"))
+        text = f"{len(self._training):,} rows for training, {validation:,} prompts for validation"
+        text += f" and {final:,} for the final figure."
         repeats = len(self.rows.questions) - len(self._data.order)
-        return (
-            f"{len(self._training):,} rows for training, {validation:,} prompts for validation and {final:,} for the "
-            "final figure." + (f" Rows that repeat another's prompt: {repeats:,}." if repeats else "")
-        )
+        return f"{text} Rows that repeat another's prompt: {repeats:,}." if repeats else text
 
     def training_sample(self, size: int) -> list[Problem]:
-        """Up to `size` training problems, chosen at random. The stream of problems does not move."""
+        """Return up to `size` training problems, chosen at random. The stream of problems does not move."""
         return [self._problem(self.rows, row) for row in self._training[:size]]
 
     def next_problem(self) -> Problem:
@@ -95,7 +94,7 @@ class TableTask(Task):
         epoch, place = divmod(self._taken, len(self._training))
         if epoch not in self._orders:
             shuffler = random.Random(derive_seed(self.config.seed, self._run_seed, epoch))
-            self._orders = {epoch: _Shuffle(self._training, shuffler)}
+            self._orders = {epoch: shuffler.sample(self._training, len(self._training))}
         self._taken += 1
         return self._problem(self.rows, self._orders[epoch][place])
 
@@ -114,32 +113,35 @@ class TableTask(Task):
         return [self._problem(source, row) for row in rows[:size]]
 
     def holds_out(self, problem: Problem) -> bool:
-        return bool({_folded(problem.question), _folded_chat(problem)} & self._held_texts)
+        return not self._held_texts.isdisjoint(_texts_of(problem))
 
     @cached_property
     def _held_texts(self) -> set[str]:
-        problems = [source.problem(row) for source, rows in self._held.values() for row in rows]
-        return {text for problem in problems for text in (_folded(problem.question), _folded_chat(problem))}
+        texts: set[str] = set()
+        for source, rows in self._held.values():
+            for row in rows:
+                texts.update(_texts_of(source.problem(row)))
+        return texts
 
     def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[Verdict] | None:
+        references = [problem.reference for problem in problems]
         if self.config.tests_column:
-            return [*map(Verdict, run_tests(answers, [problem.reference for problem in problems], sandbox.Limits()))]
+            return [Verdict(passed) for passed in run_tests(answers, references, sandbox.Limits())]
         if not self.rows.answer_cells:
             return None
-        references = [problem.reference for problem in problems]
         verdicts = self._matcher.judge(references, answers)
         if not self.reads_prose:
             return verdicts
-        stated = [
-            lenient_answer(text, problem.answer) if text and not verdict.correct else None
-            for problem, text, verdict in zip(problems, answers, verdicts, strict=True)
-        ]
+        # A text that is wrong as a whole gets a second chance, with the answer that it states.
+        stated = []
+        for problem, text, verdict in zip(problems, answers, verdicts, strict=True):
+            stated.append(lenient_answer(text, problem.answer) if text and not verdict.correct else None)
         again = self._matcher.judge(references, stated)
         return [second if second.correct else first for first, second in zip(verdicts, again, strict=True)]
 
     def digest(self) -> str:
-        """A hash of every column of the rows in use, test rows included. The rows' order in the data does not count."""
-        sources = filter(None, (self._data, self._test))
+        """Hash every column of the rows in use, test rows included. The rows' order in the data does not count."""
+        sources = [self._data, self._test] if self._test else [self._data]
         return "".join(each.rows.table.digest(each.with_copies(each.order))[:16] for each in sources)
 
     def state(self) -> dict[str, Any]:
@@ -155,23 +157,23 @@ class TableTask(Task):
 
     @cached_property
     def _checksum(self) -> int:
-        return derive_seed(*map(self.rows.questions.__getitem__, self._training))
+        return derive_seed(*[self.rows.questions[row] for row in self._training])
 
     def _without_test_prompts(self) -> list[int]:
-        """The data's distinct prompts, less those that the test set has too."""
-        data, tested = self._data, self._test.firsts if self._test else {}
-        if not (overlap := {data.firsts[key] for key in tested if key in data.firsts}):
+        data = self._data
+        tested = self._test.firsts if self._test else {}
+        overlap = {data.firsts[key] for key in tested if key in data.firsts}
+        if not overlap:
             return data.order
-        left_out = len(data.with_copies(overlap))
         log.warning(
-            "%d of the %d test prompts of %s are in task.data too, so their %d rows there are left out "
-            "of training. The first is at %s. Check task.eval_data and task.eval_split.",
-            *(len(overlap), len(tested), self.name, left_out, self.rows.table.place(min(overlap))),
+            f"{len(overlap)} of the {len(tested)} test prompts of {self.name} are in task.data too, so their "
+            f"{len(data.with_copies(overlap))} rows there are left out of training. The first is at "
+            f"{self.rows.table.place(min(overlap))}. Check task.eval_data and task.eval_split."
         )
         return [row for row in data.order if row not in overlap]
 
     def _shot(self, problem: Problem, style: str) -> Problem:
-        """The problem with its solution in the layout that is rewarded, if it is not in that already."""
+        """Return the problem with its solution in the layout that is rewarded."""
         solution = problem.solution or ""
         found = self.extract(solution) if self.extract else read_answer(solution, style)
         verdicts = self.judge([problem], [found])
@@ -185,67 +187,54 @@ class TableTask(Task):
         return self.with_tools(replace(source.problem(row), shots=self.shots))
 
 
-class _Shuffle:
-    """The order that `shuffler.sample(rows, len(rows))` gives, drawn only as far as it is needed."""
-
-    def __init__(self, rows: list[int], shuffler: random.Random) -> None:
-        self._left, self._shuffler = rows.copy(), shuffler
-        self._drawn: list[int] = []
-
-    def __getitem__(self, place: int) -> int:
-        while len(self._drawn) <= place:
-            at = self._shuffler.randrange(len(self._left))
-            self._left[at], self._left[-1] = self._left[-1], self._left[at]
-            self._drawn.append(self._left.pop())
-        return self._drawn[place]
-
-
-class _Distinct:
+class _DistinctPrompts:
     """The different prompts among some rows. Each is known by the first row that has it."""
 
     def __init__(self, rows: Rows, seed: int) -> None:
         self.rows = rows
-        questions = progress(rows.questions.values(), "Comparing prompts", len(rows.questions))
-        keys = [*map(_folded, questions)]
-        self.firsts = dict(zip(reversed(keys), reversed(rows.questions.keys()), strict=True))
-        """By the prompt, without its letter case and white space."""
+        self.firsts: dict[str, int] = {}
+        """The first row of each normalised prompt."""
         self._copies: dict[int, list[int]] = defaultdict(list)
-        if len(self.firsts) < len(keys):
-            for row, key in zip(rows.questions, keys, strict=True):
-                if (first := self.firsts[key]) != row:
-                    self._copies[first].append(row)
+        for row, question in progress(rows.questions.items(), "Comparing prompts", len(rows.questions)):
+            first = self.firsts.setdefault(_normalise(question), row)
+            if first != row:
+                self._copies[first].append(row)
         self.order = _shuffled(self.firsts, seed)
-        """On which the rows' own order has no bearing."""
+        """The first rows, in an order that depends on the prompts and the seed alone."""
 
     def with_copies(self, firsts: Iterable[int]) -> list[int]:
+        """Return the rows, each followed by those that repeat its prompt."""
         if not self._copies:
             return list(firsts)
         return [row for first in firsts for row in (first, *self._copies.get(first, ()))]
 
 
-def _folded(text: str) -> str:
+def _normalise(text: str) -> str:
     return "".join(unicodedata.normalize("NFC", text).casefold().split())
 
 
-def _folded_chat(problem: Problem) -> str:
-    return _folded("".join(message["content"] for message in problem.chat))
+def _texts_of(problem: Problem) -> tuple[str, str]:
+    """Return the normalised question and chat. A problem from elsewhere may match by either."""
+    return _normalise(problem.question), _normalise("".join(message["content"] for message in problem.chat))
 
 
 def _shuffled(firsts: dict[str, int], seed: int) -> list[int]:
-    """The rows, sorted by `(derive_seed(seed, key), key)`. numpy does the most of it, for the sake of large data."""
+    """Sort the rows by `(derive_seed(seed, key), key)`. numpy does most of it, for the sake of large data."""
     keys = list(firsts)
     ranks = np.array([derive_seed(seed, key) for key in progress(keys, "Splitting the prompts", len(keys))])
     order = ranks.argsort()
     equal_to_next = np.flatnonzero(np.diff(ranks[order]) == 0)
     tied = np.union1d(equal_to_next, equal_to_next + 1)
     order[tied] = sorted(order[tied], key=lambda at: (ranks[at], keys[at]))
-    return np.array([*firsts.values()])[order].tolist()
+    return np.array(list(firsts.values()))[order].tolist()
 
 
 def _split(prompts: list[int], held_out: int | None, *, has_test_set: bool) -> tuple[list[int], ...]:
-    """The prompts for the final figure, for validation and for training."""
+    """Divide the prompts into those for the final figure, for validation and for training."""
     if held_out is None:
-        held_out = max(0, min(max(len(prompts) // 5, 1), len(prompts) - 1, _MOST_HELD_OUT))
-    start = 0 if has_test_set else held_out
-    end = start + min(held_out, max(len(prompts) - start, 0)) // 2
-    return prompts[:start], prompts[start:end], prompts[end:]
+        fifth = max(len(prompts) // 5, 1)
+        held_out = min(fifth, _MOST_HELD_OUT) if len(prompts) > 1 else 0  # an only prompt is for training
+    final = 0 if has_test_set else held_out
+    rest = prompts[final:]
+    validation = min(held_out, len(rest)) // 2
+    return prompts[:final], rest[:validation], rest[validation:]

@@ -25,35 +25,42 @@ class Task(ABC):
         self.environment = Environment(config, modules) if config.has_episodes else None
         self.extract = load_extractor(config.extract) if config.extract else None
         """Finds the answer in a completion. None leaves that to the prompt's style."""
+        self.reads_prose = False
+        """Whether `judge` also looks for the answer inside a longer text."""
 
     @property
     def epoch_size(self) -> int | None:
-        """How many problems make one pass. None if they never run out."""
+        """The number of problems in one pass, or None if they never run out."""
         return self.config.size
+
+    @property
+    def has_verdicts(self) -> bool:
+        """Whether `judge` can tell a right answer from a wrong one."""
+        return self.judge([], []) is not None
 
     @abstractmethod
     def next_problem(self) -> Problem:
-        """The next problem to train on. There is always one, and its question is never held out."""
+        """Return the next problem to train on. There is always one, and its question is never held out."""
 
     @abstractmethod
     def held_out(self, split: HeldOut, size: int) -> list[Problem]:
-        """Up to `size` distinct problems, the same on every call. The two splits share no question."""
+        """Return up to `size` distinct problems, the same on every call. The two splits share no question."""
 
     @abstractmethod
     def holds_out(self, problem: Problem) -> bool:
-        """Whether a problem from elsewhere is one of those that are never trained on."""
+        """Return whether a problem from elsewhere is one of those that are never trained on."""
 
-    @abstractmethod
     def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[Verdict] | None:
-        """A verdict on each extracted answer, or None if the task has no notion of a right one."""
+        """Return a verdict on each extracted answer, or None if the task has no right answers."""
+        return None
 
-    @abstractmethod
     def digest(self) -> str:
-        """A fingerprint of whatever decides the problems and their answers, beyond the config."""
+        """Return a fingerprint of whatever decides the problems and their answers, beyond the config."""
+        return ""
 
     @abstractmethod
     def state(self) -> dict[str, Any]:
-        """The position in the stream of training problems, as JSON."""
+        """Return the position in the stream of training problems, as JSON."""
 
     @abstractmethod
     def restore(self, state: dict[str, Any]) -> None:

@@ -113,6 +113,11 @@ def test_prompts_that_mostly_cannot_tell_their_answers_are_refused(doubts):
         doubts({"data": CRATES})
 
 
+def test_prompts_that_differ_in_their_tools_are_not_taken_for_a_conflict(doubts):
+    rows = [{"question": "Which tool?", "tools": [{"name": name}], "answer": name} for name in ("add", "sort")]
+    assert doubts({"data": rows}) == []
+
+
 def test_a_system_message_in_the_data_counts_too(doubts):
     chat = [{"role": "system", "content": LAYOUT}, {"role": "user", "content": "Double 1."}]
     assert "asks for <reasoning>" in doubts({"data": [{"prompt": chat, "answer": 2}]}, style="answer")[0]

@@ -8,9 +8,9 @@ from typing import Any
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.objects import plain_name
 from fastgrpo.core.errors import UserError
-from fastgrpo.problems.tables.cells import first_answers, read_answers
-from fastgrpo.problems.tables.options import Options
-from fastgrpo.problems.tables.quizzes import Reading, by_label, by_text, several_labels
+from fastgrpo.problems.tables.cells import first_answers, has_decimal_commas, read_answers, reads_data, rows_to_check
+from fastgrpo.problems.tables.quizzes import Quiz, by_label, by_text, several_labels
+from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import Table, unpacked
 from fastgrpo.rewards.matching import KeyPath, Reference, without_padding
 
@@ -24,64 +24,71 @@ _ABOUT_CASE = re.compile(
 
 
 class Answers:
-    def __init__(
-        self, cells: Sequence[Any], config: TaskConfig, options: Mapping[int, Options], reading: Reading | None
-    ) -> None:
-        self.cells = cells
-        self.reading = reading
-        """How they name the options of their rows, if they do."""
-        self.decimal_comma = False
-        self.padding: frozenset[KeyPath] = frozenset()
+    def __init__(self, reader: RowReader, cells: Sequence[Any], quiz: Quiz | None, like: "Answers | None") -> None:
+        """Check the cells, and give a fault to each row whose cell cannot be used. A test set's are `like` others."""
+        config, table = reader.config, reader.table
+        self._cells = cells
         self._config = config
         self._as_typed = config.model_copy(update={"match": "auto"})
-        self._options = options if reading else {}
+        self._options = quiz.options if quiz else {}
+        self.reading = quiz.reading if quiz else None
+        """How the answers name the options of their rows, if they do."""
+        may_be_padded = table.is_typed and reads_data(config) and not config.has_old_reader
+        self._padding = _padding_of(cells) if may_be_padded else frozenset()
+        if config.match == "auto" and not (self.reading or config.has_old_reader):
+            _refuse_lists_of_numbers(cells, table)
+        rows = range(len(cells)) if self.reading else rows_to_check(cells, config)
+        where = ", for the accuracy reward" if config.rewards and not config.answer_column else ""
+        checked = reader.each(self.texts, rows, "Reading answers", where)
+        self._decimal_comma: bool = False
+        if config.match in ("auto", "numeric") and not self.reading:
+            self._decimal_comma = has_decimal_commas(checked, table, expected=bool(like and like._decimal_comma))
 
     def texts(self, row: int) -> tuple[str, ...]:
-        """The answers that the row accepts. Raises ValueError for a cell that cannot be used."""
+        """Return the answers that the row accepts. Raises ValueError for a cell that cannot be used."""
         letters = self._letters(row)
         if len(letters) == 1 and self.reading is by_text:
             return (self._options[row].texts[letters[0]],)
         if letters:
             return (", ".join(letters),)
-        cell = without_padding(self.cells[row], self.padding) if self.padding else self.cells[row]
+        cell = without_padding(self._cells[row], self._padding) if self._padding else self._cells[row]
         return read_answers(cell, self._config)
 
     def reference(self, row: int, question: str) -> Reference:
         texts, letters = self.texts(row), self._letters(row)
         return Reference(
             texts,
-            self.decimal_comma,
-            caseless=isinstance(self.cells[row], bool),
+            self._decimal_comma,
+            caseless=isinstance(self._cells[row], bool),
             forgives_spelling=not (self._config.has_old_reader or _tests_letter_case(question, texts[0])),
             options=self._options[row].texts if letters else None,
             letters=letters,
-            padding=self.padding,
+            padding=self._padding,
         )
 
     def _letters(self, row: int) -> tuple[str, ...]:
-        if not (self.reading and (options := self._options.get(row))):
+        options = self._options.get(row)
+        if not (self.reading and options):
             return ()
-        letters = []
-        for text in read_answers(self.cells[row], self._as_typed):
+        letters: list[str] = []
+        for text in read_answers(self._cells[row], self._as_typed):
             letter = self.reading(options, text) or by_label(options, text) or by_text(options, text)
-            if letter:
-                letters.append(letter)
-            elif several_labels(options, text):
-                letters += several_labels(options, text)
-            else:
+            named = (letter,) if letter else several_labels(options, text)
+            if not named:
                 raise ValueError(f"the answer {text!r:.60} names none of the row's {len(options.texts)} options")
+            letters += named
         return tuple(sorted(set(letters)))
 
 
 def keeps_accuracy(config: TaskConfig) -> bool:
-    """Whether answers that no key names are matched beside the task's own rewards."""
+    """Return whether answers that no key names are matched beside the task's own rewards."""
     names = {reward.name or plain_name(reward.function).rpartition(":")[2] for reward in config.rewards}
     has_its_own = not names.isdisjoint(["accuracy", "accuracy_reward"])
     return not (config.has_old_reader or has_its_own or config.accuracy_weight == 0)
 
 
 def can_be_matched(cells: Sequence[Any], config: TaskConfig, most_words: int) -> bool:
-    """Whether most cells hold short answers, and not essays or data that only a reward can read."""
+    """Return whether most cells hold short answers, and not essays or data that only a reward can read."""
     if config.answer_pattern or config.match != "auto":
         return True
     rows = range(0, len(cells), len(cells) // _SAMPLE + 1)
@@ -90,12 +97,12 @@ def can_be_matched(cells: Sequence[Any], config: TaskConfig, most_words: int) ->
 
 
 def _is_data(cell: Any) -> bool:
-    """A list of texts gives the ways to say an answer."""
+    # A list of texts is no data: it gives the ways to say an answer.
     return isinstance(cell, Mapping) or (isinstance(cell, list) and not all(isinstance(each, str) for each in cell))
 
 
-def refuse_lists_of_numbers(cells: Sequence[Any], table: Table) -> None:
-    """A list accepts any of its items. Where most answers are lists of numbers, the whole list is as likely meant."""
+def _refuse_lists_of_numbers(cells: Sequence[Any], table: Table) -> None:
+    """Refuse answers that are mostly lists of numbers. A list accepts any item, but the whole is as likely meant."""
     rows = [row for row, cell in enumerate(cells) if _holds_several_numbers(cell)]
     if len(rows) > max(len(cells) / 2, _FEW):
         raise UserError(
@@ -108,15 +115,16 @@ def _holds_several_numbers(cell: Any) -> bool:
     return isinstance(cell, list | tuple) and all(type(each) in (int, float) for each in cell) and len(set(cell)) > 1
 
 
-def padding_of(cells: Sequence[Any]) -> frozenset[KeyPath]:
-    """The keys whose nulls may be Arrow's, which gives each object the keys of all the others."""
+def _padding_of(cells: Sequence[Any]) -> frozenset[KeyPath]:
+    """Return the keys whose nulls may be Arrow's, which gives each object the keys of all the others."""
     keys: dict[KeyPath, set[frozenset[str]]] = defaultdict(set)
     nulls: set[KeyPath] = set()
     filled: set[KeyPath] = set()
     for path, record in _objects(cells):
         keys[path].add(frozenset(record))
         for key, value in record.items():
-            (nulls if value is None else filled).add((*path, key))
+            kind = nulls if value is None else filled
+            kind.add((*path, key))
     is_even = all(len(found) == 1 for found in keys.values())
     return frozenset(nulls & filled if is_even else ())
 
@@ -132,7 +140,7 @@ def _objects(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Mapping[
 
 
 def _tests_letter_case(question: str, answer: str) -> bool:
-    """Whether the question speaks of case, or ends in its answer in another case, so that a copy would be right."""
+    """Return whether the question speaks of case, or ends in its answer in another case, so that a copy would pass."""
     ending = question.rstrip(" \n.?!\"'`")
     if answer.casefold() in ("yes", "no", "true", "false"):
         return False

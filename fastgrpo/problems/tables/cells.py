@@ -1,112 +1,34 @@
-"""Reads a row's cells: its prompt, as text, a conversation or a filled template, and its accepted answers."""
+"""Reads the answers that a cell accepts."""
 
-import inspect
 import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.task import MATCHES
 from fastgrpo.core.errors import UserError
-from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation
-from fastgrpo.problems.tables.table import Table, unpacked
+from fastgrpo.problems.tables.table import Table
+from fastgrpo.problems.tables.template import PromptTemplate as PromptTemplate
 from fastgrpo.rewards import matching
 from fastgrpo.rewards.extraction import boxes, last_box
 
 log = logging.getLogger(__name__)
 
 _AFTER_HASHES = re.compile(r"(?:^|\s)#### *([^#\n]*\w[^#\n]*)\Z")
-_SLOT, _OTHER_TEXT = "SLOT7f3a", "a Longer text,\nof 2 lines? " * 20 + "end"
 _NUMERIC = re.compile(r"[-+]?\d[\d.,]*")
 _DECIMAL_COMMA = re.compile(r"[-+]?(?:\d{1,3}(?:\.\d{3})+|\d+)(?:,\d+)?")
 _PLAIN_NUMBER = re.compile(rf"-?[0-9]+\.[0-9]+|{_DECIMAL_COMMA.pattern}")
 _DECIMALS_OR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 
 
-def read_prompt(cell: Any) -> str | Conversation:
-    """Raises ValueError for a cell that is no prompt."""
-    if isinstance(cell, str) and cell.strip():
-        return encodable(cell)
-    if cell is None or isinstance(cell, str) or cell == []:
-        raise ValueError("the prompt is missing. Fill it in, or remove the row")
-    if isinstance(cell, int):
-        return str(cell)
-    if not is_conversation(cell):
-        raise ValueError(f"a prompt is text, or a list of messages with a role and text content, not {cell!r:.60}")
-    return read_conversation(cell)
-
-
-def are_text_prompts(cells: Sequence[Any]) -> bool:
-    """Whether `read_prompt` would take every cell as it is. This is much quicker than asking it."""
-    try:
-        return all(map(str.strip, cells)) and all(map(str.encode, cells))
-    except (TypeError, UnicodeEncodeError):
-        return False
-
-
-class PromptTemplate:
-    """`task.prompt_template`."""
-
-    def __init__(self, source: str) -> None:
-        jinja = ImmutableSandboxedEnvironment(undefined=StrictUndefined, finalize=_present)
-        jinja.globals.update(zip=zip, enumerate=enumerate)
-        try:
-            tree = jinja.parse(source)
-            self.variables = sorted(meta.find_undeclared_variables(tree))
-            self._template = jinja.from_string(source)
-        except TemplateSyntaxError as error:
-            raise UserError(f"task.prompt_template, line {error.lineno}: {error.message}") from error
-        self.builtins = sorted(_names([tree]) & jinja.globals.keys())
-        """Names such as `range` that it uses, which a column of that name replaces."""
-        self._containers = _names(
-            [loop.iter for loop in tree.find_all(nodes.For)]
-            + [*tree.find_all((nodes.Getattr, nodes.Getitem))]
-            + [each for each in tree.find_all(nodes.Filter) if each.name in ("join", "first", "last", "map")]
-        )
-        if not (self.variables or self.builtins):
-            raise UserError("task.prompt_template names no column. Put each in double braces: {{ question }}.")
-
-    def fill(self, values: Mapping[str, Any]) -> str:
-        """Raises ValueError for a row that the template cannot use."""
-        values = {name: unpacked(cell) if name in self._containers else cell for name, cell in values.items()}
-        try:
-            return self._template.render(values)
-        except Exception as error:  # a template can raise whatever Python can
-            raise ValueError(f"task.prompt_template failed: {str(error).rstrip('.')}") from error
-
-    def around_its_column(self) -> tuple[str, ...] | None:
-        """The texts between which it prints its one column. None if it has several, or does more with it."""
-        if len(self.variables) == 1:
-            with suppress(ValueError):
-                around = self.fill({self.variables[0]: _SLOT}).split(_SLOT)
-                if len(around) > 1 and self.fill({self.variables[0]: _OTHER_TEXT}) == _OTHER_TEXT.join(around):
-                    return tuple(around)
-        return None
-
-
-def _names(trees: Iterable[nodes.Node]) -> set[str]:
-    return {node.name for tree in trees for node in (tree, *tree.find_all(nodes.Name)) if isinstance(node, nodes.Name)}
-
-
-def _present(value: Any) -> Any:
-    if inspect.isroutine(value) or inspect.isclass(value):
-        raise ValueError("it prints a function. Write a key such as items as column['items']")
-    if value is None or value != value:  # NaN
-        raise ValueError("a value that it prints is missing. Fill it in, or test for it with {% if column %}")
-    return value
-
-
 def rows_to_check(cells: Sequence[Any], task: TaskConfig) -> Sequence[int]:
-    """The rows whose answer could be unusable, or could show how the column writes its numbers."""
+    """Return the rows whose answer could be unusable, or could show how the column writes its numbers."""
     if task.answer_pattern or task.match in ("numeric", "choice", "json"):
         return range(len(cells))
     return [row for row, cell in enumerate(cells) if not _is_plain(cell)]
@@ -119,20 +41,20 @@ def _is_plain(cell: Any) -> bool:
 
 
 def read_answers(cell: Any, task: TaskConfig) -> tuple[str, ...]:
-    """The answers that a cell accepts. Raises ValueError for a cell that `task.match` cannot compare with."""
-    match = task.match
+    """Return the answers that a cell accepts. Raises ValueError for a cell that `task.match` cannot compare with."""
     if type(cell) in (str, int):  # by far the most common, so it is spared the other checks
-        return (_comparable(_picked(str(cell), task), match),)
-    is_data = match == "json" or (match not in MATCHES and isinstance(cell, Mapping))
-    if is_data and isinstance(cell, Mapping | list | tuple | bool):
+        return (_read_answer(str(cell), task),)
+    is_json = task.match == "json" and isinstance(cell, list | tuple | bool)
+    if is_json or (reads_data(task) and isinstance(cell, Mapping)):
         return (json.dumps(cell, ensure_ascii=False, default=str),)
     cells = cell if isinstance(cell, list | tuple) and cell else [cell]
-    return tuple(dict.fromkeys(_comparable(_picked(_text(each), task), match) for each in cells))
+    return tuple(dict.fromkeys(_read_answer(_text(each), task) for each in cells))
 
 
 def first_answers(cells: Sequence[Any], rows: Sequence[int], config: TaskConfig) -> dict[int, str]:
-    """Of those of the rows whose cell is text or a number."""
-    as_typed, answers = config.model_copy(update={"match": "auto"}), {}
+    """Return the first answer of each of the rows that has a readable one."""
+    as_typed = config.model_copy(update={"match": "auto"})
+    answers = {}
     for row in rows:
         with suppress(ValueError):
             answers[row] = read_answers(cells[row], as_typed)[0]
@@ -140,7 +62,7 @@ def first_answers(cells: Sequence[Any], rows: Sequence[int], config: TaskConfig)
 
 
 def reads_data(config: TaskConfig) -> bool:
-    """Whether an answer may be a dict or a list, which is compared whole."""
+    """Return whether an answer may be a dict or a list, which is compared whole."""
     return config.match == "json" or config.match not in MATCHES
 
 
@@ -155,29 +77,40 @@ def _text(cell: Any) -> str:
     return str(cell).removesuffix(" 00:00:00") if isinstance(cell, date) else str(cell)
 
 
-def _picked(text: str, task: TaskConfig) -> str:
-    """The part of the text that `task.answer_pattern` picks."""
-    if not (text := text.strip()):
+def _read_answer(text: str, task: TaskConfig) -> str:
+    text = text.strip()
+    if not text:
         raise ValueError("the answer is missing. Fill it in, or remove the row")
-    if (pattern := task.answer_pattern) is None:
-        is_whole = task.has_old_reader or task.match in ("exact", "json") or task.match not in MATCHES
-        return text if is_whole else _marked(text)
-    picked = last_box(text) if pattern == "boxed" else (found := re.search(pattern, text)) and found[1]
+    if task.answer_pattern is not None:
+        text = _apply_pattern(text, task.answer_pattern)
+    elif not (task.has_old_reader or task.match == "exact" or reads_data(task)):
+        text = _marked_answer(text)
+    _check_comparable(text, task.match)
+    return text
+
+
+def _apply_pattern(text: str, pattern: str) -> str:
+    if pattern == "boxed":
+        picked = last_box(text)
+    else:
+        found = re.search(pattern, text)
+        picked = found[1] if found else None
     if not (picked and picked.strip()):
         raise ValueError(f"task.answer_pattern finds nothing in {text!r:.60}")
     return picked.strip()
 
 
-def _marked(text: str) -> str:
-    """The answer that a worked solution marks, as GSM8K's and MATH's do. Any other text stays whole."""
-    if "####" in text and (found := _AFTER_HASHES.search(text)):
+def _marked_answer(text: str) -> str:
+    """Return the answer that a worked solution marks, as GSM8K's and MATH's do. Any other text stays whole."""
+    found = "####" in text and _AFTER_HASHES.search(text)
+    if found:
         return found[1].strip()
     if "\\boxed" in text and not text.lstrip("$ ").startswith("\\boxed") and len(set(boxes(text))) == 1:
         return last_box(text) or text
     return text
 
 
-def _comparable(text: str, match: str) -> str:
+def _check_comparable(text: str, match: str) -> None:
     if match == "numeric" and not _PLAIN_NUMBER.fullmatch(text) and matching.number(text) is None:
         raise ValueError(f"the answer {text!r:.60} is not a number. Set task.match=auto")
     if match == "choice" and matching.choice(text) is None:
@@ -190,13 +123,13 @@ def _comparable(text: str, match: str) -> str:
             matching.json_value(text)
         except ValueError:
             raise ValueError(f"the answer {text!r:.60} is not JSON, which task.match=json needs") from None
-    return text
 
 
 def has_decimal_commas(answers: Mapping[int, tuple[str, ...]], table: Table, *, expected: bool = False) -> bool:
-    """Whether the answers, given by row, write one and a half as 1,5. A doubt is reported with its line."""
-    marked = ((row, text) for row, texts in answers.items() for text in texts if "," in text or "." in text)
-    numbers = [(row, text) for row, text in marked if _NUMERIC.fullmatch(text)]
+    """Return whether the answers, given by row, write one and a half as 1,5. A doubt is reported with its line."""
+    numbers = []
+    for row, texts in answers.items():
+        numbers += [(row, text) for text in texts if ("," in text or "." in text) and _NUMERIC.fullmatch(text)]
     if not all(_DECIMAL_COMMA.fullmatch(text) for _, text in numbers):
         return False
     if expected:

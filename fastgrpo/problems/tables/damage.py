@@ -25,19 +25,23 @@ class Converted(str):
 
 
 def check_undamaged(cell: Any, *, is_text_meant: bool = False, is_csv: bool = False) -> None:
-    """Raises ValueError for a spoilt cell. With `is_text_meant`, only dates count."""
-    if isinstance(cell, Converted) or (isinstance(cell, str) and is_csv and _SHORT_DATE.fullmatch(cell)):
+    """Raise ValueError for a spoilt cell. With `is_text_meant`, only dates count."""
+    is_csv_text = is_csv and isinstance(cell, str)
+    if isinstance(cell, Converted) or (is_csv_text and _SHORT_DATE.fullmatch(cell)):
         raise ValueError(
             f"{cell} is a date or a time, which Excel makes of entries such as 1/2, 3-4 and 3:4. "
             "Format the column as text, and type the value again, with its year if it is a date"
         )
-    if isinstance(cell, str) and is_csv and not is_text_meant and _LOST_VALUE.fullmatch(cell):
+    if is_text_meant:
+        return
+    if is_csv_text and _LOST_VALUE.fullmatch(cell):
         raise ValueError(
             f"{cell} is what Excel saves for an error or a long number. Format the column as text, and type the "
             "value again. If it is meant so, set task.encoding=utf-8"
         )
-    for text in () if is_text_meant else _texts(cell):
-        if (start := _garbled_from(text)) is not None:
+    for text in _texts(cell):
+        start = _find_garbling(text)
+        if start is not None:
             raise ValueError(
                 f"the text {text[max(start - 20, 0) : start + 20]!r} is garbled, as when a file is opened in the wrong "
                 "encoding and saved again. Export it anew. If it is meant so, set task.encoding=utf-8"
@@ -45,8 +49,8 @@ def check_undamaged(cell: Any, *, is_text_meant: bool = False, is_csv: bool = Fa
 
 
 def rows_to_inspect(cells: Sequence[Any]) -> list[int]:
-    """Those that could be spoilt. Most columns have none, which shows without a call for each cell."""
-    kinds = {*map(type, cells)}
+    """Return the rows that could be spoilt. Most columns have none, which shows without a call for each cell."""
+    kinds = set(map(type, cells))
     if kinds == {int}:
         return []
     if kinds == {str}:
@@ -71,10 +75,11 @@ def _texts(cell: Any) -> Iterator[str]:
             yield from _texts(part)
 
 
-def _garbled_from(text: str) -> int | None:
+def _find_garbling(text: str) -> int | None:
     if text.isascii():  # Excel saves each letter that its code page lacks as a question mark
         return 0 if _has_lost_its_letters(text) else None
-    if found := _GARBLED.search(text):
+    found = _GARBLED.search(text)
+    if found:
         return found.start()
     if any(_is_misread_utf8(text, page) for page in _CODE_PAGES):
         return next(place for place, character in enumerate(text) if not character.isascii())

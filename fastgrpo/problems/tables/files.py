@@ -11,7 +11,7 @@ import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -23,10 +23,10 @@ from fastgrpo.config.references import COMPRESSIONS, TABLE_SUFFIXES
 from fastgrpo.core.console import progress
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import MAX_BYTES, decode, read_bytes, unfenced
-from fastgrpo.problems.tables.cells import PromptTemplate
 from fastgrpo.problems.tables.context import BEFORE
 from fastgrpo.problems.tables.grids import read_delimited
 from fastgrpo.problems.tables.table import PROMPT_COLUMNS, Table, check_rows, from_records, plain
+from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.problems.tables.workbooks import read_workbook
 
 File = Path | zipfile.Path
@@ -45,30 +45,34 @@ SPLIT_WORDS = {
 
 
 def usual_prompt_columns(task: TaskConfig) -> list[str]:
-    return [*PROMPT_COLUMNS, *(() if task.has_old_reader else _RARER_PROMPT_COLUMNS)]
+    return list(PROMPT_COLUMNS if task.has_old_reader else PROMPT_COLUMNS + _RARER_PROMPT_COLUMNS)
 
 
 def prompt_columns_of(task: TaskConfig) -> list[str]:
-    """The columns that the task's prompts could come from, by which a header is recognised."""
+    """Return the columns that the task's prompts could come from, by which a header is recognised."""
     names = [task.prompt_column] if task.prompt_column else usual_prompt_columns(task)
     return names + (PromptTemplate(task.prompt_template).variables if task.prompt_template else [])
 
 
 def read_file(file: File, task: TaskConfig) -> Table | dict[str, Table]:
-    """The file's rows. A workbook's come by sheet, and those of a JSON file with splits by split."""
-    origin, suffix, prompt_columns = str(file), format_of(file.name), prompt_columns_of(task)
+    """Read a file's rows. A workbook's come by sheet, and those of a JSON file with splits by split."""
+    origin = str(file)
+    suffix = format_of(file.name)
+    prompt_columns = prompt_columns_of(task)
     if suffix not in TABLE_SUFFIXES:
         raise UserError(
             f"Cannot read the format of {file}. Save it as one of: {', '.join(TABLE_SUFFIXES)}. "
             f"A file may be compressed as {', '.join(COMPRESSIONS)}, and several may be in a folder or a .zip."
         )
-    data = _content(file)
+    data = _read_unpacked(file)
     if suffix == ".parquet":
         return _read_parquet(data, origin)
     if suffix == ".xlsx":
         return read_workbook(data, origin, prompt_columns, as_stored=task.has_old_reader)
     encoding = task.encoding or ("cp1252" if task.has_old_reader else None)
-    text = _tidy(decode(data, origin, encoding, _NAME_THE_ENCODING))
+    text = decode(data, origin, encoding, _NAME_THE_ENCODING)
+    # Undo what the file picked up on its way: a DOS end mark, a Markdown fence, macOS's loose accents.
+    text = unicodedata.normalize("NFC", unfenced(text.removesuffix("\x1a")))
     if suffix in (".json", ".jsonl", ".ndjson"):
         return _read_json(text, origin, prompt_columns, () if task.has_old_reader else BEFORE)
     # Excel saves a table as "Unicode Text" with tabs, under the name .txt.
@@ -79,18 +83,13 @@ def read_file(file: File, task: TaskConfig) -> Table | dict[str, Table]:
 
 
 def format_of(name: str) -> str:
-    """The suffix, behind that of any compression."""
+    """Return the file's suffix, less that of any compression."""
     path = PurePath(name.lower())
     return path.with_suffix("").suffix if path.suffix in COMPRESSIONS else path.suffix
 
 
-def _content(file: File) -> bytes:
-    openers: dict[str, Callable[[Any], Any]] = {
-        ".gz": gzip.open,
-        ".bz2": bz2.open,
-        ".xz": lzma.open,
-        ".zst": _open_zstd,
-    }
+def _read_unpacked(file: File) -> bytes:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zst": _open_zstd}
     opener = openers.get(file.suffix.lower())
     if opener is None and isinstance(file, Path):
         return read_bytes(file)
@@ -110,11 +109,6 @@ def _open_zstd(stream: Any) -> Any:
     return pyarrow.CompressedInputStream(stream, "zstd")
 
 
-def _tidy(text: str) -> str:
-    """Undo what the file picked up on its way: a DOS end mark, a Markdown fence, macOS's loose accents."""
-    return unicodedata.normalize("NFC", unfenced(text.removesuffix("\x1a")))
-
-
 def _read_parquet(data: bytes, origin: str) -> Table:
     import pyarrow
     import pyarrow.parquet
@@ -127,11 +121,10 @@ def _read_parquet(data: bytes, origin: str) -> Table:
         raise UserError(f"Cannot read {origin} as Parquet: {error}") from error
 
 
-def _read_json(
-    text: str, origin: str, prompt_columns: Sequence[str], shared: Sequence[str]
-) -> Table | dict[str, Table]:
-    """JSON or JSON Lines, whichever the file's name says. A `shared` text beside the rows becomes a column."""
-    if records := _one_value_a_line(text):
+def _read_json(text: str, origin: str, prompt_columns: list[str], shared: Sequence[str]) -> Table | dict[str, Table]:
+    """Read JSON or JSON Lines, whatever the file's name says. A `shared` text beside the rows becomes a column."""
+    records = _parse_tidy_lines(text)
+    if records:
         return from_records(origin, records, range(1, len(records) + 1))
     values, lines = [], []
     for value, line in progress(_json_values(text, origin), f"Reading {origin}", text.count("\n")):
@@ -142,29 +135,33 @@ def _read_json(
         return from_records(origin, document)
     if not isinstance(document, dict):
         return from_records(origin, values, lines)
-    if (table := from_columns(origin, document, prompt_columns)) is not None:
+    table = from_columns(origin, document, prompt_columns)
+    if table is not None:
         return table
     lists = {key: value for key, value in document.items() if isinstance(value, list)}
     texts = {key: value for key, value in document.items() if isinstance(value, str) and plain(key) in shared}
     has_rows = any(isinstance(row, dict) and _names_prompts(row, prompt_columns) for row in chain(*lists.values()))
-    if not _names_prompts(document.keys() - (texts.keys() if has_rows else set()), prompt_columns):
+    own_keys = document.keys() - texts.keys() if has_rows else document.keys()
+    if not _names_prompts(own_keys, prompt_columns):  # or else the document is one row
         if len(lists) == 1:
             return _with_texts(from_records(origin, *lists.values()), texts)
-        if lists.keys() & SPLIT_WORDS or (lists and all(rows and isinstance(rows[0], dict) for rows in lists.values())):
+        hold_objects = lists and all(rows and isinstance(rows[0], dict) for rows in lists.values())
+        if hold_objects or lists.keys() & SPLIT_WORDS:
             return {key: _with_texts(from_records(f"{origin} ({key})", rows), texts) for key, rows in lists.items()}
     return from_records(origin, values, lines)
 
 
 def _with_texts(table: Table, texts: Mapping[str, str]) -> Table:
-    return replace(table, columns={key: [text] * len(table) for key, text in texts.items()} | {**table.columns})
+    repeated = {key: [text] * len(table) for key, text in texts.items()}
+    return replace(table, columns={**repeated, **table.columns})
 
 
 def from_columns(origin: str, document: Mapping[str, Any], prompt_columns: Sequence[str]) -> Table | None:
-    """The table, if the document holds a list for each column. None for a single row, or for splits."""
+    """Make a table of a document that holds a list for each column. Return None for a single row, or for splits."""
     if not (_names_prompts(document, prompt_columns) and all(isinstance(each, list) for each in document.values())):
         return None
     prompts = [cells for key, cells in document.items() if _names_prompts([key], prompt_columns)]
-    if any(isinstance(cell, dict) for cells in prompts for cell in cells):  # one row's messages
+    if any(isinstance(cell, dict) for cell in chain(*prompts)):  # one row's messages
         return None
     if len({len(cells) for cells in document.values()}) > 1:
         sizes = ", ".join(f"{len(cells)} in '{key}'" for key, cells in document.items())
@@ -176,24 +173,26 @@ def _names_prompts(keys: Iterable[str], prompt_columns: Sequence[str]) -> bool:
     return not {plain(str(key)) for key in keys}.isdisjoint(map(plain, prompt_columns))
 
 
-def _one_value_a_line(text: str) -> list[Any] | None:
-    """The values of tidy JSON Lines, parsed in one call for speed. None for any other text."""
+def _parse_tidy_lines(text: str) -> list[Any] | None:
+    """Parse JSON Lines in one call, for speed. Return None unless each line holds exactly one value."""
     text = text.rstrip()
     if "\n" not in text:
         return None
     with suppress(ValueError, RecursionError):
-        values = json.loads("[" + text.replace("\n", ",") + "]", object_pairs_hook=_once_each)
+        values = json.loads("[" + text.replace("\n", ",") + "]", object_pairs_hook=_without_duplicates)
         if len(values) == text.count("\n") + 1:
             return values
     return None
 
 
 def _json_values(text: str, origin: str) -> Iterator[tuple[Any, int]]:
-    """The values that follow one another in the text, each with the line that it starts on."""
-    decoder = json.JSONDecoder(object_pairs_hook=_once_each)
-    line, start, end = 1, 0, 0
+    """Yield the values that follow one another in the text, each with the line that it starts on."""
+    decoder = json.JSONDecoder(object_pairs_hook=_without_duplicates)
+    line = 1
+    start = end = 0
     while found := _VALUE_START.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+        line += text.count("\n", start, found.start())
+        start = found.start()
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -210,8 +209,9 @@ def _json_values(text: str, origin: str) -> Iterator[tuple[Any, int]]:
         yield value, line
 
 
-def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(record := dict(pairs)) < len(pairs):
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"an object has '{next(key for key in keys if keys.count(key) > 1)}' twice")
     return record

@@ -5,7 +5,6 @@ import zipfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path, PurePath
-from typing import NamedTuple
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import TABLE_SUFFIXES, is_data_file
@@ -20,21 +19,15 @@ _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".xlsm", ".ods", ".numbers")
 _FILLERS = {"set", "data", "dataset", "split", "part", "shard", "of", "v", "questions", "problems", "prompts"}
 
 
-class Contents(NamedTuple):
-    splits: dict[str, dict[str, File]]
-    """Each split's files, by their paths in the folder."""
-    others: list[str]
-    """What could hold data too, and is not read."""
-
-
-def contents_of(folder: Path, task: TaskConfig) -> Contents:
-    """A file whose path names no split is for training."""
+def contents_of(folder: Path, task: TaskConfig) -> tuple[dict[str, dict[str, File]], list[str]]:
+    """Return each split's files by their paths in the folder, and what could hold data too but is not read."""
     try:
         entries = dict(_walk(folder if folder.is_dir() else zipfile.Path(folder)))
     except (OSError, zipfile.BadZipFile) as error:
         raise UserError(f"Cannot read {folder}: {error}.") from error
     files = {name: file for name, file in entries.items() if format_of(name) in TABLE_SUFFIXES}
-    files = {name: file for name, file in files.items() if format_of(name) != ".txt"} or files  # or else text is notes
+    # Beside other data, text files are notes.
+    files = {name: file for name, file in files.items() if format_of(name) != ".txt"} or files
     others = [name for name in entries if name not in files and (is_data_file(name) or name.endswith("/"))]
     if task.has_old_reader:
         named = {name: _split_by_any_word(name) for name in files}
@@ -46,35 +39,39 @@ def contents_of(folder: Path, task: TaskConfig) -> Contents:
     splits: dict[str, dict[str, File]] = defaultdict(dict)
     for name, file in files.items():
         shard = _HUB_SHARD.fullmatch(name)
-        splits[shard[1] if shard else named[name] or "train"][name] = file
-    return Contents(dict(splits), others)
+        split = shard[1] if shard else named[name]
+        splits[split or "train"][name] = file
+    return dict(splits), others
 
 
 def split_named(name: str) -> str | None:
-    """The split, for a name that says nothing else, such as `dev-v1.1` or `Test set`."""
+    """Return the split, for a name that says nothing else, such as `dev-v1.1` or `Test set`."""
     words = [word.removesuffix("set") for word in _words(name) if word not in _FILLERS]
     return SPLIT_WORDS.get(words[0]) if len(words) == 1 else None
 
 
 def _splits_by_names(paths: Collection[str], asked_for: str) -> dict[str, str | None]:
-    """A word such as dev may be a part of a topic's name, so the other files have to show that it is not."""
+    """Return each path's split. A word such as dev may name a topic, unless the other files show that it does not."""
     stems = {path: _stem(path) for path in paths}
-    worded = {path: _split_by_any_word(stem) for path, stem in stems.items()}
-    plain = {
-        path: next(filter(None, map(split_named, reversed(stem.split("/")))), None) for path, stem in stems.items()
-    }
+    by_word = {path: _split_by_any_word(stem) for path, stem in stems.items()}
+    splits = {path: _split_by_whole_name(stem) for path, stem in stems.items()}
+    missing = set(_words(asked_for)) - set(splits.values())
     namesakes = defaultdict(set)
     for path, stem in stems.items():
-        namesakes[_topic(stem)].add(worded[path])
+        namesakes[_topic(stem)].add(by_word[path])
     names_training = _names_training(stems.values())
-    missing = {*_words(asked_for)} - {*plain.values()}
+    for path, stem in stems.items():
+        has_namesake = len(namesakes[_topic(stem)]) > 1
+        is_split = names_training and _words(stem)[-1:] not in (["dev"], ["val"])  # as in web_dev
+        if has_namesake or is_split or by_word[path] in missing:
+            splits[path] = splits[path] or by_word[path]
+    return splits
 
-    def split_of(path: str) -> str | None:
-        has_namesake = len(namesakes[_topic(stems[path])]) > 1
-        is_split = names_training and _words(stems[path])[-1:] not in (["dev"], ["val"])  # as in web_dev
-        return worded[path] if has_namesake or is_split or worded[path] in missing else None
 
-    return {path: plain[path] or split_of(path) for path in paths}
+def _split_by_whole_name(stem: str) -> str | None:
+    """Return the split that the file's name gives, or else that of its nearest folder with one."""
+    splits = [split_named(name) for name in stem.split("/")]
+    return next((split for split in reversed(splits) if split), None)
 
 
 def splits_of_sheets(names: Collection[str]) -> dict[str, str | None]:
@@ -83,7 +80,7 @@ def splits_of_sheets(names: Collection[str]) -> dict[str, str | None]:
 
 
 def _names_training(names: Iterable[str]) -> bool:
-    """Where one name says train, the words of the others are splits too."""
+    # Where one name says train, the words of the others are splits too.
     return any("train" in _words(name) for name in names)
 
 
@@ -115,14 +112,14 @@ def _stem(path: str) -> str:
 
 
 def _refuse_other_spreadsheets(folder: Path, others: list[str], files: Mapping[str, File]) -> None:
-    converted = {*map(_stem, files)}
+    converted = {_stem(name) for name in files}
     for name in others:
         if PurePath(name).suffix.lower() in _OTHER_SPREADSHEETS and _stem(name) not in converted:
             raise UserError(f"Cannot read the format of {folder / name}. Save it as .xlsx or .csv, or move it away.")
 
 
 def _walk(folder: File, prefix: str = "") -> Iterator[tuple[str, File]]:
-    entries: list[File] = [*folder.iterdir()]
+    entries: list[File] = list(folder.iterdir())
     for entry in sorted(entries, key=lambda entry: entry.name):
         if _LITTER.fullmatch(entry.name):
             continue

@@ -31,6 +31,21 @@ class Header(NamedTuple):
     """Empty in a workbook."""
     names: list[str]
 
+    @property
+    def width(self) -> int:
+        """The number of columns, up to the last that has a name."""
+        return max(place for place, name in enumerate(self.names, 1) if name)
+
+    def spanning(self, start: int, stop: int) -> "Header":
+        """Keep the columns from `start` up to `stop` in the table, as more of the one before them."""
+        names = list(self.names)
+        names[start:stop] = [f"{UNNAMED}{place + 1}" for place in range(start, stop)]
+        return self._replace(names=names)
+
+    def over_all_options(self, stop: int) -> "Header":
+        """Let a last name such as Options stand over the columns to its right too, up to `stop`."""
+        return self.spanning(self.width, stop) if plain(self.names[self.width - 1]) in OPTION_LISTS else self
+
 
 def read_delimited(text: str, origin: str, prompt_columns: Sequence[str], *, keeps_unnamed: bool) -> Table:
     lines = re.findall(r".*\n|.+", text)
@@ -42,7 +57,7 @@ def read_delimited(text: str, origin: str, prompt_columns: Sequence[str], *, kee
                 candidates.append(Header(number, separator, [name.strip() for name in names]))
     header = choose_header(candidates, origin, prompt_columns)
     if keeps_unnamed:
-        header = over_all_options(header, len(header.names))
+        header = header.over_all_options(len(header.names))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
 
     def parse(quoting: Any) -> Table:
@@ -59,11 +74,13 @@ def read_delimited(text: str, origin: str, prompt_columns: Sequence[str], *, kee
 
 
 def _rows(reader: Any, lines: Sequence[str], origin: str, header: Header) -> Iterator[Row]:
-    start, spans = header.line + 1, []
+    start = header.line + 1
+    spans = []  # the first and last line of each row that has several
     try:
         for cells in reader:
             yield start, cells
-            if (end := header.line + reader.line_num) > start:
+            end = header.line + reader.line_num
+            if end > start:
                 spans.append((start, end))
             start = end + 1
     except csv.Error as error:
@@ -73,29 +90,22 @@ def _rows(reader: Any, lines: Sequence[str], origin: str, header: Header) -> Ite
         ) from error
     # One value that plainly spans lines shows that the file's writer meant its quotes.
     if spans and all(_look_like_rows(lines[start - 1 : end], header) for start, end in spans):
-        _report_stray_quotes(f"{origin}, lines {spans[0][0]} to {spans[0][1]}", header)
+        doubt = f"{origin}, lines {spans[0][0]} to {spans[0][1]}: double quotes join lines that each look like a row."
+        if header.separator == "\t":  # values seldom hold tabs, as they do commas, so the quotes are taken for strays
+            log.warning("%s The file's quotes are read as plain text. If that is wrong, save it as CSV.", doubt)
+            raise _QuoteError(doubt)
+        log.warning('%s They are read as one row. If a quote belongs to a value, write it as in "a 5"" nail".', doubt)
 
 
 def _look_like_rows(lines: Sequence[str], header: Header) -> bool:
-    """Whether the lines of one quoted value would each be a whole row, if the quotes at its ends were strays."""
-    between_cells = re.compile(
-        r"\t" if header.separator == "\t" else rf"[{header.separator}](?! )"
-    )  # prose has a space
+    """Return whether the lines of one quoted value would each be a whole row, if its quotes were strays."""
+    gap = r"\t" if header.separator == "\t" else rf"[{header.separator}](?! )"  # prose has a space after a comma
     gaps = len(header.names) - 1
-    return gaps > 0 and all(len(between_cells.findall(line)) == gaps for line in lines if line.strip())
-
-
-def _report_stray_quotes(place: str, header: Header) -> None:
-    """Values seldom hold tabs, so in a TSV file the quotes are taken for strays. Commas in values are common."""
-    doubt = f"{place}: double quotes join lines that each look like a row."
-    if header.separator == "\t":
-        log.warning("%s The file's quotes are read as plain text. If that is wrong, save it as CSV.", doubt)
-        raise _QuoteError(doubt)
-    log.warning('%s They are read as one row. If a quote belongs to a value, write it as in "a 5"" nail".', doubt)
+    return gaps > 0 and all(len(re.findall(gap, line)) == gaps for line in lines if line.strip())
 
 
 def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Sequence[str]) -> Header:
-    """The widest line that names the prompts. Failing that the widest, whose names the error will list."""
+    """Choose the widest line that names the prompts, or else the widest, whose names the error will list."""
     wanted = {plain(name) for name in prompt_columns}
 
     def rank(header: Header) -> tuple[bool, int, int, int]:
@@ -103,54 +113,53 @@ def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Seq
         width = sum(map(bool, header.names[1:]))  # the first may be an index, which has no name
         return has_prompts, width, -header.line, len(header.names)
 
-    if not (candidates := [header for header in candidates if any(header.names)]):
+    candidates = [header for header in candidates if any(header.names)]
+    if not candidates:
         return Header(1, ",", ["prompt"])
     best = max(candidates, key=rank)
     # Commas in a row's text must not make it the header of a file with one column.
     first = max((header for header in candidates if header.line == candidates[0].line), key=rank)
     header = best if rank(best)[0] or " " in "".join(first.names) else first
-    for name in filter(None, header.names):
-        if header.names.count(name) > 1:
+    for name in header.names:
+        if name and header.names.count(name) > 1:
             raise UserError(f"{origin}, line {header.line}: two columns are named '{name}'. Rename one.")
     return header
 
 
-def over_all_options(header: Header, width: int) -> Header:
-    """A last name such as Options also stands over the columns to its right, up to `width`."""
-    end = max(place for place, name in enumerate(header.names, 1) if name)
-    if plain(header.names[end - 1]) not in OPTION_LISTS:
-        return header
-    return header._replace(names=[*header.names[:end], *(f"{UNNAMED}{place + 1}" for place in range(end, width))])
-
-
 def table_below(rows: Iterable[Row], origin: str, header: Header, *, keeps_unnamed: bool) -> Table:
-    named = {name: place for place, name in enumerate(header.names) if name}
-    first, width = min(named.values()), max(named.values()) + 1
+    """Make a table of the rows below a header, without blank rows and repeats of the header."""
+    width = header.width
+    first = next(place for place, name in enumerate(header.names) if name)
     spellings = [name.lower() for name in header.names[:width]]
-    unusual = {"", *spellings}  # as a row's first value
+    unusual = {"", *spellings}  # as a row's first value; other rows are spared the slow checks
     values, lines, repeats = [], [], []
     for line, cells in rows:
         if len(cells) != width or cells[first].strip().lower() in unusual:
-            cells = _fitted(cells, width, f"{origin}, line {line}", header)
+            cells = [cell.strip() for cell in cells]
+            if any(cells[width:]):
+                raise UserError(
+                    f"{origin}, line {line}: the row has more values than the header has columns. "
+                    f"Put double quotes around a value that holds {header.separator!r}."
+                )
             if not any(cells):
                 continue
-            if sorted(spelt := [cell.lower() for cell in cells]) == sorted(spellings):  # as in joined files
-                if spelt != spellings:
-                    raise UserError(
-                        f"{origin}, line {line}: the header comes again, with its columns in another order. "
-                        "Keep the parts as files of their own, and give their folder."
-                    )
+            cells = cells[:width] + [""] * (width - len(cells))
+            lowered = [cell.lower() for cell in cells]
+            if lowered == spellings:  # as in joined files
                 repeats.append(line)
                 continue
+            if sorted(lowered) == sorted(spellings):
+                raise UserError(
+                    f"{origin}, line {line}: the header comes again, with its columns in another order. "
+                    "Keep the parts as files of their own, and give their folder."
+                )
         values += cells
         lines.append(line)
     if repeats:
-        log.info(
-            "%s: left out %d of its lines, which repeat the header, from line %d.", origin, len(repeats), repeats[0]
-        )
+        log.info(f"{origin}: left out {len(repeats)} of its lines, which repeat the header, from line {repeats[0]}.")
     columns = {}
     for place, name in enumerate(header.names[:width]):
-        cells = [*map(str.strip, values[place::width])]
+        cells = list(map(str.strip, values[place::width]))
         is_index = place < first and "".join(cells).isdigit()
         unnamed = f"{UNNAMED}{place + 1}"
         if keeps_unnamed and name in ("", unnamed):
@@ -159,15 +168,3 @@ def table_below(rows: Iterable[Row], origin: str, header: Header, *, keeps_unnam
         elif name:
             columns[name] = cells
     return Table(origin, columns, lines, separator=header.separator)
-
-
-def _fitted(cells: list[str], width: int, place: str, header: Header) -> list[str]:
-    """The row, filled up or cut to the header's width."""
-    cells = [cell.strip() for cell in cells]
-    # An unnamed first column is an index. Any other value without a name has slipped out of its cell.
-    if any(cells[width:]):
-        raise UserError(
-            f"{place}: the row has more values than the header has columns. "
-            f"Put double quotes around a value that holds {header.separator!r}."
-        )
-    return cells[:width] + [""] * (width - len(cells))

@@ -1,35 +1,24 @@
-"""Makes each row's prompt: from a template, or from its question with its context and options."""
+"""Makes each row's prompt: from a template, or from its question with its context."""
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from fastgrpo.config.task import BUILT_IN_TOOLS
 from fastgrpo.core.errors import UserError
-from fastgrpo.problems.conversations import (
-    Conversation,
-    is_conversation,
-    with_system,
-)
-from fastgrpo.problems.tables.cells import (
-    PromptTemplate,
-    are_text_prompts,
-    read_prompt,
-)
+from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
 from fastgrpo.problems.tables.context import context_columns, in_context, refuse_media, refuse_replies
 from fastgrpo.problems.tables.files import usual_prompt_columns
-from fastgrpo.problems.tables.options import find_options
-from fastgrpo.problems.tables.quizzes import Quiz
 from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import UNNAMED, unpacked
+from fastgrpo.problems.tables.template import PromptTemplate
 
 log = logging.getLogger(__name__)
 
 
 def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
-    """Each row's text or conversation. Where they are not `required`, rows without any have blank ones."""
+    """Read each row's text or conversation. Where they are not `required`, rows without any have blank ones."""
     config, table = reader.config, reader.table
     rows = range(len(table))
     blank = {} if required else dict.fromkeys(rows, "")
@@ -41,7 +30,7 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
         columns = {name: reader.cells(name, "prompt_template") for name in names}
 
         def fill(row: int) -> str | Conversation:
-            return read_prompt(template.fill({name: cells[row] for name, cells in columns.items()}))
+            return _read_prompt(template.fill({name: cells[row] for name, cells in columns.items()}))
 
         return reader.each(fill, rows, "Filling task.prompt_template")
     named = [name for name in table.columns if not name.startswith(UNNAMED)]
@@ -64,20 +53,40 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
     systems = reader.cells(system, "prompt_column") if system else None
     if context:
         reader.around_question = _around_question(context)
-    if not (is_chat or context or reader.faults) and are_text_prompts(cells):
+    if not (is_chat or context or reader.faults) and _are_text_prompts(cells):
         return dict(enumerate(cells))
 
     def read(row: int) -> str | Conversation:
-        prompt = read_prompt(unpacked(cells[row]) if is_chat else cells[row])
+        prompt = _read_prompt(unpacked(cells[row]) if is_chat else cells[row])
         if isinstance(prompt, Conversation) != is_chat:
             raise ValueError("some prompts are chat messages and some are text. Use one kind")
         if systems and isinstance(prompt, Conversation):
             return prompt._replace(chat=with_system(prompt.chat, systems[row]))
         if context and isinstance(prompt, str):
-            return read_prompt(in_context(prompt, {name: other[row] for name, other in context.items()}))
+            return _read_prompt(in_context(prompt, {name: other[row] for name, other in context.items()}))
         return prompt
 
     return reader.each(read, rows, "Reading prompts", f", column '{column}'")
+
+
+def _read_prompt(cell: Any) -> str | Conversation:
+    if isinstance(cell, str) and cell.strip():
+        return encodable(cell)
+    if cell is None or isinstance(cell, str) or cell == []:
+        raise ValueError("the prompt is missing. Fill it in, or remove the row")
+    if isinstance(cell, int):
+        return str(cell)
+    if not is_conversation(cell):
+        raise ValueError(f"a prompt is text, or a list of messages with a role and text content, not {cell!r:.60}")
+    return read_conversation(cell)
+
+
+def _are_text_prompts(cells: Sequence[Any]) -> bool:
+    """Return whether `_read_prompt` would take every cell as it is. This is much quicker than asking it."""
+    try:
+        return all(map(str.strip, cells)) and all(map(str.encode, cells))
+    except (TypeError, UnicodeEncodeError):
+        return False
 
 
 def _around_question(context: Mapping[str, Sequence[Any]]) -> tuple[str, ...] | None:
@@ -87,10 +96,10 @@ def _around_question(context: Mapping[str, Sequence[Any]]) -> tuple[str, ...] | 
 
 
 def _context_of(reader: RowReader, column: str, is_chat: bool) -> dict[str, Sequence[Any]]:
-    """The other columns that the questions need."""
+    """Return the other columns that the questions need."""
     config, table = reader.config, reader.table
     # A passage may be what the user's tools are to find.
-    is_hidden = config.environment_factory or config.tests_column or {*config.tools} - {*BUILT_IN_TOOLS}
+    is_hidden = config.environment_factory or config.tests_column or set(config.tools) - set(BUILT_IN_TOOLS)
     if config.has_old_reader or is_hidden or table.find([column]) in reader.made:
         return {}
     if not config.prompt_column:
@@ -101,31 +110,6 @@ def _context_of(reader: RowReader, column: str, is_chat: bool) -> dict[str, Sequ
     if names:
         log.info("Each prompt of %s is shown with its %s.", table.origin, " and ".join(names))
     return {name: reader.cells(name, "prompt_template") for name in names}
-
-
-def read_quiz(
-    reader: RowReader, prompts: dict[int, Any], like: Quiz | None, *, needs_answers: bool, has_options: bool | None
-) -> Quiz | None:
-    """The rows' options, which are added to those of `prompts` that lack them. A run may know that it `has_options`."""
-    config, table = reader.config, reader.table
-    has_own_prompts = config.prompt_template and config.match != "choice"
-    if config.has_old_reader or has_own_prompts or config.tests_column or config.environment_factory:
-        return None
-    columns = None if has_options is False else find_options(table)
-    if columns and has_options:
-        columns = replace(columns, is_plainly_named=True)
-    if not columns or table.find([config.answer_column or ""]) in columns.cells:
-        return None
-    options = reader.each(columns.of_row, range(len(table)), "Reading options")
-    quiz = Quiz.of(columns, options, prompts, table, config, like, needs_answers=needs_answers)
-    if not quiz:
-        return None
-    for name in columns.names:
-        reader.cells(name, "prompt_template")
-    if not config.prompt_template:
-        log.info("Each prompt of %s is shown with its options, from %s.", table.origin, ", ".join(columns.names))
-        prompts |= reader.each(lambda row: quiz.posed(row, prompts[row]), [*quiz.options], "Posing")
-    return quiz
 
 
 def holds_conversations(cells: Sequence[Any]) -> bool:

@@ -1,18 +1,21 @@
 """Multiple-choice questions: which rows have options, and how their answers name the right one."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any
 
-from fastgrpo.config import TaskConfig
 from fastgrpo.core.errors import UserError
 from fastgrpo.problems.conversations import Conversation, encodable
 from fastgrpo.problems.tables.cells import first_answers, reads_data
-from fastgrpo.problems.tables.options import OptionColumns, Options, letter_at
+from fastgrpo.problems.tables.options import OptionColumns, Options, find_options, letter_at
+from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import Table
 from fastgrpo.rewards import matching
+
+log = logging.getLogger(__name__)
 
 _ANSWER_COLUMNS = (
     *("answer", "answer_key", "answerkey", "correct_answer", "correct_option", "correct_choice", "correct", "cop"),
@@ -27,42 +30,15 @@ Reading = Callable[[Options, str], str | None]
 @dataclass(frozen=True)
 class Quiz:
     options: Mapping[int, Options]
-    """By row, of those that have any."""
+    """The options of each row that has any."""
     answer_column: str | None
     reading: Reading | None
     """None if the answers are to be matched as they stand."""
 
-    @classmethod
-    def of(
-        cls,
-        columns: OptionColumns,
-        options: Mapping[int, Options],
-        prompts: Mapping[int, str | Conversation],
-        table: Table,
-        config: TaskConfig,
-        like: Self | None,
-        *,
-        needs_answers: bool,
-    ) -> Self | None:
-        """None if the columns hold no options after all. A test set's answers are read `like` the training rows'."""
-        options = {row: each for row, each in options.items() if _can_be_lettered(each, _last_text(prompts[row]))}
-        column = config.answer_column or table.find(_ANSWER_COLUMNS)
-        cells = table.cells(column) if column else None
-        if not options:
-            return None
-        if not cells or reads_data(config) or (columns.is_plainly_named and not needs_answers):
-            return cls(options, None, None) if like or columns.could_be_options() else None
-        if like and like.reading not in (None, by_label, by_text):
-            return cls(options, column, like.reading)
-        reading = _find_reading(first_answers(cells, [*options], config), options, columns, table)
-        reading = reading or (like.reading if like else None)
-        if reading:
-            return cls(options, column, reading)
-        return cls(options, None, None) if columns.is_plainly_named else None
-
     def posed(self, row: int, prompt: str | Conversation) -> str | Conversation:
-        """The prompt with the row's options, unless it has them already."""
-        text, options = _last_text(prompt), self.options[row]
+        """Add the row's options to its prompt, unless it has them already."""
+        text = _last_text(prompt)
+        options = self.options[row]
         if options.are_lettered_in(text):
             return prompt
         text = encodable(f"{text.rstrip()}\n\n{options.listing()}")
@@ -71,12 +47,55 @@ class Quiz:
         return prompt._replace(chat=(*prompt.chat[:-1], prompt.chat[-1] | {"content": text}))
 
 
+def read_quiz(
+    reader: RowReader, prompts: dict[int, Any], like: Quiz | None, *, needs_answers: bool, has_options: bool | None
+) -> Quiz | None:
+    """Find the rows' options, and add them to those of `prompts` that lack them.
+
+    A test set's answers are read `like` the training rows'. A stored run may know whether it `has_options`.
+    """
+    config, table = reader.config, reader.table
+    has_own_prompts = config.prompt_template and config.match != "choice"
+    if config.has_old_reader or has_own_prompts or config.tests_column or config.environment_factory:
+        return None
+    columns = None if has_options is False else find_options(table)
+    if not columns or table.find([config.answer_column or ""]) in columns.cells:
+        return None
+    if has_options:
+        columns = replace(columns, is_plainly_named=True)
+    options = reader.each(columns.of_row, range(len(table)), "Reading options")
+    options = {row: each for row, each in options.items() if _can_be_lettered(each, _last_text(prompts[row]))}
+    if not options:
+        return None
+
+    column = config.answer_column or table.find(_ANSWER_COLUMNS)
+    cells = table.cells(column) if column else None
+    reading = like.reading if like else None
+    if not cells or reads_data(config) or (columns.is_plainly_named and not needs_answers):
+        reading = None
+        is_quiz = bool(like) or columns.could_be_options()
+    else:
+        if reading in (None, by_label, by_text):  # but numbers must count from where the training rows' do
+            reading = _find_reading(first_answers(cells, list(options), config), options, columns, table) or reading
+        is_quiz = bool(reading) or columns.is_plainly_named
+    if not is_quiz:
+        return None
+
+    quiz = Quiz(options, column if reading else None, reading)
+    for name in columns.names:
+        reader.cells(name, "prompt_template")
+    if not config.prompt_template:
+        log.info("Each prompt of %s is shown with its options, from %s.", table.origin, ", ".join(columns.names))
+        prompts |= reader.each(lambda row: quiz.posed(row, prompts[row]), list(options), "Posing")
+    return quiz
+
+
 def _last_text(prompt: str | Conversation) -> str:
     return prompt if isinstance(prompt, str) else prompt.chat[-1]["content"]
 
 
 def _can_be_lettered(options: Options, prompt: str) -> bool:
-    """A prompt that lists them with labels of its own is left alone, and so is its answer."""
+    # A prompt that lists them with labels of its own is left alone, and so is its answer.
     return len(options.texts) > 1 and (options.are_lettered_in(prompt) or not options.are_listed_in(prompt))
 
 
@@ -90,7 +109,7 @@ def by_label(options: Options, answer: str) -> str | None:
 
 
 def several_labels(options: Options, answer: str) -> tuple[str, ...]:
-    """The letters of an answer that selects all that apply."""
+    """Return the letters of an answer that selects all that apply."""
     letters = matching.several_choices(answer)
     return letters if options.texts.keys() >= set(letters) and answer not in options.texts.values() else ()
 
@@ -116,17 +135,19 @@ _READINGS: dict[str, Reading] = {
 def _find_reading(
     answers: Mapping[int, str], options: Mapping[int, Options], columns: OptionColumns, table: Table
 ) -> Reading | None:
-    """How most of the answers, given by row, name their options. None if they do not."""
+    """Find how most of the answers, given by row, name their options. Return None if they do not."""
     letters = {}
-    for name in columns.possible_readings():
+    for name in _READINGS if columns.could_be_options() else columns.readings:
         letters[name] = [_READINGS[name](options[row], text) for row, text in answers.items()]
-    if 2 * sum(map(any, zip(*letters.values(), strict=True))) <= len(answers):
+    readable = sum(any(of_row) for of_row in zip(*letters.values(), strict=True))
+    if 2 * readable <= len(answers):
         return None
     counts = {name: sum(map(bool, found)) for name, found in letters.items()}
     best, *rivals = [name for name in counts if counts[name] == max(counts.values())]
     if best == "by its label":
         return by_label
-    if (named := f"counted from {columns.first_number}") in (best, *rivals) and best != "by its text":
+    named = f"counted from {columns.first_number}"
+    if named in (best, *rivals) and best != "by its text":
         return _READINGS[named]
     for rival in rivals:
         for row, one, other in zip(answers, letters[best], letters[rival], strict=True):

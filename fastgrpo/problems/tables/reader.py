@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from fastgrpo.config import TaskConfig
@@ -22,7 +23,8 @@ _FEW = 5  # rows that may always be skipped; beyond that, a tenth
 
 class RowReader:
     def __init__(self, table: Table, config: TaskConfig) -> None:
-        self.table, self.config = table, config
+        self.table = table
+        self.config = config
         self.faults: dict[int, str] = {}
         self.used: set[str] = set()
         """The columns that the prompts, answers and solutions come from."""
@@ -35,15 +37,17 @@ class RowReader:
             self.table = self._transformed(table, config.transform)
 
     def cells(self, name: str, key: str) -> Sequence[Any]:
+        """Return the column that `task.KEY` names, and note that it is used."""
         table = self.table
-        if (cells := table.cells(name)) is None:
+        cells = table.cells(name)
+        if cells is None:
             raise UserError(f"task.{key}: {table.origin} has no column '{name}'. {suggest(name, table.names())}")
         self.used.add(table.find([name, name.partition(".")[0]]) or name)
         self._read[name] = cells
         return cells
 
     def each(self, read: Callable[[int], Any], rows: Sequence[int], title: str, where: str = "") -> dict[int, Any]:
-        """What `read` makes of each of the rows that has no fault yet. Its ValueError becomes the row's fault."""
+        """Call `read` on each of the rows that has no fault yet. Its ValueError becomes the row's fault."""
         values = {}
         for row in progress(rows, title, len(rows)):
             if row not in self.faults:
@@ -54,10 +58,11 @@ class RowReader:
         return values
 
     def check_faults(self) -> None:
-        """Raises `UserError`, unless the rows with faults may be left out."""
+        """Raise `UserError`, unless the rows with faults may be left out."""
         if not self.faults:
             return
-        count, total, first = len(self.faults), len(self.table), self.faults[min(self.faults)]
+        count, total = len(self.faults), len(self.table)
+        first = self.faults[min(self.faults)]
         tally = f"{count:,} of its {total:,} rows cannot be used"
         if count == total or count > max(_FEW, total // 10):
             raise UserError(f"{first} {tally}, which is too many for task.skip_bad_rows." if count > 1 else first)
@@ -66,11 +71,14 @@ class RowReader:
         log.warning("Left out %d of the %d rows of %s. The first: %s", count, total, self.table.origin, first)
 
     def find_damage(self) -> None:
-        """In the columns that have been read."""
+        """Give a fault to each row with a spoilt cell in the columns that have been read."""
         is_csv = any(part.separator for part in self.table.shards or [self.table])
+
+        def check(cells: Sequence[Any], row: int) -> None:
+            check_undamaged(cells[row], is_text_meant=self.config.encoding == "utf-8", is_csv=is_csv)
+
         for name, cells in self._read.items():
-            check = partial(_check_cell, cells, self.config.encoding == "utf-8", is_csv)
-            self.each(check, rows_to_inspect(cells), "Checking the text", f", column '{name}'")
+            self.each(partial(check, cells), rows_to_inspect(cells), "Checking the text", f", column '{name}'")
 
     def _transformed(self, table: Table, reference: str) -> Table:
         function = load_function(reference, "transform")
@@ -92,10 +100,6 @@ class RowReader:
             records = self.each(transform, range(len(table)), "Running task.transform")
         if not records:
             self.check_faults()
-        names = dict.fromkeys(name for record in records.values() for name in record)
-        rows = [names | records.get(row, {}) for row in range(len(table))]
+        blank = dict.fromkeys(chain.from_iterable(records.values()))  # a row that failed keeps its place
+        rows = [blank | records.get(row, {}) for row in range(len(table))]
         return replace(table, columns=from_records(table.origin, rows).columns)
-
-
-def _check_cell(cells: Sequence[Any], is_text_meant: bool, is_csv: bool, row: int) -> None:
-    check_undamaged(cells[row], is_text_meant=is_text_meant, is_csv=is_csv)

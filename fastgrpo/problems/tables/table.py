@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, time
-from itertools import accumulate
 from numbers import Number
+from operator import itemgetter
 from typing import Any
 
 from fastgrpo.core.console import progress
@@ -33,7 +33,7 @@ class Table:
     """The number of its first row in the data, for data without lines."""
     separator: str | None = None
     splits: Sequence[str] = ()
-    """Of the dataset that it is a part of."""
+    """The splits of the dataset that it is a part of."""
     shards: Sequence["Table"] = ()
     """The tables that it was joined from, in order."""
     is_typed: bool = False
@@ -46,7 +46,7 @@ class Table:
         return len(next(iter(self.columns.values()), ()))
 
     def place(self, row: int) -> str:
-        """The file and line of a row, for messages."""
+        """Return the file and line of a row, for messages."""
         for shard in self.shards:
             if row < len(shard):
                 return shard.place(row)
@@ -54,54 +54,65 @@ class Table:
         return f"{self.origin}, line {self.lines[row]}" if self.lines else f"{self.origin}, row {self.first_row + row}"
 
     def sliced(self, start: int, stop: int) -> "Table":
-        """The rows from `start` up to `stop`, which keep their places."""
-        offsets = accumulate(map(len, self.shards), initial=0)
-        shards = [s.sliced(max(start - at, 0), max(stop - at, 0)) for s, at in zip(self.shards, offsets, strict=False)]
+        """Return the rows from `start` up to `stop`, which keep their places."""
+        shards = []
+        offset = 0
+        for shard in self.shards:
+            shards.append(shard.sliced(max(start - offset, 0), max(stop - offset, 0)))
+            offset += len(shard)
         return replace(
             self,
             columns={name: cells[start:stop] for name, cells in self.columns.items()},
             lines=self.lines and self.lines[start:stop],
             first_row=self.first_row + start,
-            shards=[*filter(len, shards)],
+            shards=[shard for shard in shards if len(shard)],
         )
 
     def find(self, names: Iterable[str]) -> str | None:
-        """The first of these columns that the table has, however its header spells it."""
+        """Return the first of these columns that the table has, however its header spells it."""
         spellings = {plain(column): column for column in self.columns}
-        found = (name if name in self.columns else spellings.get(plain(name)) for name in names)
-        return next(filter(None, found), None)
+        for name in names:
+            column = name if name in self.columns else spellings.get(plain(name))
+            if column:
+                return column
+        return None
 
     def cells(self, name: str) -> Sequence[Any] | None:
-        """A column, or by a dotted name such as `reward_model.ground_truth` a part of it. None if there is none."""
-        if column := self.find([name]):
+        """Return a column, or by a dotted name such as `reward_model.ground_truth` a part of it, if there is one."""
+        column = self.find([name])
+        if column:
             return self.columns[column]
         outer, dot, key = name.rpartition(".")
-        parts = [_part(unpacked(cell), key) for cell in (self.cells(outer) or () if dot else ())]
+        cells = self.cells(outer) if dot else None
+        parts = [_part(unpacked(cell), key) for cell in cells or ()]
         return parts if any(part is not None for part in parts) else None
 
     def digest(self, rows: Sequence[int]) -> str:
-        """A hash of these rows' values. The columns' order and spelling do not count, nor whether 4 is text."""
+        """Hash these rows' values. The columns' order and spelling do not count, nor whether 4 is text."""
         digest = hashlib.sha256()
         for name in sorted(self.columns, key=lambda name: (plain(name), name)):
             texts = [cell if isinstance(cell, str) else _as_text(cell) for cell in self.columns[name]]
-            column = "\0".join([plain(name), *map(texts.__getitem__, rows), "\1"])
+            column = "\0".join([plain(name), *(texts[row] for row in rows), "\1"])
             digest.update(column.encode(errors="surrogatepass"))
         return digest.hexdigest()
 
     def names(self) -> list[str]:
-        """The columns' names, and the dotted names of their parts in the first row."""
-        nested = [(name, cells[0]) for name, cells in self.columns.items() if isinstance(cells[0], Mapping)]
-        return [*self.columns, *(f"{name}.{key}" for name, cell in nested for key in cell)]
+        """Return the columns' names, and the dotted names of their parts in the first row."""
+        names = list(self.columns)
+        for name, cells in self.columns.items():
+            if isinstance(cells[0], Mapping):
+                names += [f"{name}.{key}" for key in cells[0]]
+        return names
 
 
 def _as_text(cell: Any) -> str:
-    """A text for any value that is the same in every process, which an object's repr is not."""
+    """Return a text for any value that is the same in every process, which an object's repr is not."""
     if isinstance(cell, str | Number | bytes | date | time):
         return str(cell)
     if isinstance(cell, Mapping):  # Parquet gives a null for each key that only other rows have
         return json.dumps(sorted((str(key), _as_text(each)) for key, each in cell.items() if each is not None))
     if isinstance(cell, list | tuple):
-        return json.dumps([*map(_as_text, cell)])
+        return json.dumps([_as_text(each) for each in cell])
     if isinstance(cell, set | frozenset):
         return json.dumps(sorted(map(_as_text, cell)))
     if hasattr(cell, "tolist"):
@@ -116,7 +127,7 @@ def _part(cell: Any, key: str) -> Any:
 
 
 def unpacked(cell: Any) -> Any:
-    """The list or dict that a cell spells out, as a CSV file's cells must. Any other cell stays as it is."""
+    """Parse the list or dict that a cell spells out, as a CSV file's cells must. Any other cell stays as it is."""
     if isinstance(cell, str) and cell.startswith(("[", "{")):
         # numpy prints its arrays without commas, and Python would join their strings into one.
         is_array = re.fullmatch(rf"\[(?:{_STRING}\s*)+\]", cell)
@@ -127,7 +138,7 @@ def unpacked(cell: Any) -> Any:
 
 
 def plain(header: str) -> str:
-    """`Final Answer ` as a function's parameter would be written: `final_answer`."""
+    """Spell a header as a function's parameter: `Final Answer ` becomes `final_answer`."""
     return re.sub(r"[\s_-]+", "_", header.strip(" \t\n\xa0\ufeff\u200b").lower())
 
 
@@ -140,9 +151,9 @@ def check_rows(count: int, origin: str) -> None:
 
 
 def from_records(origin: str, records: Sequence[Any], lines: Sequence[int] | None = None) -> Table:
-    """Each record is a row's values by name, or else a bare prompt. A value that a row lacks is None."""
-    if (alike := _columns_of_alike(records)) is not None:
-        return Table(origin, alike, lines)
+    """Make a table of records, each a row's values by name or a bare prompt. A value that a row lacks is None."""
+    if _have_same_keys(records):  # the usual case, which is far quicker by column
+        return Table(origin, {key: list(map(itemgetter(key), records)) for key in records[0]}, lines)
     columns: dict[str, list[Any]] = {}
     spellings: dict[str, str] = {}
     for row, record in enumerate(progress(records, f"Reading {origin}", len(records))):
@@ -157,18 +168,15 @@ def from_records(origin: str, records: Sequence[Any], lines: Sequence[int] | Non
     return Table(origin, columns, lines)
 
 
-def _columns_of_alike(records: Sequence[Any]) -> dict[str, list[Any]] | None:
-    """The quick way, where every record is a dict with the same tidy keys."""
-    if {*map(type, records)} != {dict}:
-        return None
+def _have_same_keys(records: Sequence[Any]) -> bool:
+    if set(map(type, records)) != {dict}:
+        return False
     keys = records[0].keys()
-    if any(key != str(key).strip() for key in keys) or any(record.keys() != keys for record in records):
-        return None
-    return {key: [record[key] for record in records] for key in keys}
+    return all(key == str(key).strip() for key in keys) and all(record.keys() == keys for record in records)
 
 
 def joined(origin: str, shards: Sequence[Table]) -> Table:
-    """The rows of several tables. A column that one of them lacks is None in its rows."""
+    """Concatenate tables. A column that one of them lacks is None in its rows."""
     if len(shards) == 1:
         return shards[0]
     columns: dict[str, list[Any]] = {}
@@ -176,8 +184,8 @@ def joined(origin: str, shards: Sequence[Table]) -> Table:
     for shard in shards:
         spellings = {plain(name): name for name in columns if name not in shard.columns}
         for name, cells in shard.columns.items():
-            column = columns.setdefault(name if name in columns else spellings.get(plain(name), name), [None] * size)
-            column += cells
+            known_as = name if name in columns else spellings.get(plain(name), name)
+            columns.setdefault(known_as, [None] * size).extend(cells)
         size += len(shard)
         for column in columns.values():
             column += [None] * (size - len(column))

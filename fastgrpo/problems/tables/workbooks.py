@@ -15,8 +15,8 @@ from typing import Any
 from fastgrpo.core.console import progress
 from fastgrpo.core.errors import UserError
 from fastgrpo.problems.tables.damage import Converted
-from fastgrpo.problems.tables.grids import HEADER_WITHIN, Header, Row, choose_header, over_all_options, table_below
-from fastgrpo.problems.tables.table import UNNAMED, Table, plain
+from fastgrpo.problems.tables.grids import HEADER_WITHIN, Header, Row, choose_header, table_below
+from fastgrpo.problems.tables.table import Table, plain
 
 log = logging.getLogger(__name__)
 
@@ -25,19 +25,19 @@ _NUMBER_OR_RATIO = re.compile(r"[-+]?[\d.,]+(?: ?[/:-] ?[\d.,]+)?%?")
 
 
 def read_workbook(data: bytes, origin: str, prompt_columns: Sequence[str], *, as_stored: bool) -> dict[str, Table]:
-    """Each visible sheet that has rows, by its name. With `as_stored`, a cell that shows 1/2 gives 0.5."""
+    """Read each visible sheet that has rows, by its name. With `as_stored`, a cell that shows 1/2 gives 0.5."""
     import openpyxl
 
+    tables = {}
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # about styles and extensions, which are not read
-            with closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book:
-                hidden = [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"]
-                tables = {
-                    sheet.title: _sheet(sheet, f"{origin} ({sheet.title})", prompt_columns, as_stored)
-                    for sheet in book.worksheets
-                    if sheet.title not in hidden
-                }
+        with (
+            warnings.catch_warnings(action="ignore", category=UserWarning),  # about styles, which are not read
+            closing(openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book,
+        ):
+            hidden = [sheet.title for sheet in book.worksheets if sheet.sheet_state != "visible"]
+            for sheet in book.worksheets:
+                if sheet.title not in hidden:
+                    tables[sheet.title] = _read_sheet(sheet, f"{origin} ({sheet.title})", prompt_columns, as_stored)
     except UserError:
         raise
     except Exception as error:  # openpyxl lets those of zipfile and of the XML parser through
@@ -47,7 +47,7 @@ def read_workbook(data: bytes, origin: str, prompt_columns: Sequence[str], *, as
     return {name: table for name, table in tables.items() if len(table)}
 
 
-def _sheet(sheet: Any, origin: str, prompt_columns: Sequence[str], as_stored: bool) -> Table:
+def _read_sheet(sheet: Any, origin: str, prompt_columns: Sequence[str], as_stored: bool) -> Table:
     size = sheet.max_row or 0
     sheet.reset_dimensions()  # some programs write wrong ones, which would hide rows
     dates: dict[int, dict[int, bool]] = {}  # by place and line: whether it shows all that a date or a time has
@@ -55,7 +55,8 @@ def _sheet(sheet: Any, origin: str, prompt_columns: Sequence[str], as_stored: bo
     def read(line: int, cells: Sequence[Any]) -> list[str]:
         for place, cell in enumerate(cells):
             if isinstance(cell.value, date | time | timedelta):
-                dates.setdefault(place, {})[line] = _is_whole(cell)
+                shown = cell.number_format.lower()
+                dates.setdefault(place, {})[line] = isinstance(cell.value, time) or ("d" in shown and "y" in shown)
         return [_stored(cell) if as_stored else _shown(cell) for cell in cells]
 
     numbered = enumerate(progress(sheet.iter_rows(), f"Reading {origin}", size), 1)
@@ -64,23 +65,24 @@ def _sheet(sheet: Any, origin: str, prompt_columns: Sequence[str], as_stored: bo
     rows = _filled_down(rows, merged, prompt_columns)
     top = list(islice(rows, HEADER_WITHIN))
     header = choose_header([Header(line, "", cells) for line, cells in top], origin, prompt_columns)
-    header = _widened(header, merged)
+    for area in merged:  # a name that is merged over several columns keeps them in the table
+        if area.min_row == header.line and any(header.names[area.min_col - 1 : area.min_col]):
+            header = header.spanning(area.min_col, area.max_col)
     if not as_stored:
-        header = over_all_options(header, len(header.names) + _MOST_OPTIONS)
+        header = header.over_all_options(len(header.names) + _MOST_OPTIONS)
     # A value cannot slip out of its cell here, so what stands to the right of the table is a note.
-    width = max(place for place, name in enumerate(header.names, 1) if name)
+    width = header.width
     body = ((line, cells[:width]) for line, cells in chain(top[header.line :], rows))
     table = table_below(body, origin, header, keeps_unnamed=not as_stored)
-    marked = {
-        name: _with_doubts(table.columns[name], table.lines or (), dates[place])
-        for place, name in enumerate(header.names)
-        if name in table.columns and place in dates
-    }
-    return replace(table, columns={**table.columns, **marked})
+    columns = dict(table.columns)
+    for place, name in enumerate(header.names):
+        if name in columns and place in dates:
+            columns[name] = _mark_doubtful_dates(columns[name], table.lines or (), dates[place])
+    return replace(table, columns=columns)
 
 
 def _merged_ranges(sheet: Any) -> list[Any]:
-    """openpyxl gives these only if it loads every cell at once."""
+    """Find the merged ranges in the sheet's XML, since openpyxl gives them only if it loads every cell at once."""
     from openpyxl.worksheet.cell_range import CellRange
 
     with sheet._get_source() as source:
@@ -88,11 +90,12 @@ def _merged_ranges(sheet: Any) -> list[Any]:
 
 
 def _filled_down(rows: Iterable[Row], merged: Sequence[Any], prompt_columns: Sequence[str]) -> Iterator[Row]:
-    """A cell that is merged down over several rows is in each of them that has anything else.
+    """Copy a cell that is merged down over several rows into each of them that has anything else.
 
-    A prompt is not: its rows are parts of one problem, and must not each pass for a whole one.
+    A prompt is not copied: its rows are parts of one problem, and must not each pass for a whole one.
     """
-    prompt_names, prompt_places = {*map(plain, prompt_columns)}, set[int]()
+    prompt_names = {plain(name) for name in prompt_columns}
+    prompt_places: set[int] = set()
     starting: dict[int, list[Any]] = {}
     for area in merged:
         starting.setdefault(area.min_row, []).append(area)
@@ -110,18 +113,7 @@ def _filled_down(rows: Iterable[Row], merged: Sequence[Any], prompt_columns: Seq
         yield line, cells
 
 
-def _widened(header: Header, merged: Sequence[Any]) -> Header:
-    """A name that is merged over several columns keeps them in the table."""
-    names = list(header.names)
-    for area in merged:
-        if area.min_row == header.line and area.min_col < area.max_col and any(names[area.min_col - 1 : area.min_col]):
-            names[area.min_col : area.max_col] = [
-                f"{UNNAMED}{place + 1}" for place in range(area.min_col, area.max_col)
-            ]
-    return header._replace(names=names)
-
-
-def _with_doubts(texts: Sequence[str], lines: Sequence[int], dates: dict[int, bool]) -> list[str]:
+def _mark_doubtful_dates(texts: Sequence[str], lines: Sequence[int], dates: dict[int, bool]) -> list[str]:
     """Mark the dates that may not have been typed as such: those without a day or a year, and any among numbers."""
     cells = list(zip(lines, texts, strict=True))
     has_numbers = any(_NUMBER_OR_RATIO.fullmatch(text) for line, text in cells if line not in dates)
@@ -129,14 +121,10 @@ def _with_doubts(texts: Sequence[str], lines: Sequence[int], dates: dict[int, bo
     return [Converted(text) if line in doubtful else text for line, text in cells]
 
 
-def _is_whole(cell: Any) -> bool:
-    shown = cell.number_format.lower()
-    return isinstance(cell.value, time) or ("d" in shown and "y" in shown)
-
-
 def _shown(cell: Any) -> str:
-    """`_stored`, but fractions and times as Excel shows them."""
-    value, shown = cell.value, cell.number_format or ""
+    """Return a cell's value as `_stored` does, but fractions and times as Excel shows them."""
+    value = cell.value
+    shown = cell.number_format or ""
     if isinstance(value, time) and not value.second and "s" not in shown:
         return f"{value:%H:%M}" if "hh" in shown else f"{value.hour}:{value:%M}"
     if isinstance(value, float) and "?/" in shown:
@@ -147,7 +135,7 @@ def _shown(cell: Any) -> str:
 
 
 def _stored(cell: Any) -> str:
-    """A cell's value as text, with the leading zeros or the percent sign that Excel shows, and unrounded."""
+    """Return a cell's value as text, unrounded, with the leading zeros or the percent sign that Excel shows."""
     value = cell.value
     if value is None or cell.data_type == "e":  # an error, such as #DIV/0!
         return ""
