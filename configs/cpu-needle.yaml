@@ -1,5 +1,5 @@
 # Teaches a task and not only its tags, in minutes on a CPU: find who said what in a few statements.
-# docs/training.md has the measured result, and docs/performance.md the sweep behind these values.
+# docs/training.md has the measured result.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, load_in_4bit: false}
 lora: {rank: 16, alpha: 32, targets: [attention]}
 task:

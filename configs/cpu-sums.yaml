@@ -1,5 +1,5 @@
 # Teaches arithmetic on a CPU: a few worked examples show the layout, and GRPO does the rest.
-# `--task chain_sum` takes this recipe by itself. docs/from-zero.md has the measured result.
+# tasks/chain_sum.yaml names this recipe. docs/training.md has the measured result.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, load_in_4bit: false}
 lora: {rank: 16, alpha: 32}
 task:

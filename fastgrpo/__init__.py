@@ -27,5 +27,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that `--help` and the worker processes start quickly.
     if name in __all__:
-        return getattr(import_module("fastgrpo.compat" if name.startswith("GRPO") else "fastgrpo.api"), name)
+        module = "fastgrpo.compat" if name.startswith("GRPO") else "fastgrpo.api"
+        return getattr(import_module(module), name)
     raise AttributeError(f"module 'fastgrpo' has no attribute '{name}'")

@@ -1,5 +1,6 @@
 """The commands, as functions."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,12 @@ from fastgrpo.commands.inference.chat import Chat
 from fastgrpo.commands.inference.generate import generate_rows
 from fastgrpo.commands.inference.model import plan_inference
 from fastgrpo.config import Config
-from fastgrpo.config.first_run import load_training_config
-from fastgrpo.config.layers import Reference, with_flags
-from fastgrpo.core import console
+from fastgrpo.config.layers import Reference
+from fastgrpo.config.load import load_training_config
+from fastgrpo.config.secrets import with_secrets
+from fastgrpo.config.settings import with_flags
+from fastgrpo.config.stored import with_stored_values
+from fastgrpo.core import console, ranks
 from fastgrpo.core.errors import UserError
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import Plan, plan_evaluation, run_evaluation
@@ -18,9 +22,12 @@ from fastgrpo.runs import trust
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.naming import default_folder
 from fastgrpo.runs.resume import has_begun
+from fastgrpo.runs.signatures import code_of
 from fastgrpo.training.run import TrainResult, run_training
 
 __all__ = ["Chat", "EvalResult", "TrainResult", "chat", "evaluate", "generate", "train"]
+
+log = logging.getLogger(__name__)
 
 
 def train(
@@ -48,7 +55,7 @@ def train(
     """
     resolved, folder = plan_training(config, task, model, output, steps, settings, restart, trust_remote_code)
     with console.logs_on_stderr():
-        return run_training(resolved, folder, callbacks, restart=restart)
+        return run_planned(resolved, folder, callbacks, restart=restart)
 
 
 def evaluate(
@@ -84,7 +91,7 @@ def generate(
     settings: Mapping[str, Any] | None = None,
     trust_remote_code: bool = False,
 ) -> list[dict[str, Any]]:
-    """Each row of `prompts` with its `completion` and `extracted` answer, under the run's prompt, stops and tools.
+    """Return each row of `prompts` with its `completion` and `extracted` answer, as the run would pose it.
 
     `prompts` is a list of texts, conversations or rows, or a file or anything else that `task.data` takes.
     With `base`, a row also gets `base_completion` and `base_extracted`.
@@ -118,14 +125,28 @@ def plan_training(
     restart: bool = False,
     trust_remote_code: bool = False,
 ) -> tuple[Config, Path]:
-    settings = with_flags({"model.name": model and str(model), "train.steps": steps}, settings)
-    resolved = load_training_config(config, task, settings)
-    folder = RunFolder(Path(output).expanduser()) if output else default_folder(resolved.task)
+    """Return the config and the folder of a training command. Nothing is written."""
+    settings = settings or {}
+    flags = {"model.name": model and str(model), "train.steps": steps}
+    asked = load_training_config(config, task, settings, flags)
+    folder = RunFolder(Path(output).expanduser()) if output else default_folder(asked.task)
+    resolved = asked
     if has_begun(folder) and not restart:
-        resolved = load_training_config(config, task, settings, folder.stored())
+        resolved = with_stored_values(asked, folder.stored(), names_recipe=config is not None)
     if not trust_remote_code:
-        trust.check_sources([config, task], resolved, settings)
-    return resolved, folder.path
+        trust.check_sources([config, task], asked, settings)
+        if not set(code_of(resolved)) <= set(code_of(asked)):  # the folder has brought code, and may be someone else's
+            trust.check_run(folder, resolved)
+    return with_secrets(resolved, folder.path), folder.path
+
+
+def run_planned(config: Config, output: Path, callbacks: Sequence[Any] = (), *, restart: bool = False) -> TrainResult:
+    """Log the recipe that `plan_training` chose, and train."""
+    if ranks.is_writer():
+        log.info("Recipe: %s.", config.origin.recipe or "the run's own config")
+        if config.origin.kept:
+            log.info("The run keeps its own %s. --restart takes today's.", ", ".join(config.origin.kept))
+    return run_training(config, output, callbacks, restart=restart)
 
 
 def plan_eval(

@@ -30,21 +30,21 @@ class LiveCurves:
         self._display = display(self._curves(), display_id=True)
         self._drawn_at = time.monotonic()
 
-    def on_train_begin(self, *_: Any, **__: Any) -> None:
-        """Redraw, since the folder has been rewound to a checkpoint, or its run set aside."""
-        self.on_train_end()
-
     def on_step_begin(self, *_: Any, **__: Any) -> None:
         """Redraw, now that the step before and its validation are written."""
         if time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_DRAWINGS:
-            self.on_train_end()
+            self._redraw()
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
+    def _redraw(self, *_: Any, **__: Any) -> None:
         if self._display:  # None outside a notebook
             self._display.update(self._curves())
         self._drawn_at = time.monotonic()
 
+    on_train_begin = _redraw  # the folder has been rewound to a checkpoint, or its run set aside
+    on_train_end = _redraw
+
     def __getattr__(self, event: str) -> Callable[..., None]:
+        """Ignore the trainer's other events."""
         if not event.startswith("on_"):
             raise AttributeError(event)
         return lambda *_, **__: None

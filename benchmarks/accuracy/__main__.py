@@ -6,7 +6,7 @@ import typer
 
 from benchmarks.accuracy import referee
 from benchmarks.accuracy.races import RACES, SEEDS
-from fastgrpo.config.layers import parse_settings
+from fastgrpo.config.settings import parse_settings
 
 
 def main(

@@ -4,6 +4,7 @@ import io
 import json
 import sys
 from dataclasses import asdict
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -47,6 +48,19 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"fastgrpo {metadata.version('fastgrpo')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def train(
     config: ConfigOption = None,
@@ -62,10 +76,10 @@ def train(
     trust: TrustOption = False,
 ) -> None:
     """Train, then compare base and trained on held-out problems."""
-    from fastgrpo.api import plan_training
-    from fastgrpo.training.run import run_training
+    from fastgrpo import api
 
-    resolved, folder = plan_training(config, task, model, output, steps, parsed(assignments), restart, trust)
+    settings = parsed(assignments)
+    resolved, folder = api.plan_training(config, task, model, output, steps, settings, restart, trust)
     if dry_run:
         from fastgrpo.commands.doctor.dry_run import describe_run
 
@@ -73,11 +87,12 @@ def train(
             print(section, flush=True)
         return
     with console.stdout_to_stderr():
-        result = run_training(resolved, folder, restart=restart)
+        result = api.run_planned(resolved, folder, restart=restart)
     if not ranks.is_writer():
         return
-    for evaluation in filter(None, (result.evaluation, result.suite)):
-        print(console.printable(str(evaluation)), end="\n\n")
+    for evaluation in (result.evaluation, result.suite):
+        if evaluation:
+            print(console.printable(evaluation), end="\n\n")
     print(f"The run is in {result.output}")
 
 
@@ -137,17 +152,19 @@ def evaluate(
             settings=settings,
             trust_remote_code=trust,
         )
-    print(result.to_json() if as_json else console.printable(str(result)))
+    print(result.to_json() if as_json else console.printable(result))
 
 
 def _print_counts(counts: dict[str, tuple[str | None, int]], as_json: bool) -> None:
     from tabulate import tabulate
 
     if as_json:
-        print(json.dumps({"tasks": {name: {"n": n, "category": kind} for name, (kind, n) in counts.items()}}))
+        tasks = {name: {"n": size, "category": category} for name, (category, size) in counts.items()}
+        print(json.dumps({"tasks": tasks}))
         return
     rows = [(name, *count) for name, count in counts.items()]
-    print(tabulate([*rows, ("total", "", sum(n for _, n in counts.values()))], ["task", "category", "problems"]))
+    rows.append(("total", "", sum(size for _, size in counts.values())))
+    print(tabulate(rows, ["task", "category", "problems"]))
 
 
 @app.command("tasks")
@@ -165,7 +182,7 @@ def show_tasks(
 ) -> None:
     """List the tasks, or show one task's params, levels and problems."""
     from fastgrpo.cli.tasks import print_catalog, print_task
-    from fastgrpo.config.first_run import load_training_config
+    from fastgrpo.config.load import load_training_config
 
     if name is None and config is None and not assignments:
         print_catalog(as_json)
@@ -218,11 +235,13 @@ def report(
     from fastgrpo.evaluation.report import find_runs, is_report, write_report
 
     runs = [run for folder in folders for run in find_runs(folder.expanduser())]
-    path = output.expanduser() if output else runs[0].report if len(runs) == 1 else Path("report.html")
+    default = runs[0].report if len(runs) == 1 else Path("report.html")
+    path = output.expanduser() if output else default
     try:
         if path.is_dir():
             path /= "report.html"
-        if path.exists() and not (is_report(path) or (path.is_file() and path.stat().st_size == 0)):
+        is_empty = path.is_file() and path.stat().st_size == 0
+        if path.exists() and not (is_empty or is_report(path)):
             raise UserError(f"{path} is not one of fastgrpo's reports, and would be lost. Choose another --output.")
         path.parent.mkdir(parents=True, exist_ok=True)
         write_report(runs, path)
@@ -279,9 +298,10 @@ def doctor(as_json: JsonOption = False) -> None:
     for finding in run_checks():
         print(json.dumps(asdict(finding)) if as_json else finding, flush=True)
         problems += finding.status == "problem"
-    if not as_json:
-        ready = f"Ready. Next: fastgrpo train --config {hardware.suggested_recipe()} --dry-run"
-        print(f"\n{problems} {'problem' if problems == 1 else 'problems'} to fix." if problems else f"\n{ready}")
+    if problems and not as_json:
+        print(f"\n{problems} {'problem' if problems == 1 else 'problems'} to fix.")
+    elif not as_json:
+        print(f"\nReady. Next: fastgrpo train --config {hardware.suggested_recipe()} --dry-run")
     raise typer.Exit(1 if problems else 0)
 
 
@@ -328,13 +348,13 @@ def _check_lab_files(folder: Path) -> None:
         is_ours = json.loads((folder / "lab.json").read_bytes()).keys() >= {"settings", "algorithms", "runs"}
     except (OSError, ValueError, AttributeError):
         is_ours = False
-    for path in () if is_ours else (folder / "lab.json", folder / "lab.png"):
-        if path.exists():
+    for path in (folder / "lab.json", folder / "lab.png"):
+        if path.exists() and not is_ours:
             raise UserError(f"{path} is not the lab's, and would be lost. Choose another --output.")
 
 
 def _split(values: list[str] | None) -> list[str] | None:
-    """An option may be repeated, and each value may be a list."""
+    """Return the single values of an option that may be repeated, and may hold a list each time."""
     return " ".join(values).replace(",", " ").split() if values else None
 
 

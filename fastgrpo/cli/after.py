@@ -5,13 +5,16 @@ import json
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from fastgrpo.cli.options import AdapterOption, JsonOption, ModelOption, SetOption, TaskOption, TrustOption, parsed
 from fastgrpo.core import console
 from fastgrpo.core.errors import UserError
+
+if TYPE_CHECKING:
+    from fastgrpo.commands.inference.chat import Chat
 
 log = logging.getLogger(__name__)
 
@@ -63,9 +66,6 @@ def chat(
     from fastgrpo.commands.inference.chat import Chat
     from fastgrpo.commands.inference.model import plan_inference
 
-    def write(text: str) -> None:
-        print(console.printable(text), end="", flush=True)
-
     settings = parsed(assignments, {"rollout.max_tokens": max_tokens, "eval.temperature": temperature})
     with console.stdout_to_stderr():
         conversation = Chat(plan_inference(adapter, model, task, settings, trust), with_base=base)
@@ -75,22 +75,29 @@ def chat(
         while (text := _next_line()) not in (None, "/exit", "/quit"):
             if text == "/reset":
                 conversation.reset()
-                continue
-            for name in (["trained", "base"] if base else [""]) if text else []:
-                write(name and f"{name}: ")
-                try:
-                    conversation.send(text or "", write, base=name == "base")
-                except KeyboardInterrupt:
-                    write(" [stopped]\n")
-                    break
-                except UserError as error:
-                    log.warning("%s", error)
-                    break
-                write(" [cut off]\n" if conversation.was_cut_off else "\n")
+            elif text:
+                _print_replies(conversation, text, with_base=base)
+
+
+def _print_replies(conversation: "Chat", text: str, with_base: bool) -> None:
+    def write(part: str) -> None:
+        print(console.printable(part), end="", flush=True)
+
+    speakers = ["trained", "base"] if with_base else ["trained"]
+    try:
+        for speaker in speakers:
+            if with_base:
+                write(f"{speaker}: ")
+            conversation.send(text, write, base=speaker == "base")
+            write(" [cut off]\n" if conversation.was_cut_off else "\n")
+    except KeyboardInterrupt:
+        write(" [stopped]\n")
+    except UserError as error:
+        log.warning("%s", error)
 
 
 def _next_line() -> str | None:
-    """The next line that can be read as text, or None at the end."""
+    """Return the next line that can be read as text, or None at the end."""
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "").strip()
@@ -119,7 +126,9 @@ def rollouts(
 
     if best and worst:
         raise UserError("Give --best or --worst, not both.")
-    order: Order = "best" if best else "worst" if worst else "latest"
+    order: Order = "latest"
+    if best or worst:
+        order = "best" if best else "worst"
     groups = choose_groups(folder, order, no_signal=no_signal, steps=step, task=task, count=size)
     if not groups:
         log.info("No group matches.")
@@ -138,15 +147,19 @@ def compare(
     """Say whether the runs A did better than the runs B, beyond the luck of problems and seeds."""
     from fastgrpo.commands import compare as comparing
 
-    sides: list[list[Path]] = [[], []]
-    side = 0
+    runs: list[Path] = []
+    baselines: list[Path] = []
+    side = runs
     for word in folders:
-        if word.partition("=")[0] == "--against":
-            side, word = 1, word.partition("=")[2]
+        option, _, value = word.partition("=")
+        if option == "--against":
+            side = baselines
+            word = value
         elif word.startswith("--"):
             raise UserError(f"compare has no option {word}.")
-        sides[side] += [Path(word)] if word else []
-    if not all(sides):
+        if word:
+            side.append(Path(word))
+    if not (runs and baselines):
         raise UserError("Give the runs of both sides, as in: fastgrpo compare outputs/new-* --against outputs/old-*")
-    result = comparing.compare(*sides)
-    print(result.to_json() if as_json else console.printable(str(result)))
+    result = comparing.compare(runs, baselines)
+    print(result.to_json() if as_json else console.printable(result))

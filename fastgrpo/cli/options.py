@@ -29,8 +29,8 @@ AdapterOption = Annotated[
 
 
 def parsed(assignments: list[str] | None, flags: dict[str, Any] | None = None) -> dict[str, Any]:
-    """The config keys that the `flags` and `--set` give."""
-    from fastgrpo.config.layers import parse_settings, with_flags
+    """Return the config keys that the `flags` and `--set` give."""
+    from fastgrpo.config.settings import parse_settings, with_flags
 
     return with_flags(flags or {}, parse_settings(assignments or []))
 

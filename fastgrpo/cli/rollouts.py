@@ -23,37 +23,37 @@ Order = Literal["latest", "best", "worst"]
 def choose_groups(
     folder: Path, order: Order, *, no_signal: bool, steps: str | None, task: str | None, count: int
 ) -> list[Lines]:
-    """The first `count` groups in that order, and among equals the latest. Best and worst go by the mean reward."""
+    """Return the first `count` groups in that order, and the latest among equals. Best and worst go by mean reward."""
     first, last = _step_range(steps)
     runs = [run for run in find_runs(folder.expanduser()) if run.rollouts.is_file()]
     if not runs:
         raise UserError(f"{folder} has no rollouts.jsonl.")
+    newest = max((run.rollouts for run in runs), key=lambda file: file.stat().st_mtime)
     tasks: set[str] = set()
 
-    def matching() -> Iterator[Lines]:
-        for lines in _groups(max((run.rollouts for run in runs), key=lambda file: file.stat().st_mtime)):
-            tasks.add(lines[0]["task"])
-            is_wanted = first <= lines[0]["step"] <= last and task in (None, lines[0]["task"])
-            if (
-                is_wanted
-                and not (no_signal and len(set(_rewards(lines))) > 1)
-                and (order == "latest" or _rewards(lines))
-            ):
-                yield lines
+    def is_wanted(lines: Lines) -> bool:
+        tasks.add(lines[0]["task"])
+        rewards = _rewards(lines)
+        if no_signal and len(set(rewards)) > 1:
+            return False
+        if order != "latest" and not rewards:
+            return False
+        return first <= lines[0]["step"] <= last and task in (None, lines[0]["task"])
 
     def rank(lines: Lines) -> tuple[float, int]:
         reward = 0 if order == "latest" else fmean(_rewards(lines))
         return -reward if order == "worst" else reward, lines[0]["step"]
 
-    chosen = heapq.nlargest(count, matching(), rank)
+    chosen = heapq.nlargest(count, filter(is_wanted, _groups(newest)), rank)
     if task is not None and task not in tasks:
         raise UserError(f"The run has no task '{task}'. {suggest(task, tasks) if tasks else ''}")
     return chosen
 
 
 def describe_group(lines: Lines) -> str:
-    """Its completions from the best down. Equal ones are shown once, with their number."""
-    first, rewards = lines[0], _rewards(lines)
+    """Return a group as text, from its best completion down. Equal ones are shown once, with their number."""
+    first = lines[0]
+    rewards = _rewards(lines)
     facts = [f"step {first['step']}", f"group {first['group']}", first["task"]]
     facts.append(f"mean reward {fmean(rewards):.2f}" if rewards else "no reward")
     if len(set(rewards)) < 2:
@@ -62,7 +62,8 @@ def describe_group(lines: Lines) -> str:
     parts += [f"{key}:\n{_indented(first[key])}" for key in ("answer", "hint") if first.get(key) is not None]
     ranked = sorted(lines, key=lambda line: math.inf if line["reward"] is None else -line["reward"])
     for (heading, text), copies in Counter((_heading(line), _text(line)) for line in ranked).items():
-        parts += [f"--- {heading}" + (f", {copies} times" if copies > 1 else ""), _indented(text)]
+        parts.append(f"--- {heading}, {copies} times" if copies > 1 else f"--- {heading}")
+        parts.append(_indented(text))
     return "\n".join(parts)
 
 
@@ -77,10 +78,13 @@ def _rewards(lines: Lines) -> list[float]:
 
 def _heading(line: dict[str, Any]) -> str:
     facts = ["no reward" if line["reward"] is None else f"reward {line['reward']:.2f}"]
-    facts += [] if line["correct"] is None else ["right" if line["correct"] else "wrong"]
+    if line["correct"] is not None:
+        facts.append("right" if line["correct"] else "wrong")
     if line.get("ending") not in (None, "finished", "cut_off"):
         facts.append(f"ended by {line['ending']}")
-    return ", ".join([*facts, "cut off"] if line["truncated"] else facts)
+    if line["truncated"]:
+        facts.append("cut off")
+    return ", ".join(facts)
 
 
 def _text(line: dict[str, Any]) -> str:
@@ -89,14 +93,17 @@ def _text(line: dict[str, Any]) -> str:
 
 
 def _indented(text: str) -> str:
-    """So that nothing in it can pass for one of our headings."""
+    """Indent the text, so that nothing in it can pass for one of our headings."""
     return textwrap.indent(text.strip() or "(empty)", "    ")
 
 
 def _step_range(steps: str | None) -> tuple[float, float]:
     if steps is None:
         return 0, math.inf
-    if not (found := re.fullmatch(r"([0-9]*)\s*(?:([-:])\s*([0-9]*))?", steps.strip())) or not any(found.groups()):
+    found = re.fullmatch(r"([0-9]*)\s*(?:([-:])\s*([0-9]*))?", steps.strip())
+    if not found or not any(found.groups()):
         raise UserError(f"--step takes a step or a range, such as 40, 10-20 or 50-, not '{steps}'.")
     start, dash, end = found.groups()
-    return int(start or 0), int(end) if end else math.inf if dash else int(start)
+    if not dash:
+        return int(start), int(start)
+    return int(start or 0), int(end) if end else math.inf

@@ -22,7 +22,9 @@ _WIDTH = 100
 
 def print_task(config: Config, split: Split, size: int | None, as_json: bool) -> None:
     with console.stdout_to_stderr(), open_mix(config) as mix:  # a user's reward may print
-        problems = _problems(mix, split, size or (_full_size(config, mix, split) if as_json else _SAMPLES))
+        if size is None:
+            size = _full_size(config, mix, split) if as_json else _SAMPLES
+        problems = _problems(mix, split, size)
     if as_json:
         for problem in problems:
             print(json.dumps({"task": problem.task, "question": problem.question, "answer": problem.answer}))
@@ -33,8 +35,9 @@ def print_task(config: Config, split: Split, size: int | None, as_json: bool) ->
     for number, problem in enumerate(problems, 1):
         _show(f"--- {split} problem {number}, {problem.task}\n{problem.question.strip()}")
         _show("(no reference answer)" if problem.answer is None else f"answer: {problem.answer}")
-        for other in problem.reference.texts[1:] if isinstance(problem.reference, Reference) else ():
-            _show(f"also right: {other}")
+        if isinstance(problem.reference, Reference):
+            for other in problem.reference.texts[1:]:
+                _show(f"also right: {other}")
 
 
 def _show(text: str) -> None:
@@ -67,8 +70,11 @@ def print_catalog(as_json: bool) -> None:
         print("\n".join(json.dumps(asdict(task)) for task in catalog))
         return
     for category, group in groupby(catalog, lambda task: task.category):
-        print(category, *(f"  {task.name:26}{task.summary}" for task in group), sep="\n")
-    print("presets", textwrap.indent(textwrap.fill(", ".join(presets.shipped("tasks")), _WIDTH), "  "), sep="\n")
+        print(category)
+        for task in group:
+            print(f"  {task.name:26}{task.summary}")
+    names = textwrap.fill(", ".join(presets.shipped("tasks")), _WIDTH)
+    print("presets", textwrap.indent(names, "  "), sep="\n")
 
 
 def _print_details(gym: Gym, part: TaskConfig) -> None:
@@ -88,6 +94,6 @@ def _print_details(gym: Gym, part: TaskConfig) -> None:
     levels = gym.levels(part.name, part.params)
     print("\nlevels, for task.curriculum:" if levels else "\nIt has no levels.")
     for number, level in enumerate(levels):
-        moving = {key: value for key, value in level.items() if any(o.get(key) != value for o in levels)}
-        _show(f"  level {number}: {json.dumps(moving or level)}")
+        changing = {key: value for key, value in level.items() if any(other.get(key) != value for other in levels)}
+        _show(f"  level {number}: {json.dumps(changing or level)}")
     print()

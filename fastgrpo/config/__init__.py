@@ -1,7 +1,8 @@
-"""The validated run config, and how its layers combine."""
+"""The validated run config. load.py tells how its layers combine."""
 
-from fastgrpo.config.layers import load_config, validate
+from fastgrpo.config.load import load_config
 from fastgrpo.config.schema import Config
 from fastgrpo.config.task import TaskConfig
+from fastgrpo.config.validation import validate
 
 __all__ = ["Config", "TaskConfig", "load_config", "validate"]

@@ -11,6 +11,13 @@ def _refuse_truth_value(value: Any) -> Any:
     return value
 
 
+def as_list(value: Any) -> Any:
+    """Let a key that takes a list of texts also take a single text, or null."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
+
+
 Integer = Annotated[int, BeforeValidator(_refuse_truth_value)]
 Number = Annotated[float, BeforeValidator(_refuse_truth_value)]
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]

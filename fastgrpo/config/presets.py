@@ -20,15 +20,19 @@ def shipped(kind: Kind) -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder(kind).glob("*.yaml"))}
 
 
+def is_name(kind: Kind, reference: str | Path) -> bool:
+    return isinstance(reference, str) and reference in shipped(kind)
+
+
 def looks_like_path(reference: str) -> bool:
     return reference.lower().endswith((".yaml", ".yml")) or Path(reference).name != reference
 
 
 def find(kind: Kind, reference: str | Path) -> Path:
-    """The preset of that name, or the file at that path."""
+    """Return the preset of that name, or the file at that path."""
     presets = shipped(kind)
-    if isinstance(reference, str) and reference in presets:
-        return presets[reference]
+    if is_name(kind, reference):
+        return presets[str(reference)]
     path = Path(reference).expanduser()
     if path.is_file():
         return path

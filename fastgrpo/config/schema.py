@@ -3,9 +3,10 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
-from fastgrpo.config.fields import Integer, Number, Section, Seed
+from fastgrpo.config.fields import Integer, Number, Section, Seed, as_list
+from fastgrpo.config.sources import Origin
 from fastgrpo.config.task import TaskConfig
 from fastgrpo.config.tracking import HubConfig, TrackingConfig
 from fastgrpo.core import hardware, secrets
@@ -61,14 +62,15 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        conflicts = {
-            "4-bit weights cannot be trained: set model.load_in_4bit=false": self.load_in_4bit,
-            "it trains no adapter: unset model.adapter": self.adapter is not None,
-            "Unsloth's vLLM engine follows adapters only: set model.backend=portable": self.backend == "unsloth",
-        }
-        for reason, applies in conflicts.items():
-            if self.full_finetuning and applies:
-                raise ValueError(f"full_finetuning cannot run, because {reason}")
+        if not self.full_finetuning:
+            return self
+        refusal = "full_finetuning cannot run, because"
+        if self.load_in_4bit:
+            raise ValueError(f"{refusal} 4-bit weights cannot be trained: set model.load_in_4bit=false")
+        if self.adapter is not None:
+            raise ValueError(f"{refusal} it trains no adapter: unset model.adapter")
+        if self.backend == "unsloth":
+            raise ValueError(f"{refusal} Unsloth's vLLM engine follows adapters only: set model.backend=portable")
         return self
 
 
@@ -140,10 +142,7 @@ class RolloutConfig(Section):
     def prompts_per_call(self) -> int:
         return self.steps_ahead * self.prompts_drawn
 
-    @field_validator("stop", mode="before")
-    @classmethod
-    def _allow_one(cls, stop: Any) -> Any:
-        return [stop] if isinstance(stop, str) else [] if stop is None else stop
+    _allow_one = field_validator("stop", mode="before")(as_list)
 
 
 class TrainConfig(Section):
@@ -260,11 +259,17 @@ class Config(Section):
     eval: EvalConfig = EvalConfig()
     tracking: TrackingConfig = TrackingConfig()
     hub: HubConfig = HubConfig()
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
 
     @property
     def stop_texts(self) -> tuple[str, ...]:
         """Every text that ends a completion."""
-        return (*self.rollout.stop, *([] if self.prompt.style == "none" else ["</answer>"]))
+        closing_tag = [] if self.prompt.style == "none" else ["</answer>"]
+        return (*self.rollout.stop, *closing_tag)
 
     @property
     def has_episodes(self) -> bool:
@@ -283,19 +288,31 @@ class Config(Section):
         return min(50, max(math.ceil(self.train.steps / 5), cost_in_steps))
 
     def completion_tokens(self, prompt_tokens: int) -> int:
-        """The most tokens that can follow a prompt."""
+        """Return the most tokens that can follow a prompt."""
+        if not self.has_episodes:
+            return self.rollout.max_tokens
         room = self.model.max_seq_length - prompt_tokens
-        return min(room, self.rollout.episode_tokens or room) if self.has_episodes else self.rollout.max_tokens
+        return min(room, self.rollout.episode_tokens or room)
 
     def updated(self, section: str, **values: Any) -> Self:
-        """A copy with some keys of one section changed: `config.updated("train", steps=10)`. It is not validated."""
+        """Return a copy with some keys changed, as in `config.updated("train", steps=10)`. It is not validated."""
         return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
 
-    def resolved(self) -> dict[str, Any]:
-        """Every value as JSON, in a form that gives this same config again from any folder, given its secrets."""
+    def with_origin(self, origin: Origin) -> Self:
+        copy = self.model_copy()
+        copy._origin = origin
+        return copy
+
+    def content(self) -> dict[str, Any]:
+        """Return every value as JSON, secrets included."""
         content = self.model_dump(mode="json")
+        # A part inherits the keys that it leaves unset.
         content["task"]["mix"] = [part.model_dump(mode="json", exclude_unset=True) for part in self.task.mix]
-        return secrets.withheld(content)
+        return content
+
+    def resolved(self) -> dict[str, Any]:
+        """Return every value in a form that gives this same config again from any folder, given its secrets."""
+        return secrets.withheld(self.content())
 
     @model_validator(mode="after")
     def _check(self) -> Self:

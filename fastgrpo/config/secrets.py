@@ -20,15 +20,17 @@ def keep_secrets(run: Path, config: Config) -> None:
 
 
 def without_secrets(run: Path, content: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored config with placeholders. An earlier release stored the secrets, and those are kept for the run."""
+    """Return a stored config with placeholders. An earlier release stored the secrets; those are kept for the run."""
     sections, found = secrets.split({name: section for name, section in content.items() if name != "provenance"})
     _of_runs.setdefault(run.resolve(), {}).update(found)
     return {**content, **sections}
 
 
 def with_secrets(config: Config, run: Path | None = None, *, needs_task: bool = True) -> Config:
-    """The config with each placeholder filled, by what is kept for `run` or else from the environment."""
-    given = {**os.environ, **(_of_runs.get(run.resolve(), {}) if run else {})}
+    """Return the config with each placeholder filled, by what is kept for `run` or else from the environment."""
+    given = dict(os.environ)
+    if run:
+        given.update(_of_runs.get(run.resolve(), {}))
     missing: list[str] = []
 
     def fill(text: str) -> str:
@@ -40,7 +42,7 @@ def with_secrets(config: Config, run: Path | None = None, *, needs_task: bool = 
                 missing.append(variable)
         return text
 
-    filled = {name: _changed(section, fill) for name, section in config if needs_task or name != "task"}
+    filled = {name: _map_texts(section, fill) for name, section in config if needs_task or name != "task"}
     if missing:
         raise UserError(
             f"A secret is never stored, so this config only names it. Set the environment's {' and '.join(missing)}, "
@@ -49,20 +51,16 @@ def with_secrets(config: Config, run: Path | None = None, *, needs_task: bool = 
     return config.model_copy(update=filled)
 
 
-def _changed(value: Any, change: Callable[[str], str]) -> Any:
-    """The value with each text changed. What holds no changed text stays the very same object."""
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+    """Return the value with `change` applied to each text in it."""
     if isinstance(value, str):
         return change(value)
+    if isinstance(value, list):
+        return [_map_texts(each, change) for each in value]
+    if isinstance(value, dict):
+        return {key: _map_texts(each, change) for key, each in value.items()}
     if isinstance(value, BaseModel):
-        updates = _updates(dict(value), change)
-        return value.model_copy(update=updates) if updates else value
-    if isinstance(value, dict) and (updates := _updates(value, change)):
-        return value | updates
-    if isinstance(value, list) and (updates := _updates(dict(enumerate(value)), change)):
-        return [updates.get(at, each) for at, each in enumerate(value)]
+        # An update counts as set, and a part of a mix inherits only the keys that are not.
+        updates = {key: _map_texts(getattr(value, key), change) for key in value.model_fields_set}
+        return value.model_copy(update=updates)
     return value
-
-
-def _updates(values: Mapping[Any, Any], change: Callable[[str], str]) -> dict[Any, Any]:
-    changed = {key: _changed(each, change) for key, each in values.items()}
-    return {key: each for key, each in changed.items() if each is not values[key]}

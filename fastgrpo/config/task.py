@@ -7,7 +7,7 @@ from typing import Any, Final, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from fastgrpo.config.fields import Integer, Number, Section, Seed
+from fastgrpo.config.fields import Integer, Number, Section, Seed, as_list
 from fastgrpo.config.objects import names_function, plain_name
 from fastgrpo.config.references import COMPRESSIONS
 
@@ -27,15 +27,12 @@ HARDER_SUMS = (
     {"min_terms": 10, "max_terms": 12, "min_digits": 8, "max_digits": 10},
 )
 
+# Each of these makes a task's problems, in place of the generator in `name`.
+PROBLEM_KEYS = ("data", "mix", "environment", "environment_factory")
 GYM_KEYS = frozenset({"params", "curriculum", "partial_credit"})
-TABLE_KEYS = frozenset(
-    {
-        *("data", "data_config", "split", "eval_data", "eval_split", "held_out"),
-        *("encoding", "transform", "skip_bad_rows"),
-        *("prompt_column", "prompt_template", "answer_column", "answer_pattern", "solution_column", "match"),
-        "tests_column",
-    }
-)
+_DATA_KEYS = {"data", "data_config", "split", "eval_data", "eval_split", "held_out", "encoding", "skip_bad_rows"}
+_COLUMN_KEYS = {"prompt_column", "answer_column", "solution_column", "tests_column"}
+TABLE_KEYS = frozenset({*_DATA_KEYS, *_COLUMN_KEYS, "transform", "prompt_template", "answer_pattern", "match"})
 
 
 class RewardConfig(Section):
@@ -148,21 +145,26 @@ class TaskConfig(Section):
 
     @property
     def title(self) -> str:
-        """Names the task in metrics, and the default run folder."""
-        if names_function(self.name) and not (self.label or self.data or self.mix):
+        """The name of the task in metrics, and of the default run folder."""
+        if self.label:
+            return self.label
+        if names_function(self.name) and not (self.data or self.mix):
             return self.name.rpartition(":")[2]
-        if self.is_seeded and not (self.label or self.name):
+        if self.name:
+            return self.name
+        if self.is_seeded:
             source = plain_name(self.environment or str(self.environment_factory))
-            return "openenv" if source.startswith("openenv:") else re.sub(r"[^\w.-]+", "_", source.rpartition(":")[2])
+            return "openenv" if source.startswith("openenv:") else _safe_name(source.rpartition(":")[2])
         path = PurePath(plain_name(self.data or "mix"))
-        stem = (path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path).stem
-        return self.label or self.name or re.sub(r"[^\w.-]+", "_", stem).strip("._") or "data"
+        if path.suffix.lower() in COMPRESSIONS:
+            path = path.with_suffix("")
+        return _safe_name(path.stem).strip("._") or "data"
 
     @property
     def finds_difficulty(self) -> bool:
         """Whether this is the default task with its difficulty left open, for the run to fit to the model."""
-        is_settled = self.params or self.curriculum or self.data or self.mix or self.has_episodes
-        return self.name == "chain_sum" and not is_settled
+        is_chosen = self.params or self.curriculum or self.data or self.mix or self.has_episodes
+        return self.name == "chain_sum" and not is_chosen
 
     @property
     def has_old_reader(self) -> bool:
@@ -180,19 +182,19 @@ class TaskConfig(Section):
     @property
     def is_seeded(self) -> bool:
         """Whether an environment makes the problems."""
-        return not self.mix and bool(self.environment or (self.environment_factory and not (self.name or self.data)))
+        has_only_a_factory = self.environment_factory and not (self.name or self.data)
+        return not self.mix and bool(self.environment or has_only_a_factory)
 
     @property
     def functions(self) -> list[tuple[str, str]]:
         """Each key that names code of the user's, with its reference. The solution writer counts as data."""
-        factories = self.environment_factory or {}
-        named = {
-            "rewards": [reward.function for reward in self.rewards],
-            **{key: [getattr(self, key)] for key in ("extract", "match", "transform", "environment")},
-            "tools": self.tools,
-            "environment_factory": factories.values() if isinstance(factories, dict) else [factories],
-        }
-        return [(key, reference) for key, references in named.items() for reference in references if reference]
+        factory = self.environment_factory
+        factories = factory.values() if isinstance(factory, dict) else [factory]
+        named: list[tuple[str, str | None]] = [("rewards", reward.function) for reward in self.rewards]
+        named += [(key, getattr(self, key)) for key in ("extract", "match", "transform", "environment")]
+        named += [("tools", tool) for tool in self.tools]
+        named += [("environment_factory", each) for each in factories]
+        return [(key, reference) for key, reference in named if reference]
 
     @property
     def parts(self) -> list["TaskConfig"]:
@@ -205,8 +207,10 @@ class TaskConfig(Section):
 
     @property
     def _foreign_keys(self) -> frozenset[str]:
+        """The keys that are for other kinds of task."""
         if self.is_seeded:
-            return TABLE_KEYS | (GYM_KEYS - {"params"} if self.environment else GYM_KEYS)
+            keys = TABLE_KEYS | GYM_KEYS
+            return keys - {"params"} if self.environment else keys  # they are the environment's arguments
         return GYM_KEYS if self.data else TABLE_KEYS
 
     @model_validator(mode="before")
@@ -224,21 +228,21 @@ class TaskConfig(Section):
     def _check_encoding(cls, encoding: str | None) -> str | None:
         try:
             b"a".decode(encoding or "ascii", "replace")  # unlike the lookup, this refuses codecs such as base64
-            return encoding and codecs.lookup(encoding).name
+            return codecs.lookup(encoding).name if encoding else encoding
         except (LookupError, UnicodeError):
             raise ValueError(f"should be a name such as cp1251, latin2 or shift_jis, not '{encoding}'") from None
 
     @field_validator("answer_pattern")
     @classmethod
     def _check_pattern(cls, pattern: str | None) -> str | None:
-        if pattern not in (None, "boxed") and _groups(pattern) != 1:
+        if pattern not in (None, "boxed") and _count_groups(pattern) != 1:
             raise ValueError("needs one group in brackets, as in '#### (.+)', or should be boxed")
         return pattern
 
     @field_validator("extract")
     @classmethod
     def _check_extract(cls, extract: str | None) -> str | None:
-        if not (extract is None or extract in EXTRACTORS or names_function(extract) or _groups(extract) == 1):
+        if not (extract is None or extract in EXTRACTORS or names_function(extract) or _count_groups(extract) == 1):
             raise ValueError(
                 f"should be {', '.join(EXTRACTORS)}, file.py:name, or a regular expression with one group "
                 f"in brackets such as 'Answer: (.+)', not '{extract}'"
@@ -253,20 +257,19 @@ class TaskConfig(Section):
             raise ValueError(f"should be {', '.join([*named, 'file.py:name'])} or module:name, not '{value}'")
         return value
 
-    @field_validator("tools", mode="before")
-    @classmethod
-    def _allow_one(cls, tools: Any) -> Any:
-        return [tools] if isinstance(tools, str) else [] if tools is None else tools
+    _allow_one = field_validator("tools", mode="before")(as_list)
 
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:
-        known = {"tools": ", ".join([*BUILT_IN_TOOLS, "file.py:name"]), "environment_factory": "file.py:Class"}
-        known["environment"] = "file.py:Class, textarena:ID or openenv:URL"
         for key, reference in self.functions:
             is_hosted = reference.startswith(HOSTED)
-            is_known = reference in BUILT_IN_TOOLS if key == "tools" else key == "environment" and is_hosted
-            if key in known and not (is_known or (names_function(reference) and not is_hosted)):
-                raise ValueError(f"{key} takes {known[key]}, not '{reference}'")
+            is_code = names_function(reference) and not is_hosted
+            if key == "tools" and not (is_code or reference in BUILT_IN_TOOLS):
+                raise ValueError(f"tools takes {', '.join(BUILT_IN_TOOLS)}, file.py:name, not '{reference}'")
+            if key == "environment" and not (is_code or is_hosted):
+                raise ValueError(f"environment takes file.py:Class, textarena:ID or openenv:URL, not '{reference}'")
+            if key == "environment_factory" and not is_code:
+                raise ValueError(f"environment_factory takes file.py:Class, not '{reference}'")
         if self.environment and (self.environment_factory or self.data):
             raise ValueError("an environment makes its own problems, so it takes no data and no environment_factory")
         if isinstance(self.environment_factory, dict) and not (self.data or self.mix):
@@ -285,23 +288,31 @@ class TaskConfig(Section):
             raise ValueError(f"{self.title!r} cannot name a folder. A file or a Hub dataset goes in task.data")
         if self.data and self.mix:
             raise ValueError("a mix has no data of its own: give it to one of its parts")
-        for key in [] if self.mix else sorted(self._foreign_keys):
-            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+        for key in sorted(self._foreign_keys):
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
+            if getattr(self, key) != default and not self.mix:  # a mix holds any key, for its parts to inherit
                 owners = "reasoning-gym's tasks, not for data" if key in GYM_KEYS else "tasks with data"
                 raise ValueError(f"{key} is for {owners}")
         if self.prompt_column and self.prompt_template:
             raise ValueError("give prompt_column or prompt_template, not both")
         titles = [part.title for part in self.mix]
-        if twice := [title for title in titles if titles.count(title) > 1]:
-            raise ValueError(f"'{twice[0]}' is in the mix twice: give each its own label")
+        for title in titles:
+            if titles.count(title) > 1:
+                raise ValueError(f"'{title}' is in the mix twice: give each its own label")
         if any(part.mix for part in self.mix):
             raise ValueError("a mix cannot hold another mix")
-        for key in {"seed"} & self.params.keys() if self.environment else {"seed", "size"} & self.params.keys():
-            raise ValueError(f"{key} is not a param: set task.{key}")
+        reserved = ["seed"] if self.environment else ["seed", "size"]
+        for key in reserved:
+            if key in self.params:
+                raise ValueError(f"{key} is not a param: set task.{key}")
         return self
 
 
-def _groups(pattern: str) -> int:
+def _safe_name(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text)
+
+
+def _count_groups(pattern: str) -> int:
     try:
         return re.compile(pattern).groups
     except re.error as error:

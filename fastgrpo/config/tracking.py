@@ -34,7 +34,8 @@ class TrackingConfig(Section):
     def _check(self) -> Self:
         if self.space and self.tool in ("wandb", "tensorboard"):
             raise ValueError(f"space is Trackio's, and the tool is {self.tool}: set tracking.space=null")
-        if self.tool == "wandb" and (refused := re.search(r"[/\\#?%:]", self.project)):
+        refused = re.search(r"[/\\#?%:]", self.project)
+        if self.tool == "wandb" and refused:
             raise ValueError(f"W&B takes no '{refused[0]}' in a project's name: change tracking.project")
         return self
 

@@ -41,8 +41,10 @@ _Representer.add_representer(float, _Representer.represent_number)
 
 def _yaml() -> YAML:
     yaml = YAML(typ="safe", pure=True)
-    yaml.Constructor, yaml.Representer = _Constructor, _Representer
-    yaml.default_flow_style = yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
+    yaml.Constructor = _Constructor
+    yaml.Representer = _Representer
+    yaml.default_flow_style = False
+    yaml.sort_base_mapping_type_on_output = False  # type: ignore[assignment]
     return yaml
 
 
@@ -52,8 +54,8 @@ def parse(text: str, origin: str) -> Any:
     except MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}" if mark else ""
-        tab = mark is not None and text[mark.index : mark.index + 1] == "\t"
-        problem = "use spaces, not tabs" if tab else error.problem.partition(" with value")[0]
+        is_tab = mark is not None and text[mark.index : mark.index + 1] == "\t"
+        problem = "use spaces, not tabs" if is_tab else error.problem.partition(" with value")[0]
         raise UserError(f"{origin}{place}: {problem}.") from error
     except (YAMLError, ValueError, RecursionError) as error:
         raise UserError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from error
@@ -62,7 +64,8 @@ def parse(text: str, origin: str) -> Any:
 def read_mapping(path: Path) -> dict[str, Any]:
     # Text pasted from a web page often has no-break spaces in its indents and after its keys.
     lead = re.compile(r"^[ \xa0]*(?:-[ \xa0]+)?(?:\w+:[ \xa0]+)?", re.MULTILINE)
-    text = lead.sub(lambda found: found[0].replace("\xa0", " "), unfenced(read_text(path, MAX_BYTES)))
+    text = unfenced(read_text(path, MAX_BYTES))
+    text = lead.sub(lambda found: found[0].replace("\xa0", " "), text)
     content = parse(text, str(path))
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold 'key: value' lines, such as 'train: {{steps: 100}}'.")

@@ -13,21 +13,23 @@ _OUTPUTS = Path("outputs")
 
 
 def default_folder(task: TaskConfig) -> RunFolder:
-    """outputs/TASK. Where other data of the same name has that one, outputs/TASK-2, and so on."""
+    """Return outputs/TASK. Where other data of the same name has that folder, return outputs/TASK-2, and so on."""
     first = _OUTPUTS / task.title
     if not task.data or objects.is_object(task.data):
         return RunFolder(first)
     taken = _data_by_folder(task.title)
     own = [path for path, data in taken.items() if data == task.data]
     own += [path for path, data in taken.items() if is_same_data(data, task.data)]
-    if own or first not in taken:
-        return RunFolder(own[0] if own else first)
+    if own:
+        return RunFolder(own[0])
+    if first not in taken:
+        return RunFolder(first)
     others = (_OUTPUTS / f"{task.title}-{number}" for number in count(2))
     return RunFolder(next(path for path in others if not os.path.lexists(path)))
 
 
 def _data_by_folder(title: str) -> dict[Path, str]:
-    """The data of each run that has a default folder for this title."""
+    """Return the data of each run that has a default folder for this title."""
     found = {}
     for path in sorted(_OUTPUTS.glob("*")):
         if re.fullmatch(rf"{re.escape(title)}(-\d+)?", path.name) and RunFolder(path).was_started:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import at_revision, locate_model
-from fastgrpo.config import Config, first_run
+from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.records import Group, Problem
 from fastgrpo.evaluation.harness import EvalSet
@@ -119,7 +119,6 @@ def load_model(run: Run) -> Iterator["Backend"]:
     _check_prompts(run, tokenizer)
 
     if ranks.is_writer():
-        first_run.announce(config)
         log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, run.folder.path)
     adapter = Path(config.model.adapter) if config.model.adapter else None
     weights = start.warm.path if start.warm else start.weights  # the warm ones first: they are the KL's reference

@@ -5,8 +5,7 @@ from functools import partial
 import pytest
 
 from fastgrpo.config import load_config, presets, yaml_files
-from fastgrpo.config.first_run import load_training_config
-from fastgrpo.config.layers import parse_settings
+from fastgrpo.config.settings import parse_settings
 from fastgrpo.core.errors import UserError
 
 TABLE = {"data": "a.csv", "prompt_column": "q", "rewards": ["r.py:f"], "size": 9}
@@ -134,11 +133,6 @@ def test_a_stored_runs_way_to_read_data_is_for_its_own_data_alone(tmp_path):
         load_config(stored, str(tmp_path / f"{name}.csv")).task.reader_version for name in ("a", "copy", "other")
     ]
     assert versions == [1, 1, 2]
-
-
-def test_a_stored_run_keeps_the_rate_that_it_began_with():
-    stored = load_config(None, "gsm8k", as_of="76c334b").resolved()
-    assert load_training_config(None, "gsm8k", {}, stored).train.learning_rate == 3e-4
 
 
 SCRIPT = """

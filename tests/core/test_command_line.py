@@ -1,7 +1,9 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 
 import pytest
 
@@ -64,11 +66,18 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(cli, tmp_path, monkeypatch, 
     finished = cli(*arguments)
     assert (finished.returncode, finished.stdout) == (2, "")
     assert message in finished.stderr
-    assert len(finished.stderr.splitlines()) == 1
+    assert re.fullmatch(r"(Recipe: [\w-]+\.\n)?Error: .*\n", finished.stderr)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["train", "--set", "train.step=1"], ["eval", "--adapter", "x"]])
+def test_the_version(cli):
+    finished = cli("--version")
+    assert (finished.returncode, finished.stdout) == (0, f"fastgrpo {metadata.version('fastgrpo')}\n")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--help"], ["--version"], ["train", "--set", "train.step=1"], ["eval", "--adapter", "x"]]
+)
 def test_help_and_config_errors_need_no_heavy_import(arguments):
     command = [sys.executable, "-X", "importtime", "-m", "fastgrpo", *arguments]
     stderr = subprocess.run(command, capture_output=True, text=True, check=False).stderr

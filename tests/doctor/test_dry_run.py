@@ -37,6 +37,32 @@ def test_it_shows_a_gpu_recipe_without_gpu_or_weights(dry_run, weightless, tmp_p
     assert load_config(tmp_path / "again.yaml") == expected
 
 
+def test_it_shows_where_each_value_came_from(dry_run, weightless, tmp_path):
+    system = "Work it out. " * 20 + "Go."
+    settings = {"prompt.system": system, "task.params.max_terms": 5, "model.full_finetuning": True}
+    done = dry_run("--steps", 2, *(f"--set={key}={value}" for key, value in settings.items()))
+    for line in (
+        "  steps: 2  # --steps",
+        "  name: chain_sum  # cpu-sums.yaml",
+        "  # params: cpu-sums.yaml, --set task.params.max_terms",
+        "  # system: --set",
+        "  learning_rate: 2.0e-05  # derived: full_fine_tuning",
+        "  weight_decay: 0.1",
+    ):
+        assert f"{line}\n" in done.stdout
+    assert "--model\n" in done.stdout
+    (tmp_path / "again.yaml").write_text(done.stdout)
+    expected = load_config("cpu-sums", None, {"model.name": str(weightless), "train.steps": 2, **settings})
+    assert load_config(tmp_path / "again.yaml") == expected
+
+
+def test_a_resumed_runs_values_come_from_its_config(cli, trained_run):
+    done = cli("train", "--dry-run", "--output", trained_run.output, "--steps", 9)
+    assert "  rank: 4  # the run's config\n" in done.stdout
+    assert "  steps: 9  # --steps\n" in done.stdout
+    assert "would refuse" not in done.stderr
+
+
 @pytest.mark.parametrize(("free", "verdict"), [(15000, "It should fit."), (512, "It may not fit.")])
 def test_the_estimate_is_held_against_the_card(dry_run, machine, free, verdict):
     machine.cards("t4", free=free)

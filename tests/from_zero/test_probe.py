@@ -6,7 +6,7 @@ import pytest
 
 from fastgrpo.commands.probe import Measurement, plan_probe, recommend, run_probe
 from fastgrpo.config import load_config
-from fastgrpo.config.layers import parse_settings
+from fastgrpo.config.settings import parse_settings
 from fastgrpo.gym import Gym
 from tests.from_zero.conftest import settings_for
 

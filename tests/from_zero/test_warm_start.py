@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastgrpo
 from fastgrpo import UserError, backends
-from fastgrpo.api import plan_training
-from fastgrpo.config import first_run, load_config
+from fastgrpo.api import plan_training, run_planned
+from fastgrpo.config import load_config
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder
@@ -175,15 +175,15 @@ def test_a_starting_adapters_gain_is_not_passed_off_as_the_runs(train):
     assert ["earlier adapter" in str(each) for each in (first.evaluation, second.evaluation, card)] == [0, 1, 1]
 
 
-def test_chain_sum_takes_its_recipe_unless_the_user_chooses(tmp_path):
+def test_chain_sum_takes_its_recipe_unless_the_user_names_another(tmp_path):
     recipe, plain = load_config("cpu-sums"), load_config("cpu")
     assert planned(tmp_path) == planned(tmp_path, task=None) == recipe
     assert planned(tmp_path, **{"train.seed": 1}) == recipe.updated("train", seed=1)
     for steps in (0, 1, 5, 500):
         assert planned(tmp_path, steps=steps) == recipe.updated("train", steps=steps)
-    assert planned(tmp_path, **{"model.max_seq_length": 128}) == plain.updated("model", max_seq_length=128)
+    assert planned(tmp_path, **{"model.max_seq_length": 128}) == recipe.updated("model", max_seq_length=128)
     assert planned(tmp_path, config="cpu") == plain
-    assert planned(tmp_path, **{"model.name": "other"}) == plain.updated("model", name="other")
+    assert planned(tmp_path, **{"model.name": "other"}) == recipe.updated("model", name="other")
     assert planned(tmp_path, task="gcd_easy") == load_config("cpu", "gcd_easy")
 
 
@@ -212,12 +212,12 @@ def test_a_tracker_shows_the_warm_start_before_grpo(train):
 
 
 @pytest.mark.parametrize(
-    ("task", "steps", "said"),
-    [("chain_sum", None, ["Taking the cpu-sums"]), ("chain_sum", 5, ["Taking the cpu-sums"]), ("gcd", 5, [])],
+    ("task", "steps", "recipe"), [("chain_sum", None, "cpu-sums"), ("chain_sum", 5, "cpu-sums"), ("gcd", 5, "cpu")]
 )
-def test_a_run_says_which_recipe_it_has_and_planning_says_nothing(tmp_path, caplog, task, steps, said):
+def test_a_run_says_which_recipe_it_has_and_planning_says_nothing(tmp_path, caplog, monkeypatch, task, steps, recipe):
     caplog.set_level("INFO", "fastgrpo")
-    config, _ = plan_training(None, task, None, tmp_path, steps, None)
+    monkeypatch.setattr("fastgrpo.api.run_training", lambda *_, **__: None)
+    config, output = plan_training(None, task, None, tmp_path, steps, None)
     assert not caplog.messages
-    first_run.announce(config)
-    assert all(message.startswith(start) for message, start in zip(caplog.messages, said, strict=True))
+    run_planned(config, output)
+    assert caplog.messages == [f"Recipe: {recipe}."]

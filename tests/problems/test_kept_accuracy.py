@@ -3,8 +3,8 @@
 import pytest
 
 from fastgrpo.config import load_config
-from fastgrpo.config.first_run import load_training_config
-from fastgrpo.config.layers import migrated
+from fastgrpo.config.earlier import migrated
+from fastgrpo.config.stored import with_stored_values
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Group
 from fastgrpo.problems.mix import open_mix
@@ -71,7 +71,8 @@ def test_a_stored_run_keeps_its_rewards_prompts_and_code_page(tmp_path):
     task = {"data": tmp_path / "a.csv", "rewards": [flat]}
     stored = load_config(task=task).resolved()
     del stored["task"]["reader_version"]
-    for config in (load_config(migrated(stored)), load_training_config(None, task, {}, migrated(stored))):
+    resumed = with_stored_values(load_config(task=task), migrated(stored), names_recipe=False)
+    for config in (load_config(migrated(stored)), resumed):
         assert rewards_of(config, "B") == [{"flat": 0.5}]
         with open_mix(config) as mix:
             assert mix.next_problem().question == "Café?"

@@ -6,7 +6,7 @@ import datasets
 import pytest
 
 from fastgrpo.config import load_config
-from fastgrpo.config.layers import parse_settings
+from fastgrpo.config.settings import parse_settings
 from fastgrpo.core.errors import UserError
 
 USER, REPLY = {"role": "user", "content": "2 + 3?"}, {"role": "assistant", "content": "2 + 3 = 5\n#### 5"}

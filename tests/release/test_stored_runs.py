@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 import fastgrpo
 from fastgrpo.config import load_config, yaml_files
-from fastgrpo.config.layers import migrated
+from fastgrpo.config.earlier import migrated
 from fastgrpo.core import hardware
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.export import export_model

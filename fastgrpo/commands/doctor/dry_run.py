@@ -1,10 +1,11 @@
-"""What a run would do, found without its weights and without writing anything.
+"""Describes what a run would do, without loading its weights and without writing anything.
 
 The output is a config file that trains as it is, given its secrets: all but the config stands in comments.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from statistics import median_low
 
@@ -13,6 +14,7 @@ from tabulate import tabulate
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config, yaml_files
+from fastgrpo.config.sources import sources_of
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Problem
 from fastgrpo.core.secrets import without_known
@@ -21,8 +23,8 @@ from fastgrpo.problems.mix import open_mix, with_epochs_as_steps
 from fastgrpo.problems.solutions import open_solutions
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
+from fastgrpo.runs.changes import check_digests, check_unchanged
 from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.resume import check_digests, check_unchanged
 from fastgrpo.runs.weights import check_starting_adapter
 
 log = logging.getLogger(__name__)
@@ -41,35 +43,60 @@ def describe_run(config: Config, output: Path, *, restart: bool = False) -> Iter
         digests = digests_of(config, mix.tasks)
         problems = {name: [task.next_problem() for _ in range(_PROBLEMS)] for name, task in mix.tasks.items()}
     is_reachable = _is_reachable(config.model.name)
-    yield yaml_files.dump(config.resolved())
+    yield _config_with_sources(config)
     yield _comment(f"The run would be in {output}.")
     checks = [lambda: backends.check_requirements(config, training=True), lambda: tracking.check(config)]
     if not restart:
         checks += [lambda: check_unchanged(folder, config), lambda: check_digests(folder, config, digests)]
-    _warn_of_refusals(checks)
-    if not is_reachable:
-        log.warning("The Hub cannot be reached, so prompts and memory for %s are unchecked.", config.model.name)
-        return
-    longest = config.model.max_seq_length - config.rollout.max_tokens
-    if renderer := _renderer(config):
-        yield _comment(_first_prompt(renderer, next(iter(problems.values()))[0]))
-        yield _comment(_prompt_lengths(renderer, problems))
-        longest = max(len(p.ids) for listed in problems.values() for p in renderer.render_fitting(listed))
-    from fastgrpo.commands.doctor.memory import describe_memory  # it imports torch, which takes seconds
-
-    yield _comment(describe_memory(config, longest))
-
-
-def _warn_of_refusals(checks: Sequence[Callable[[], object]]) -> None:
     for check in checks:
         try:
             check()
         except (UserError, RunError) as error:
             log.warning("This machine would refuse the run. %s", error)
+    if not is_reachable:
+        log.warning("The Hub cannot be reached, so prompts and memory for %s are unchecked.", config.model.name)
+        return
+    longest = config.model.max_seq_length - config.rollout.max_tokens
+    renderer = _renderer(config)
+    if renderer:
+        first_task = next(iter(problems))
+        yield _comment(_first_prompt(renderer, problems[first_task][0]))
+        yield _comment(_prompt_lengths(renderer, problems))
+        prompts = chain.from_iterable(map(renderer.render_fitting, problems.values()))
+        longest = max(len(prompt.ids) for prompt in prompts)
+    from fastgrpo.commands.doctor.memory import describe_memory  # it imports torch, which takes seconds
+
+    yield _comment(describe_memory(config, longest))
+
+
+def _config_with_sources(config: Config) -> str:
+    """Return the config as YAML, with each value's source in a comment."""
+    text = _comment("Each value's source is in a comment. A value without one is the key's default.")
+    for section, values in config.resolved().items():
+        text += f"{section}:\n"
+        for name, value in values.items():
+            entry = yaml_files.dump({section: {name: value}}).removeprefix(f"{section}:\n")
+            source = _describe_source(config, f"{section}.{name}")
+            if not source:
+                text += entry
+            elif entry.count("\n") == 1:
+                text += f"{entry[:-1]}  {_comment(source)}"
+            else:  # at the end of the first line, a comment could fall inside a long text
+                text += f"  {_comment(f'{name}: {source}')}{entry}"
+    return text
+
+
+def _describe_source(config: Config, key: str) -> str:
+    if key == "train.steps" and config.train.epochs:
+        return "derived: train.epochs"
+    names = []
+    for entry, source in sources_of(config.origin.sources, key).items():
+        names.append(source.name if entry == key else f"{source.name} {entry}")
+    return ", ".join(names)
 
 
 def _is_reachable(name: str) -> bool:
-    """A name that is wrong is an error; a Hub that is out of reach is not."""
+    """Return whether the model can be found. A wrong name is an error; a Hub that is out of reach is not."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
@@ -96,9 +123,11 @@ def _renderer(config: Config) -> Renderer | None:
 
 
 def _first_prompt(renderer: Renderer, problem: Problem) -> str:
-    lines = [f"| {line}" for line in renderer.text(problem).split("\n")]
-    answer = [] if problem.answer is None else [f"Its answer: {problem.answer}"]
-    return "\n".join([f"A prompt of {problem.task}, as the model reads it:", *lines, *answer])
+    lines = [f"A prompt of {problem.task}, as the model reads it:"]
+    lines += [f"| {line}" for line in renderer.text(problem).split("\n")]
+    if problem.answer is not None:
+        lines.append(f"Its answer: {problem.answer}")
+    return "\n".join(lines)
 
 
 def _prompt_lengths(renderer: Renderer, problems: dict[str, list[Problem]]) -> str:
@@ -113,6 +142,6 @@ def _prompt_lengths(renderer: Renderer, problems: dict[str, list[Problem]]) -> s
 
 
 def _comment(text: str) -> str:
-    """Users' text stays text: control characters reach neither the terminal nor a YAML parser."""
+    """Return the text as YAML comments. Control characters are escaped, for the terminal and for a YAML parser."""
     shown = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in without_known(text))
     return "".join(f"# {line}\n" for line in shown.split("\n"))

@@ -1,0 +1,83 @@
+"""Gives a resumed run its stored config in place of the shipped layers, which may have been tuned since it began."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastgrpo.config import presets
+from fastgrpo.config.schema import Config
+from fastgrpo.config.sources import Kind, Origin, Source, sources_of
+from fastgrpo.config.task import HARDER_SUMS, PROBLEM_KEYS, TaskConfig
+from fastgrpo.config.validation import validate
+from fastgrpo.core.errors import UserError
+
+_RUN = Source("the run's config", Kind.RUN)
+# The folder may be someone else's, so only the command can have data sent out or a model's code run.
+_NEVER_STORED = ("tracking.", "hub.", "model.vllm_server", "model.trust_remote_code")
+
+
+def with_stored_values(config: Config, stored: Mapping[str, Any], *, names_recipe: bool) -> Config:
+    """Return the config with the run's value for each key that the user did not set.
+
+    A command for another recipe or task keeps its config, which is then refused with a list of the differences.
+    """
+    try:
+        if _is_same_run(config, stored, names_recipe):
+            return _merge(config, stored)
+    except UserError:  # the user's values and the run's cannot stand together
+        pass
+    return config
+
+
+def _is_same_run(config: Config, stored: Mapping[str, Any], names_recipe: bool) -> bool:
+    is_same_task = config.task.title == validate(TaskConfig, stored["task"]).title
+    if _names_task(config) and not is_same_task:
+        return False
+    if not names_recipe:
+        return True
+    recipe = stored.get("provenance", {}).get("recipe")
+    if recipe is None:  # older runs did not store it
+        return is_same_task and config.model.name == stored["model"].get("name")
+    return recipe == config.origin.recipe
+
+
+def _names_task(config: Config) -> bool:
+    sources = [config.origin.sources.get(f"task.{key}") for key in ("name", *PROBLEM_KEYS)]
+    return any(source and source.kind in (Kind.PRESET, Kind.USER) for source in sources)
+
+
+def _merge(config: Config, stored: Mapping[str, Any]) -> Config:
+    content = config.content()
+    sources = dict(config.origin.sources)
+    kept = []
+    for section, values in content.items():
+        for name, value in values.items():
+            key = f"{section}.{name}"
+            if name not in stored.get(section, {}) or not _takes_stored_value(config, key, value, stored):
+                continue
+            values[name] = _with_typed_entries(stored[section][name], config, key, value)
+            sources[key] = _RUN
+            # `auto` is stored as the precision that it chose, which is no news.
+            if values[name] != value and key != "model.dtype":
+                kept.append(key)
+    recipe = stored.get("provenance", {}).get("recipe")
+    return validate(Config, content).with_origin(Origin(recipe, sources, tuple(kept)))
+
+
+def _takes_stored_value(config: Config, key: str, value: Any, stored: Mapping[str, Any]) -> bool:
+    if key.startswith(_NEVER_STORED):
+        return False
+    if key == "task.params" and config.task.finds_difficulty and stored["task"]["params"] in HARDER_SUMS:
+        return True  # the user left the difficulty open, and the run has found it
+    source = config.origin.sources.get(key)
+    if source and source.kind is Kind.PRESET:
+        # A preset's files move with the installation. The run's digests tell whether they have changed.
+        return str(presets.folder("tasks")) not in str(value)
+    return not (source and source.kind is Kind.USER)
+
+
+def _with_typed_entries(stored_value: Any, config: Config, key: str, value: Any) -> Any:
+    """Return the stored value under the entries that were set on their own, as by `--set task.params.NAME=VALUE`."""
+    for entry in sources_of(config.origin.sources, key).keys() - {key}:
+        name = entry.removeprefix(f"{key}.")
+        stored_value = {**stored_value, name: value[name]}
+    return stored_value

@@ -1,0 +1,164 @@
+"""Refuses to resume a run whose settings, data or starting weights have changed."""
+
+import filecmp
+import json
+import os
+import re
+from typing import Any
+
+from fastgrpo.config import Config, yaml_files
+from fastgrpo.config.task import PROBLEM_KEYS
+from fastgrpo.core import hardware
+from fastgrpo.core.errors import UserError
+from fastgrpo.runs.checkpoints import Checkpoints
+from fastgrpo.runs.digests import Digests
+from fastgrpo.runs.folder import RunFolder, has_weights
+
+OR_START_ANEW = "add --restart (restart=True in Python) to set that run aside, or choose another --output."
+
+# These say how a run is carried out and watched, not what it learns.
+_FREE_SECTIONS = ("eval", "tracking", "hub")
+_FREE_KEYS = {
+    "model.backend",
+    "model.gpu_memory_utilization",
+    "model.gradient_checkpointing",
+    "model.share_prompts",
+    "model.standby",
+    "model.trust_remote_code",
+    "model.vllm",
+    "model.vllm_server",
+    "task.max_concurrent",
+    "task.tool_seconds",
+    "task.tool_workers",
+    "train.keep_checkpoints",
+    "train.kl_every",
+    "train.micro_batch_tokens",
+    "train.save_every",
+    "train.save_minutes",
+}
+_LENGTH_KEYS = ("train.steps", "train.epochs")  # `find_start` checks these, since a run may be extended
+_JUDGE = "fastgrpo.rewards.judge:Judge"
+_FREE_JUDGE_ARGS = ("api_key_env", "seconds", "retries", "concurrency")
+_TASK_PATH_KEYS = (*PROBLEM_KEYS, "eval_data", "rewards", "transform", "extract", "match", "solution_writer", "tools")
+_PATH_KEYS = ("warm_start.episodes", *(f"task.{key}" for key in _TASK_PATH_KEYS))
+
+
+def has_begun(folder: RunFolder) -> bool:
+    """Return whether the run has taken a step. One that has not has nothing to lose, so any config may replace it."""
+    has_saved = has_weights(folder.path) or bool(Checkpoints(folder).newest_first())
+    return folder.was_started and (folder.has_steps or has_saved)
+
+
+def settled(folder: RunFolder, config: Config, *, restart: bool = False) -> Config:
+    """Return the config to store. Where it leaves the arithmetic open, a run that has begun keeps its own."""
+    if restart or not has_begun(folder):
+        is_mixed = config.model.cpu_dtype == "bfloat16-mixed" and not hardware.has_nvidia_gpu()
+    else:
+        stored = _flatten(folder.stored())
+        is_mixed = stored.get("model.dtype") == "bfloat16-mixed"
+        for key in ("sampler_correction", "format_when_wrong"):
+            if getattr(config.train, key) is None:
+                config = config.updated("train", **{key: stored.get(f"train.{key}")})
+    if config.model.dtype == "auto" and is_mixed:
+        return config.updated("model", dtype="bfloat16-mixed")
+    return config
+
+
+def check_unchanged(folder: RunFolder, config: Config) -> None:
+    """Refuse a config that would make the run in `folder` a different one."""
+    if not has_begun(folder):
+        return
+    saved = _flatten(folder.stored())
+    as_stored = yaml_files.dump(settled(folder, config).resolved())  # so that both have been through YAML
+    has_digests = folder.digests() is not None
+    differences = ""
+    for key, value in _flatten(yaml_files.parse(as_stored, "")).items():
+        must_match = key in saved and key not in _FREE_KEYS and key not in _LENGTH_KEYS
+        if must_match and _differs(key, saved[key], value, has_digests):
+            differences += f"\n  {key}: {_to_json(saved[key])} there, {_to_json(value)} now"
+    if differences:
+        raise UserError(
+            f"{folder.path} holds a run with other settings:{differences}\n"
+            f"Use its settings to go on with it, {OR_START_ANEW}"
+        )
+
+
+def check_digests(folder: RunFolder, config: Config, digests: Digests) -> None:
+    """Refuse changed data or starting weights, and changed rewards once the run has finished."""
+    recorded = folder.digests() if has_begun(folder) else None
+    if recorded is None:
+        return
+    tasks = recorded.changed_data(digests)
+    if tasks:
+        before = _data_of(folder.load_config(), tasks[0])
+        now = _data_of(config, tasks[0])
+        places = f" It read {before}, and this is {now}." if before != now else ""
+        raise UserError(
+            f"The data of {', '.join(tasks)} has changed since the run in {folder.path} began.{places} "
+            f"Restore the data, {OR_START_ANEW}"
+        )
+    if (recorded.start, recorded.teacher) != (digests.start, digests.teacher):
+        start = config.model.adapter or config.model.name
+        name = start if recorded.start != digests.start else config.teacher.model
+        raise UserError(
+            f"The weights in {name} have changed since the run in {folder.path} "
+            f"started from them. Restore them, {OR_START_ANEW}"
+        )
+    if recorded.base and digests.base and recorded.base != digests.base:
+        raise UserError(
+            f"The config, tokenizer or weights in {config.model.name} have changed since the run in {folder.path} "
+            f"began on them. Restore them, {OR_START_ANEW}"
+        )
+    is_finished = has_weights(folder.path) and (folder.evaluation.exists() or not folder.stored()["eval"]["size"])
+    functions = recorded.changed_rewards(digests) if is_finished else []
+    if functions:
+        raise UserError(
+            f"The code of {', '.join(functions)} has changed since the run in {folder.path} finished, so its results "
+            f"are those of the old code. Undo the change, {OR_START_ANEW}"
+        )
+
+
+def _data_of(config: Config, title: str) -> str | None:
+    return next(part.data for part in config.task.parts if part.title == title)
+
+
+def _flatten(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that shape a run, by dotted key."""
+    flat = {}
+    for name, section in config.items():
+        if isinstance(section, dict) and name not in _FREE_SECTIONS:
+            flat.update({f"{name}.{key}": value for key, value in section.items()})
+    return flat
+
+
+def _differs(key: str, saved: Any, wanted: Any, has_digests: bool) -> bool:
+    """Compare two values of a key. A task's files may lie elsewhere, as long as they hold the same."""
+    if key not in _PATH_KEYS:
+        return saved != wanted
+    are_files = os.path.isfile(str(saved)) and os.path.isfile(str(wanted))  # noqa: PTH113
+    if are_files and not has_digests and not filecmp.cmp(saved, wanted, shallow=False):
+        return True
+    return _comparable(saved, has_digests) != _comparable(wanted, has_digests)
+
+
+def _comparable(value: Any, has_digests: bool) -> str:
+    """Return the value as text, without the folders of its paths."""
+    text = _to_json(_without_free_args(value))
+    if has_digests:  # they tell whether a function from Python has changed, better than the hash in its name does
+        text = re.sub(r'(<python>:(?!dataset#)[^"#]*)#[^"]*', r"\1", text)
+    return re.sub(r'"/[^"]*/', '"', text)
+
+
+def _without_free_args(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_free_args(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("function") == _JUDGE:
+        args = value.get("args") or {}
+        return value | {"args": {name: args[name] for name in args if name not in _FREE_JUDGE_ARGS}}
+    return {key: _without_free_args(each) for key, each in value.items()}
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, default=str)
