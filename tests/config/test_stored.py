@@ -136,6 +136,7 @@ def test_an_older_run_resumes_with_the_same_call_and_a_restart_is_tuned(tiny, tm
     settings = {"model.name": str(tiny()), "task.data": ROWS, "task.rewards": [noisy], "eval.size": 0}
     settings |= {"train.steps": 3, "train.save_every": 1, "rollout.max_tokens": 3, "prompt.style": "none"}
     older = {"lora.targets": None, "rollout.num_generations": 8, "train.learning_rate": 3e-4, "train.warmup": 0.1}
+    capfd.readouterr()
     whole = fastgrpo.train("cpu-needle", output=tmp_path / "whole", settings=settings | older)
     assert capfd.readouterr().err.startswith("Recipe: cpu-needle.\n")
     with pytest.raises(Crash):
