@@ -44,7 +44,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`gym_score` is the library's own score: None where its scorer failed or was not safe to run."""
+    """The judgement of one answer. `gym_score` is the library's score: None where its scorer failed or was unsafe."""
 
     correct: bool
     gym_score: float | None = None
@@ -88,29 +88,30 @@ class Gym(AbstractContextManager["Gym"]):
         self._cleanup.close()
 
     def generate(self, source: Source, indices: Sequence[int]) -> list[Item | None]:
-        """The items at `indices`, with None where the generator hung or raised."""
+        """Return the items at `indices`, with None where the generator hung or raised."""
         return [None if isinstance(item, Failure) else item for item in self.attempt(source, indices)]
 
     def attempt(self, source: Source, indices: Sequence[int]) -> list[Item | Failure]:
-        """Like `generate`, with the reason for each item that is missing."""
+        """Return the items at `indices`, with the reason in place of each that is missing."""
         task, params = self._locate(source.task), _to_json(source.params)
         calls = [(task, params, source.seed, int(index)) for index in indices]
         seconds = self.generate_seconds * (_HASTY_SHARE if source.hasty or source.task in _CAN_HANG else 1)
         return self._workers.map("generate", f"{_LIBRARY}.datasets:generate", calls, seconds)
 
     def judge(self, pairs: Sequence[tuple[Item, str | None]]) -> list[Verdict]:
-        """A verdict on each extracted answer. No answer is a wrong answer."""
+        """Return a verdict on each extracted answer. No answer is a wrong answer."""
         verdicts = self._verdicts("judging:judge", [pair for pair in pairs if pair[1] is not None])
         return [verdicts.get(pair, Verdict(False, gym_score=0.0)) for pair in pairs]
 
     def equal_in_maths(self, pairs: Sequence[tuple[str, str]]) -> list[Verdict]:
-        """For each reference and answer, whether math-verify finds them equal."""
+        """Return, for each reference and answer, whether math-verify finds them equal."""
         verdicts = self._verdicts("maths:judge", pairs)
         return [verdicts[pair] for pair in pairs]
 
     def check(self, task: str, params: Mapping[str, Any]) -> None:
         """Raise UserError unless the task exists and accepts these params."""
-        if mistake := self._query("datasets:find_mistake", self._locate(task), _to_json(params)):
+        mistake = self._query("datasets:find_mistake", self._locate(task), _to_json(params))
+        if mistake:
             raise UserError(mistake)
 
     def catalog(self) -> list[TaskInfo]:
@@ -120,7 +121,7 @@ class Gym(AbstractContextManager["Gym"]):
         return self._query("datasets:describe", self._locate(task))
 
     def is_custom(self, task: str) -> bool:
-        """Whether the task is a user's own `ProceduralDataset`."""
+        """Return whether the task is a user's own `ProceduralDataset`."""
         return ":" in self._locate(task)
 
     def code_digest(self, task: str) -> str:
@@ -128,12 +129,12 @@ class Gym(AbstractContextManager["Gym"]):
         return self._query("datasets:digest", self._locate(task))
 
     def levels(self, task: str, params: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The params at each valid level of the task's curriculum, easiest first. Empty if it has none."""
+        """Return the params at each valid level of the task's curriculum, if it has one, easiest first."""
         self.check(task, params)
         return self._query("datasets:levels", self._locate(task), _to_json(params))
 
     def _locate(self, task: str) -> str:
-        """The task as the workers can find it. They do not see what the user has registered in this process."""
+        """Return a name by which the workers find the task. They do not see what is registered in this process."""
         factory: Any = sys.modules.get("reasoning_gym.factory")
         dataset, config = factory.DATASETS.get(task, (None, None)) if factory else (None, None)
         if dataset is None or dataset.__module__.startswith("reasoning_gym."):

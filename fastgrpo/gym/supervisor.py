@@ -35,7 +35,7 @@ class Worker:
         self.process.start()
 
     def replacement(self) -> "Worker":
-        """A new worker on this dead one's connection. If it died in a call, the caller gets a Failure first."""
+        """Start a new worker on this dead one's connection. If it died in a call, the caller gets a Failure first."""
         if self.owes_reply.value:
             code = self.process.exitcode
             failure = Failure(f"crashed with exit code {code}")
@@ -53,7 +53,8 @@ class Worker:
             resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
         while True:
             name, calls, seconds = self.connection.recv()
-            self.owes_reply.value, self.seconds.value = True, seconds
+            self.owes_reply.value = True
+            self.seconds.value = seconds
             function = pkgutil.resolve_name(name)
             for count, arguments in enumerate(calls, 1):
                 _set_timers(seconds)

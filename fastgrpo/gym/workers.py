@@ -71,7 +71,7 @@ class Workers:
                 self._supervisor.stop()
 
     def map(self, lane: str, function: str, calls: Calls, seconds: float) -> list[Any]:
-        """The result of `module:function` for each call, or a Failure. `seconds` limits each call."""
+        """Return the result of `module:function` for each call, or a Failure. `seconds` limits each call."""
         if not calls:
             return []
         with self._lane_locks[lane]:
@@ -89,19 +89,24 @@ class Workers:
 
 class _Supervisor:
     def __init__(self, widths: Mapping[str, int]) -> None:
-        pipes = [(lane, *Pipe()) for lane, width in widths.items() for _ in range(width)]
-        self.lanes = {name: [ours for lane, ours, _ in pipes if lane == name] for name in widths}
-        descriptors = [theirs.fileno() for _, _, theirs in pipes]
+        self.lanes: dict[str, list[Connection]] = {}
+        far_ends: list[Connection] = []
+        for lane, width in widths.items():
+            pipes = [Pipe() for _ in range(width)]
+            self.lanes[lane] = [ours for ours, _ in pipes]
+            far_ends += [theirs for _, theirs in pipes]
+        descriptors = [each.fileno() for each in far_ends]
+        search_path = os.pathsep.join(folder for folder in sys.path if folder)
         # A fresh interpreter: multiprocessing would copy torch's memory or run the caller's script again.
         process = subprocess.Popen(
-            [sys.executable, "-Pm", "fastgrpo.gym.supervisor", *map(str, [os.getpid(), *descriptors])],
-            env=os.environ | _ENVIRONMENT | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            [sys.executable, "-Pm", "fastgrpo.gym.supervisor", str(os.getpid()), *map(str, descriptors)],
+            env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": search_path},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=descriptors,
             start_new_session=True,  # out of reach of Ctrl-C
         )
-        for _, _, theirs in pipes:
+        for theirs in far_ends:
             theirs.close()
         self.stop = weakref.finalize(self, _stop, process, os.getpid())
 
@@ -114,6 +119,7 @@ def _stop(process: subprocess.Popen[bytes], owner: int) -> None:
 
 
 def _exchange(connections: list[Connection], function: str, calls: Calls, seconds: float) -> list[Any]:
+    """Deal the calls out to the workers in turn, and return the results in the order of the calls."""
     results: list[Any] = [None] * len(calls)
     owed = {each: deque(range(first, len(calls), len(connections))) for first, each in enumerate(connections)}
 
@@ -126,6 +132,6 @@ def _exchange(connections: list[Connection], function: str, calls: Calls, second
     while busy := [each for each in connections if owed[each]]:
         for connection in busy if len(busy) == 1 else cast(list[Connection], wait(busy)):
             results[owed[connection].popleft()], worker_lives = connection.recv()
-            if not worker_lives:
+            if not worker_lives:  # its replacement knows nothing of the calls that are left
                 request(connection)
     return results

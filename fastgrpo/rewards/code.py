@@ -30,10 +30,10 @@ _TOLERANCE = 1e-6  # absolute or relative, as contests allow
 @dataclass(frozen=True)
 class Tests:
     COLUMNS: ClassVar = (
-        *("entry_point", "fn_name", "func_name", "metadata"),
-        *("prompt", "starter_code", "test_imports", "test_setup_code", "code"),
-    )
-    """Those that the public data sets keep beside their tests."""
+        "entry_point", "fn_name", "func_name", "metadata", "prompt", "starter_code", "test_imports", "test_setup_code",
+        "code",
+    )  # fmt: skip
+    """The columns that the public data sets keep beside their tests."""
 
     statements: tuple[str, ...] = ()
     """Python that uses what the solution defines."""
@@ -46,7 +46,7 @@ class Tests:
 
     @classmethod
     def read(cls, cell: Any, entry_point: str | None = None, *, shown: Any = None, **row: Any) -> "Tests":
-        """The tests in a cell, given its row's `COLUMNS` and the prompt that is `shown`. Raises ValueError for none."""
+        """Read a cell's tests, given its row's `COLUMNS` and the prompt that is `shown`. Raises ValueError for none."""
         items, named = code_layouts.unwrap(cell)
         named = named or code_layouts.function_name(row)
         name = entry_point or named
@@ -78,12 +78,12 @@ class Tests:
                 helpers=self.starter.helpers,
                 defined=self.defined,
             )
-        longest = max(len(output) for case in self.cases for output in case.outputs)
+        longest = max(max(map(len, case.outputs)) for case in self.cases)
         limits = replace(limits, output_bytes=limits.output_bytes + 2 * longest)
         if self.entry_point:
-            return all(_returns(solution, case, limits) for case in self.cases)
+            return all(_function_passes(solution, case, limits) for case in self.cases)
         program = re.sub(r"""(["'])/dev/stdin\1""", "0", code.strip())  # the sandbox has no such file
-        return all(_prints(program, case, limits) for case in self.cases)
+        return all(_program_passes(program, case, limits) for case in self.cases)
 
 
 class UnitTests:
@@ -99,14 +99,16 @@ class UnitTests:
         beside = {name: columns[name] for name in Tests.COLUMNS if columns.get(name)}
         if columns.get("prompts"):
             beside["shown"] = columns["prompts"]
-        cells = code_layouts.column(columns, self._column)
-        tests = [Tests.read(cell, **{name: beside[name][row] for name in beside}) for row, cell in enumerate(cells)]
+        tests = []
+        for row, cell in enumerate(code_layouts.column(columns, self._column)):
+            tests.append(Tests.read(cell, **{name: cells[row] for name, cells in beside.items()}))
         texts = [each if isinstance(each, str) else each[-1].get("content") or "" for each in completions]
-        return [*map(float, run_tests([*map(extract_code, texts)], tests, self._limits))]
+        codes = [extract_code(text) for text in texts]
+        return [float(passed) for passed in run_tests(codes, tests, self._limits)]
 
 
 def run_tests(codes: Sequence[str | None], tests: Sequence[Tests], limits: sandbox.Limits) -> list[bool]:
-    """Whether each piece of code passes its tests. Equal pairs run once."""
+    """Return whether each piece of code passes its tests. Equal pairs run once."""
     pairs = list(zip(codes, tests, strict=True))
     with ThreadPoolExecutor(sandbox.WORKERS) as pool:
         runs = {(code, own): pool.submit(own.pass_on, code, limits) for code, own in dict.fromkeys(pairs) if code}
@@ -117,15 +119,17 @@ def run_tests(codes: Sequence[str | None], tests: Sequence[Tests], limits: sandb
 
 
 def extract_code(text: str) -> str | None:
-    """The last Python block that is more than an example, after the blocks that it needs. Without any, all the text."""
+    """Return the last Python block that is more than an example, after the blocks that it needs, or else all text."""
     text = text.replace("\r\n", "\n").rpartition("</think>")[2].partition("<think>")[0]
     text = text.rpartition("<answer>")[2].partition("</answer>")[0]
     found = [(language.lower(), _trimmed(body)) for language, body in BLOCK.findall(text)]
     labelled = [body for language, body in found if language in ("py", "python", "python3")]
-    if not (blocks := labelled or [body for language, body in found if not language]):
+    blocks = labelled or [body for language, body in found if not language]
+    if not blocks:
         return _trimmed(text) or None
     programs = [block for block in blocks if not _IMPORTS.fullmatch(block)] or blocks
-    last = [programs[0], *(each for each in programs if _DEFINITION.search(each) or _WHOLE_PROGRAM.match(each))][-1]
+    solutions = [each for each in programs if _DEFINITION.search(each) or _WHOLE_PROGRAM.match(each)]
+    last = solutions[-1] if solutions else programs[0]
     needed = _needed_by(last, blocks[: blocks.index(last)])
     if any(map(_DEFINITION.search, needed)) and not _DEFINITION.search(last):  # it may only show them in use
         last = f'if __name__ == "__main__":\n{textwrap.indent(last, "    ")}'
@@ -133,28 +137,32 @@ def extract_code(text: str) -> str | None:
 
 
 def _needed_by(code: str, earlier: Sequence[str]) -> list[str]:
-    """The blocks that only import, and the latest that define each name which the code lacks, or any if it has none."""
+    """Return the blocks that only import, and the latest to define each name that the code lacks.
+
+    Code that defines nothing also gets the latest block that does.
+    """
     needed: list[str] = []
     for block in map(_declarations, reversed(earlier)):
         so_far = "\n".join([*needed, code])
-        defined, offered = {*_DEFINITION.findall(so_far)}, {*_DEFINITION.findall(block)}
-        lacking = {*re.findall(r"(?<![\w.])\w+", so_far)} - defined
+        defined = set(_DEFINITION.findall(so_far))
+        offered = set(_DEFINITION.findall(block))
+        lacking = set(re.findall(r"(?<![\w.])\w+", so_far)) - defined
         if _IMPORTS.fullmatch(block) or offered & lacking or (offered and not defined):
             needed.insert(0, block)
     return needed
 
 
 def _declarations(block: str) -> str:
-    """Of a whole program only the definitions, imports and constants, since the rest would use up the input."""
+    """Keep only the definitions, imports and constants of a whole program, since the rest would use up the input."""
     return "\n".join(_DECLARATION.findall(block)) if _WHOLE_PROGRAM.match(block) else block
 
 
 def _trimmed(code: str) -> str:
-    """The first line stays indented if a later one is not: it begins a function's body."""
+    """Dedent the code. The first line stays indented if a later one is not: it begins a function's body."""
     return textwrap.dedent(code).lstrip("\n").rstrip()
 
 
-def _prints(code: str, case: Case, limits: sandbox.Limits) -> bool:
+def _program_passes(code: str, case: Case, limits: sandbox.Limits) -> bool:
     result = sandbox.run(code, case.input, limits, inline_threads=True)
     printed, expected = (text.rstrip().lstrip("\n").splitlines() for text in (result.stdout, case.outputs[0]))
     return result.status == 0 and len(printed) == len(expected) and all(map(_is_same_line, printed, expected))
@@ -174,7 +182,7 @@ def _is_same_word(printed: str, expected: str) -> bool:
         return False
 
 
-def _returns(solution: sandbox.Solution, case: Case, limits: sandbox.Limits) -> bool:
+def _function_passes(solution: sandbox.Solution, case: Case, limits: sandbox.Limits) -> bool:
     result = sandbox.call(solution, case.input, limits)
     try:
         value = json.loads(result.stdout)

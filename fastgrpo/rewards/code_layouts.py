@@ -31,7 +31,7 @@ class Case:
 
 
 def column(columns: Mapping[str, Any], name: str) -> Sequence[Any]:
-    """A column, or by a dotted name such as `reward_model.ground_truth` a part of it."""
+    """Return a column or, for a dotted name such as `reward_model.ground_truth`, a part of it."""
     if name in columns:
         return list(columns[name])
     outer, dot, key = name.rpartition(".")
@@ -41,14 +41,17 @@ def column(columns: Mapping[str, Any], name: str) -> Sequence[Any]:
 
 
 def unwrap(cell: Any) -> tuple[list[Any], str | None]:
-    """The cell's pieces of Python or its cases, and the function that it says they call."""
-    cell, name = _decoded(cell), None
+    """Return the cell's pieces of Python or its cases, and the function that it says they call."""
+    cell = _decoded(cell)
+    name = None
     if isinstance(cell, Mapping):
         name = function_name(cell)
-        if key := next(filter(cell.get, _WRAPPERS), None):
-            items, inner_name = unwrap(cell[key])
-            return items, inner_name or name
-        inputs, outputs = (cell.get(f"{side}s", cell.get(side)) for side in ("input", "output"))
+        for key in _WRAPPERS:
+            if cell.get(key):
+                items, inner_name = unwrap(cell[key])
+                return items, inner_name or name
+        inputs = cell.get("inputs", cell.get("input"))
+        outputs = cell.get("outputs", cell.get("output"))
         if isinstance(inputs, list) and isinstance(outputs, list):
             if len(inputs) != len(outputs):
                 raise ValueError(f"the tests have {len(inputs)} inputs and {len(outputs)} outputs")
@@ -62,14 +65,14 @@ def unwrap(cell: Any) -> tuple[list[Any], str | None]:
 
 
 def function_name(record: Mapping[str, Any]) -> str | None:
-    """The function that a row, a cell or a case names, itself or in its metadata."""
+    """Return the function that a row, a cell or a case names, itself or in its metadata."""
     metadata = _decoded(record.get("metadata"))
     name = record.get("fn_name") or record.get("func_name")
     return name or (function_name(metadata) if isinstance(metadata, Mapping) else None)
 
 
 def called_function(cases: Sequence[Mapping[str, Any]], named: str | None, guessed: str | None) -> str | None:
-    """The function that the cases call, or None if they are a program's input and output."""
+    """Return the function that the cases call, or None if they are a program's input and output."""
     kind = cases[0].get("testtype") or cases[0].get("type")
     if str(kind).startswith("stdin"):
         return None
@@ -96,7 +99,7 @@ def read_cases(cases: Sequence[Mapping[str, Any]], *, are_calls: bool) -> tuple[
 
 
 def sources(cell: Any) -> list[str]:
-    """The pieces of Python in a cell, which may be empty."""
+    """Return the pieces of Python in a cell, which may be empty."""
     cell = _decoded(cell)
     return [each for each in (cell if isinstance(cell, list) else [cell]) if isinstance(each, str) and each.strip()]
 
@@ -109,27 +112,27 @@ def parse(source: str) -> ast.Module:
 
 
 def read_statements(pieces: Sequence[str], entry_point: str | None) -> tuple[str, ...]:
-    """The tests, with each bare comparison as an assert. Those that could never fail, or never pass, are refused."""
-    trees = [*map(parse, pieces)]
+    """Return the tests, with each bare comparison as an assert. Refuse those that could never fail, or never pass."""
+    trees = [parse(piece) for piece in pieces]
     for tree in trees:
-        tree.body = [
-            ast.Assert(each.value) if isinstance(each, ast.Expr) and isinstance(each.value, ast.Compare) else each
-            for each in tree.body
-        ]
+        for at, statement in enumerate(tree.body):
+            if isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Compare):
+                tree.body[at] = ast.Assert(statement.value)
     statements = tuple(map(ast.unparse, trees))
     text = "\n".join(statements)
     if not re.search(r"\b(?:assert|raise\b|fail\b)", text):
         raise ValueError("the tests assert nothing")
-    if re.search(r"(?m)^def check\(", text) and len(re.findall(r"\bcheck\(", text)) == 1 and not entry_point:
+    has_uncalled_check = re.search(r"(?m)^def check\(", text) and len(re.findall(r"\bcheck\(", text)) == 1
+    if has_uncalled_check and not entry_point:
         raise ValueError("nothing calls the tests' check(). Add an entry_point column with the function's name")
-    imported = re.findall(r"(?m)^\s*(?:import|from) (\w+)", text)
-    if missing := [name for name in imported if name not in _IMPORTABLE]:
-        raise ValueError(f"the tests import {missing[0]}, and the sandbox has only the standard library and numpy")
+    for name in re.findall(r"(?m)^\s*(?:import|from) (\w+)", text):
+        if name not in _IMPORTABLE:
+            raise ValueError(f"the tests import {name}, and the sandbox has only the standard library and numpy")
     return statements
 
 
 def _decoded(cell: Any) -> Any:
-    """The list or dict that a text spells out, or that LiveCodeBench has packed. Anything else stays as it is."""
+    """Return the list or dict that a text spells out or LiveCodeBench has packed. Other cells stay as they are."""
     if isinstance(cell, str) and _PACKED.fullmatch(cell):
         with suppress(ValueError, zlib.error, StopIteration):
             # A pickle of one text. It is read without being loaded, which could run code.
@@ -161,7 +164,7 @@ def _call(arguments: Sequence[Any], outputs: Sequence[Any]) -> Case:
 
 
 def _stream(value: Any) -> str:
-    """What a program reads or prints, from a text, a number or a list of lines."""
+    """Return what a program reads or prints, from a text, a number or a list of lines."""
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise ValueError(f"an input or an output is text or lines, unless fn_name names a function, not {value!r:.60}")

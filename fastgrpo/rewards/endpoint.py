@@ -7,10 +7,10 @@ import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from threading import Thread
 from typing import TYPE_CHECKING, Any
 
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.limits import start_thread
 
 if TYPE_CHECKING:
     from httpx2 import Headers, Request
@@ -42,7 +42,7 @@ class Failure(Exception):
 
 
 def open_client(base_url: str, api_key_env: str | None, seconds: float) -> "OpenAI":
-    """OpenAI's variables, of which the client reads several by itself, go only to OpenAI or where the key is named."""
+    """Make a client. OpenAI's variables, which it reads by itself, go only to OpenAI or where the key is named."""
     try:
         import openai
     except ImportError:
@@ -68,23 +68,23 @@ def open_client(base_url: str, api_key_env: str | None, seconds: float) -> "Open
 
 
 def complete(client: "OpenAI", request: dict[str, Any], seconds: float, cancelled: Future[Any]) -> dict[str, Any]:
-    """The reply to a chat request. Raises `Failure`, at the latest after `seconds` or once `cancelled` is done."""
-    outcome: Future[dict[str, Any]] = Future()
+    """Return the reply to a chat request. Raises `Failure`, at the latest after `seconds` or once `cancelled`."""
     deadline = time.monotonic() + seconds
 
-    def call() -> None:
+    def call() -> dict[str, Any]:
         try:
-            outcome.set_result(_post(client, request, deadline))
-        except Failure as failure:
-            outcome.set_exception(failure)
+            return _post(client, request, deadline)
+        except Failure:
+            raise
         except Exception as error:  # not its text, which may quote a header
-            outcome.set_exception(Failure(f"{type(error).__name__} ({type(error.__cause__ or error).__name__})"))
+            name = f"{type(error).__name__} ({type(error.__cause__ or error).__name__})"
+        raise Failure(name)
 
     # The client's own limit is for each read, and starts anew with every byte.
-    Thread(target=call, name="fastgrpo-judge", daemon=True).start()
+    outcome = start_thread(call, "fastgrpo-judge")
     wait([outcome, cancelled], seconds, FIRST_COMPLETED)
     if not outcome.done():
-        raise _late(client)
+        raise _timeout(client)
     return outcome.result()
 
 
@@ -97,30 +97,31 @@ def _post(client: "OpenAI", request: dict[str, Any], deadline: float) -> dict[st
         with create(model=request["model"], messages=request["messages"], extra_body=request) as response:
             for piece in response.iter_bytes():
                 if time.monotonic() > deadline:
-                    raise _late(client)
+                    raise _timeout(client)
                 body += piece
     except openai.APITimeoutError:
-        raise _late(client) from None
+        raise _timeout(client) from None
     except openai.APIStatusError as error:
-        raise _refused(client, error.status_code, error.body, error.response.headers) from None
+        raise _http_failure(client, error.status_code, error.body, error.response.headers) from None
     reply = None
     with suppress(ValueError):
         reply = json.loads(body)
     if not isinstance(reply, dict):
         raise Failure("a reply that is no chat completion. Check base_url")
-    if problem := reply.get("error"):  # a gateway that keeps the connection open has sent its 200 by then
+    problem = reply.get("error")
+    if problem:  # a gateway that keeps the connection open has sent its 200 by then
         code = problem.get("code") if isinstance(problem, dict) else None
-        raise _refused(client, code if isinstance(code, int) else 200, problem, response.headers)
+        raise _http_failure(client, code if isinstance(code, int) else 200, problem, response.headers)
     return reply
 
 
-def _late(client: "OpenAI") -> Failure:
+def _timeout(client: "OpenAI") -> Failure:
     return Failure(f"no reply within its time limit, seconds={client.timeout}")
 
 
-def _refused(client: "OpenAI", status: int, body: Any, headers: "Headers") -> Failure:
+def _http_failure(client: "OpenAI", status: int, body: Any, headers: "Headers") -> Failure:
     has_credit = status != 402 and not _NO_CREDIT.search(str(body))
-    message = body.get("message") or body if isinstance(body, dict) else body
+    message = (body.get("message") or body) if isinstance(body, dict) else body
     reason = f"HTTP {status}"
     if not has_credit:
         reason += ", because its quota or credit is used up"
@@ -134,9 +135,14 @@ def _refused(client: "OpenAI", status: int, body: Any, headers: "Headers") -> Fa
 
 
 def _without_key(text: str, key: str) -> str:
-    """The text on one line, without the words that hold the key or a part of it."""
-    parts = [key[at : at + _KEY_PART] for at in range(max(len(key) - _KEY_PART, 0) + 1) if key != _NO_KEY]
-    return " ".join("***" if any(part in word for part in parts) else word for word in text.split())
+    """Return the text on one line, without the words that hold the key or a part of it."""
+    starts = range(max(len(key) - _KEY_PART, 0) + 1)
+    parts = [] if key == _NO_KEY else [key[at : at + _KEY_PART] for at in starts]
+
+    def holds_key(word: str) -> bool:
+        return any(part in word for part in parts)
+
+    return " ".join("***" if holds_key(word) else word for word in text.split())
 
 
 def _retry_after(headers: "Headers") -> float | None:

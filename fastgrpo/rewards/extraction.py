@@ -21,21 +21,26 @@ _LONGEST_READ = 20_000  # characters searched for a short answer, from the end
 
 
 def extract_answer(text: str) -> str | None:
-    """The text between answer tags. None if there is none, or if several tags disagree."""
+    """Return the text between answer tags, or None if there is none or if several tags disagree."""
     return only(_tagged_answers(text))
 
 
 def boxes(text: str) -> list[str | None]:
-    """What each outermost \\boxed{} holds, less the empty ones. A box that is never closed ends the list with None."""
+    """Return what each outermost \\boxed{} holds, if anything. A box that is never closed ends the list with None."""
     found: list[str | None] = []
     start = depth = 0
     for token in _BOX_OR_BRACE.finditer(text):
         if depth:
-            depth += bool(token["box"] or token[0] == "{") - (token[0] == "}")
-            if not depth and (content := text[start : token.start()].strip()):
+            if token["box"] or token[0] == "{":
+                depth += 1
+            elif token[0] == "}":
+                depth -= 1
+            content = "" if depth else text[start : token.start()].strip()
+            if content:
                 found.append(content)
         elif token["box"]:
-            start, depth = token.end(), 1
+            start = token.end()
+            depth = 1
         elif token["bare"]:
             found.append(token["bare"])
     return [*found, None] if depth else found
@@ -60,33 +65,34 @@ def _improper_fraction(mixed: re.Match[str]) -> str:
 
 
 def lenient_answer(text: str, reference: str | None, labels: Sequence[str] = (), question: str = "") -> str | None:
-    """The one final answer that the text states, tagged or not.
+    """Return the one final answer that the text states, tagged or not.
 
     `reference` only lends its shape. `labels` are all the answers of a task that has just a few. Where the answer
     is the letter of an option in `question`, the option's own words also state it.
     """
     shape = (reference or "").strip()
     wanted = Quantity.read(shape)
-    number = _reading(text, wanted.number, ()) if wanted else None
+    number = _find_answer(text, wanted.number, ()) if wanted else None
     if wanted and number and NUMBER.fullmatch(number):
         stated = wanted.as_stated(number, _LATEX_TEXT.sub(r" \1", text[-_LONGEST_READ:]))
         if stated:
             return stated
-    found = _reading(text, shape, labels)
+    found = _find_answer(text, shape, labels)
     options = statements.options_of(question) if re.fullmatch(r"[A-Z]", shape) else {}
     if not options or found in options or statements.hedges(_after_reasoning(text)):
         return found
-    words = _reading(text, options["A"], list(options.values()))
+    words = _find_answer(text, options["A"], list(options.values()))
     return only(letter for letter, option in options.items() if option == words) or found
 
 
-def _reading(text: str, shape: str, labels: Sequence[str]) -> str | None:
+def _find_answer(text: str, shape: str, labels: Sequence[str]) -> str | None:
     tagged = _tagged_answers(text)
     if tagged:
-        text, found = "\n".join(tagged), only(_within_tags(answer, shape) for answer in tagged)
+        text = "\n".join(tagged)
+        found = only(_within_tags(answer, shape) for answer in tagged)
     else:
         text = _after_reasoning(text)
-        found = _stated(text, shape)
+        found = _stated_answer(text, shape)
     if not labels:
         return found
     stated = (found or "").strip(DECORATION).lower()
@@ -104,7 +110,8 @@ def _after_reasoning(text: str) -> str:
 def _tagged_answers(text: str) -> list[str]:
     # Tags inside the reasoning are drafts, unless no answer follows it.
     for part in (text.rpartition("</think>")[2], text):
-        if answers := [answer for found in _TAGGED.findall(part) if (answer := found.strip())]:
+        answers = [found.strip() for found in _TAGGED.findall(part) if found.strip()]
+        if answers:
             return list(dict.fromkeys(answers))
     return []
 
@@ -116,13 +123,14 @@ def _within_tags(answer: str, shape: str) -> str:
     else:
         rambles = any(re.search(sign, answer) and not re.search(sign, shape) for sign in (CUE, "=", ":\n"))
         rambles |= statements.is_name(shape) and " is " in answer
-    return (_stated(answer, shape) if rambles else None) or answer
+    return (_stated_answer(answer, shape) if rambles else None) or answer
 
 
-def _stated(text: str, shape: str) -> str | None:
+def _stated_answer(text: str, shape: str) -> str | None:
     read = reader_for(shape)
     final = re.search("final answer.*", text, re.IGNORECASE | re.DOTALL)  # earlier boxes may hold the steps
-    boxed = [*filter(None, (final and boxes(final[0])) or boxes(text))]
+    candidates = boxes(final[0]) if final else []
+    boxed = [box for box in candidates or boxes(text) if box]
     if boxed:
         return only(_within_box(box, read) for box in boxed)
     if read:
@@ -134,7 +142,7 @@ def _stated(text: str, shape: str) -> str | None:
 
 
 def _within_box(box: str, read: statements.Reader | None) -> str:
-    """A short answer without its unit, its `x =` or its font. A formula stays whole."""
+    """Return a short answer without its unit, its `x =` or its font. A formula stays whole."""
     plain = _LATEX_TEXT.sub(r" \1", _LATEX_UNIT.sub(" ", box)).strip()
     if not read or re.search(r"[\\^]|\d[A-Za-z!]", plain):
         return box
@@ -142,12 +150,14 @@ def _within_box(box: str, read: statements.Reader | None) -> str:
 
 
 def _long_answer(text: str, shape: str) -> str | None:
-    """A sentence, list, formula or grid: what follows the last lead-in, less the prose around it."""
+    """Return a sentence, list, formula or grid: what follows the last lead-in, less the prose around it."""
     cued = [] if CUE.search(shape) else [each for each in CUE.split(text)[2::2] if each.strip()]
-    if "\n" not in shape and cued and not only(each.strip().split("\n")[0].rstrip(".") for each in cued):
-        return None
+    first_lines = [each.strip().split("\n")[0].rstrip(".") for each in cued]
+    if "\n" not in shape and cued and not only(first_lines):
+        return None  # the cues disagree
     text = (cued[-1] if cued else text).rpartition(":\n")[2].strip()
-    if len(fenced := text.split("```")) == 3:
+    fenced = text.split("```")
+    if len(fenced) == 3:
         return f"```{fenced[1]}```"
     lines = [line for line in text.split("\n") if line.strip()]
     if "\n" in shape:
@@ -155,7 +165,8 @@ def _long_answer(text: str, shape: str) -> str | None:
     if not lines or text.startswith(("[", "{")):
         return text or None
     line = lines[0] if cued else lines[-1]
-    if not cued and not _PROSE.search(text) and "=" not in text and len(set(lines)) > 1:
+    has_only_values = not (cued or _PROSE.search(text) or "=" in text)
+    if has_only_values and len(set(lines)) > 1:
         return None  # a column of guesses
     if line.count("=") == 1 and "=" not in shape:
         left, right = line.split("=")

@@ -10,7 +10,7 @@ _LEAST_REASONING, _LEAST_ANSWER = 20, 8
 
 
 def format_reward(text: str, *, think: bool, is_right: bool | None) -> float:
-    """The `format_score` of a right answer. Every wrong try earns the same, so closing the tags early gains nothing.
+    """Pay a right answer its `format_score`, and every wrong try the same, so that closing the tags early never pays.
 
     An empty or instant answer is no try. `is_right` is None where the task has no right answers.
     """
@@ -21,16 +21,17 @@ def format_reward(text: str, *, think: bool, is_right: bool | None) -> float:
 
 
 def format_score(text: str, *, think: bool) -> float:
-    """1 for `<think>…</think><answer>…</answer>`, or for the answer block alone when `think` is false.
+    """Return 1 for `<think>…</think><answer>…</answer>`, or for the answer block alone when `think` is false.
 
     The blocks share 0.8, and the rest is for having nothing else. An empty block earns nothing, and one
     that is never closed or whose tags repeat earns a quarter of its share.
     """
     names = ["think", "answer"] if think else ["answer"]
     pieces = _TAG.split(text)
-    tags, between = pieces[1::2], [piece.strip() for piece in pieces[::2]]
+    tags = pieces[1::2]
+    between = [piece.strip() for piece in pieces[::2]]
     credits = [_block_credit(name, tags, between) for name in names]
-    in_order = tags == [tag for name in names for tag in (f"<{name}>", f"</{name}>")]
+    in_order = "".join(tags) == "".join(f"<{name}></{name}>" for name in names)
     if in_order and all(credits) and not any(between[::2]):
         return 1.0
     return 0.8 * sum(credits) / len(names)

@@ -19,7 +19,8 @@ from fastgrpo.core.records import Group, Message, Problem, Score, Trajectory
 from fastgrpo.rewards.loading import blaming, load_function, on_event_loop
 
 BUILT_IN = ("accuracy", "format")
-_SILENT_BATCHES, _SILENT_COMPLETIONS = 5, 128  # in a row without a value: a run stops once it has had both
+# A run stops once it has had both so many batches and so many completions in a row without a reward.
+_SILENT_BATCHES, _SILENT_COMPLETIONS = 5, 128
 
 Reads = dict[str, set[str]]
 """For each function, the columns whose values it read."""
@@ -49,7 +50,8 @@ class RewardFunctions:
             name = stem = reward.name or objects.plain_name(reward.function).rpartition(":")[2]
             count = 1
             while name in (*BUILT_IN, *self._functions):
-                name = f"{stem}_{(count := count + 1)}"
+                count += 1
+                name = f"{stem}_{count}"
             self._functions[name] = load_function(reward.function, "rewards", modules, reward.args)
             self.weights[name] = reward.weight
 
@@ -66,12 +68,13 @@ class RewardFunctions:
         return reads
 
     def try_one(self, name: str, problem: Problem, texts: Sequence[str], group_size: int) -> list[float | None] | None:
-        """One function's values for made-up completions, or None if it fails on them."""
-        function, padded = self._functions[name], [*texts, *[texts[0]] * (-len(texts) % group_size)]
+        """Return one function's values for made-up completions, or None if it fails on them."""
+        function = self._functions[name]
+        padded = list(texts) + [texts[0]] * (-len(texts) % group_size)  # a function may count on whole groups
         arguments = self._arguments([Group(problem, tuple(map(made_up, padded)))])
         hooks = self._hooks([Rating() for _ in padded], None)
         with suppress(RunError), redirect_stdout(sys.stderr):
-            return _finish(name, _call(name, function, arguments | hooks), len(padded))[: len(texts)]
+            return _collect_values(name, _call(name, function, arguments | hooks), len(padded))[: len(texts)]
         return None
 
     def rate(self, groups: Sequence[Group], trainer_state: Any, reads: Reads | None = None) -> list[Rating]:
@@ -81,12 +84,12 @@ class RewardFunctions:
             return ratings
         hooks = self._hooks(ratings, trainer_state)
         # Async functions run side by side while the others are called.
-        started = {
-            name: _call(name, function, self._arguments(groups, reads[name] if reads else None) | hooks)
-            for name, function in self._functions.items()
-        }
+        started = {}
+        for name, function in self._functions.items():
+            arguments = self._arguments(groups, reads[name] if reads else None)
+            started[name] = _call(name, function, arguments | hooks)
         for name, outcome in started.items():
-            for rating, value in zip(ratings, _finish(name, outcome, len(ratings)), strict=True):
+            for rating, value in zip(ratings, _collect_values(name, outcome, len(ratings)), strict=True):
                 rating.values[name] = value
         return ratings
 
@@ -96,10 +99,11 @@ class RewardFunctions:
         if not (names and scores) or trainer_state is None:
             return
         weights = {"accuracy": self._accuracy_weight, "format": 0, **self.weights}
-        given = {name for score in scores for name, value in score.rewards.items() if value is not None}
-        if any(weights.get(name, 1) for name in given):
-            self._has_rewarded, self._silent = True, []
-            return
+        for score in scores:
+            if any(value is not None and weights.get(name, 1) for name, value in score.rewards.items()):
+                self._has_rewarded = True
+                self._silent = []
+                return
         self._silent.append(len(scores))
         is_long = len(self._silent) >= _SILENT_BATCHES and sum(self._silent) >= _SILENT_COMPLETIONS
         is_last_step = trainer_state.global_step + 1 >= trainer_state.max_steps
@@ -110,13 +114,13 @@ class RewardFunctions:
             )
 
     def take_metrics(self) -> dict[str, float]:
-        """The mean of each value given to `log_metric` since the last call."""
+        """Return the mean of each value given to `log_metric` since the last call."""
         means = {f"extra/{name}": fmean(values) for name, values in self._metrics.items()}
         self._metrics.clear()
         return means
 
     def _hooks(self, ratings: Sequence[Rating], trainer_state: Any) -> dict[str, Any]:
-        """The arguments by which a function sees the trainer's state, and logs values of its own."""
+        """Return the arguments by which a function sees the trainer's state, and logs values of its own."""
         metrics = defaultdict(list) if trainer_state is None else self._metrics
 
         def log_extra(column: str, values: Sequence[Any]) -> None:
@@ -132,7 +136,9 @@ class RewardFunctions:
         }
 
     def _arguments(self, groups: Sequence[Group], read: set[str] | None = None) -> dict[str, Any]:
-        problems = [group.problem for group in groups for _ in group.trajectories]
+        """Return TRL's arguments, with an entry per completion in each. A column that is read adds itself to `read`."""
+        group_ids = [at for at, group in enumerate(groups) for _ in group.trajectories]
+        problems = [groups[at].problem for at in group_ids]
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         prompts: list[Any] = [problem.question for problem in problems]
         completions: list[Any] = [each.text for each in trajectories]
@@ -140,23 +146,24 @@ class RewardFunctions:
             prompts = [deepcopy(list(each.prompt)) for each in trajectories]
             completions = [deepcopy(list(each.messages)) or [_reply("")] for each in trajectories]
         elif self._conversational or problems[0].messages:
-            prompts = [[dict(message) for message in problem.chat] for problem in problems]
+            prompts = [list(map(dict, problem.chat)) for problem in problems]
             completions = [[_reply(text)] for text in completions]
-        names = problems[0].columns.keys() - {"prompt", "completion"}
-        columns = {name: [problem.columns[name] for problem in problems] for name in names}
+        columns = {}
+        for name in problems[0].columns.keys() - {"prompt", "completion"}:
+            columns[name] = [problem.columns[name] for problem in problems]
         columns.setdefault("reference", [problem.answer for problem in problems])
         if read is not None:
             columns = {name: _RecordedColumn(cells, name, read) for name, cells in columns.items()}
         instances = [each.outcome and each.outcome.instance for each in trajectories]
         if any(instance is not None for instance in instances):
             columns["environments"] = instances
-        columns.setdefault("group_ids", [at for at, group in enumerate(groups) for _ in group.trajectories])
+        columns.setdefault("group_ids", group_ids)
         ids = [list(each.completion_ids) for each in trajectories]
         return {**columns, "prompts": prompts, "completions": completions, "completion_ids": ids}
 
 
 def made_up(text: str) -> Trajectory:
-    """A completion to try the functions on, with a token for each byte."""
+    """Return a completion to try the functions on, with a token for each byte."""
     ids = tuple(text.encode())
     return Trajectory(ids, (True,) * len(ids), text=text)
 
@@ -182,22 +189,22 @@ class _RecordedColumn(list[Any]):
 
 
 def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """The function's result, or a future for it if the function is async."""
-    accepted = _accepted(name, function, arguments)
+    """Return the function's result, or a future for it if the function is async."""
+    accepted = _accepted_arguments(name, function, arguments)
     with _blaming(name):
         result = function(**accepted)
     return on_event_loop(result) if inspect.isawaitable(result) else result
 
 
-def _finish(name: str, outcome: Any, count: int) -> list[float | None]:
+def _collect_values(name: str, outcome: Any, count: int) -> list[float | None]:
     with _blaming(name):
         result = outcome.result() if isinstance(outcome, Future) else outcome
         result = list(result) if isinstance(result, Iterator) else result
-    return _checked(name, result, count)
+    return _check_values(name, result, count)
 
 
-def _accepted(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments to pass: all of them if the function takes **kwargs, and otherwise those that it names."""
+def _accepted_arguments(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments to pass: all of them if the function takes **kwargs, and otherwise those that it names."""
     # A torch module takes anything, and passes it on to its `forward`.
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     for each in parameters:
@@ -221,7 +228,7 @@ def _hint(error: BaseException) -> str:
     return " If it reads chat messages, set task.conversational=true." if wants_messages else ""
 
 
-def _checked(name: str, result: Any, count: int) -> list[float | None]:
+def _check_values(name: str, result: Any, count: int) -> list[float | None]:
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise RunError(f"The reward '{name}' returned {values!r:.60}, not a list with a value per completion.")
@@ -250,7 +257,7 @@ def _loggable(value: Any) -> Any:
 
 
 def _trainer_state(step: int, steps: int) -> SimpleNamespace:
-    """Stands in for transformers' TrainerState, which may not be imported before Unsloth."""
+    """Return a stand-in for transformers' TrainerState, which may not be imported before Unsloth."""
     return SimpleNamespace(
         global_step=step, max_steps=steps, epoch=step / steps, num_train_epochs=1, num_input_tokens_seen=0,
         log_history=[], is_world_process_zero=True, is_local_process_zero=True,

@@ -90,16 +90,25 @@ class Judge:
         **_: Any,
     ) -> list[float | None]:
         rows = zip(group_ids or prompts, prompts, map(json.dumps, completions), strict=True)
-        groups = [list(own) for _, own in groupby(rows, lambda row: row[0])]
-        jobs = [(json.dumps(own[0][1]), tuple(sorted({text for *_, text in own}))) for own in groups]
-        keys = {job: self._key(job) for job in jobs}
-        before, known = self._state.tokens, self._state.scores
-        new = {key: job for job, key in keys.items() if key not in known and key not in self._state.refused}
+        groups: list[tuple[_Job, tuple[str, ...]]] = []
+        for _id, members in groupby(rows, lambda row: row[0]):
+            _ids, own_prompts, texts = zip(*members, strict=True)
+            job = (json.dumps(own_prompts[0]), tuple(sorted(set(texts))))
+            groups.append((job, texts))
+
+        state = self._state
+        keys = {job: self._key(job) for job, _ in groups}
+        new = {key: job for job, key in keys.items() if key not in state.scores and key not in state.refused}
+        tokens_before = state.tokens
         self._judge_all(new, is_whole_batch=len(new) == len(keys))
-        judged = {job: dict(zip(job[1], known.get(key, ()), strict=False)) for job, key in keys.items()}
-        log_metric("judge_tokens", self._state.tokens - before)
-        log_metric("judge_failures", sum(not judged[job] for job in jobs))
-        return [judged[job].get(text) for job, own in zip(jobs, groups, strict=True) for *_, text in own]
+        log_metric("judge_tokens", state.tokens - tokens_before)
+        log_metric("judge_failures", sum(keys[job] not in state.scores for job, _ in groups))
+
+        rewards: list[float | None] = []
+        for job, texts in groups:
+            scores = dict(zip(job[1], state.scores.get(keys[job], ()), strict=False))
+            rewards += map(scores.get, texts)
+        return rewards
 
     def _key(self, job: _Job) -> str:
         content = [str(self._client.base_url), self._request, self._instructions, *job]
@@ -107,7 +116,8 @@ class Judge:
 
     def _judge_all(self, jobs: dict[str, _Job], is_whole_batch: bool) -> None:
         """Store the scores of each job under its key. Raises if the judge is no longer a reward."""
-        state, failures = self._state, []
+        state = self._state
+        failures = []
         cancelled: Future[None] = Future()
         pool = ThreadPoolExecutor(self._concurrency)
         try:
@@ -121,23 +131,24 @@ class Judge:
                 if failure.is_refusal:
                     state.refused.add(key)
                 if failure.is_final:
-                    raise self._stop("failed", failure)
-                if 2 * sum(state.failed) > _RECENT:
-                    raise self._stop(f"failed on {sum(state.failed)} of the last {len(state.failed)} groups", failure)
+                    raise self._fatal_error("failed", failure)
+                failed = sum(state.failed)
+                if 2 * failed > _RECENT:
+                    raise self._fatal_error(f"failed on {failed} of the last {len(state.failed)} groups", failure)
         finally:
             cancelled.set_result(None)  # an error or a signal does not wait for the other calls
             pool.shutdown(cancel_futures=True)
         if is_whole_batch and failures and len(failures) == len(jobs):
             if failures[-1].is_refusal and not state.has_replied:
-                raise self._stop("failed", failures[-1])
+                raise self._fatal_error("failed", failures[-1])
             if list(state.failed)[-2:] == [True, True]:
-                raise self._stop("failed on one group after another", failures[-1])
-        for reason in {*map(str, failures)} - state.reported:
+                raise self._fatal_error("failed on one group after another", failures[-1])
+        for reason in {str(failure) for failure in failures} - state.reported:
             state.reported.add(reason)
             log.warning("The judge at %s failed with %s. Such groups get no score.", self._client.base_url, reason)
 
-    def _stop(self, what: str, failure: Failure) -> Exception:
-        """A judge that has refused from the start is set up wrongly."""
+    def _fatal_error(self, what: str, failure: Failure) -> Exception:
+        """Return the error that ends the run. A judge that has refused from the start is set up wrongly."""
         kind = UserError if failure.is_refusal and not self._state.has_replied else RunError
         self._state.failed.clear()  # a notebook goes on with the same judge
         self._state.refused.clear()
@@ -145,9 +156,11 @@ class Judge:
 
     def _judge(self, key: str, job: _Job, cancelled: Future[None]) -> Failure | None:
         """Ask until the scores are stored, or return the last failure. A busy endpoint uses up time, not retries."""
-        (prompt, texts), shuffler = job, random.Random(key)
+        prompt, texts = job
+        shuffler = random.Random(key)
         deadline = time.monotonic() + (1 + self._retries) * self._state.seconds
-        retries, backoff = self._retries, _FIRST_WAIT
+        retries = self._retries
+        backoff = _FIRST_WAIT
         order = shuffler.sample(texts, len(texts))  # judges favour some positions
         while True:
             fields = self._fields(len(texts))
@@ -174,18 +187,19 @@ class Judge:
             backoff = min(2 * backoff, _LONGEST_WAIT)
 
     def _fields(self, count: int) -> dict[str, Any]:
-        """A request's fields other than its messages."""
+        """Return a request's fields other than its messages."""
         scores = {str(number): {"type": "integer", "minimum": 0, "maximum": 10} for number in range(1, count + 1)}
         schema = {"type": "object", "properties": scores, "required": [*scores], "additionalProperties": False}
         layout = {"type": "json_schema", "json_schema": {"name": "scores", "schema": schema, "strict": True}}
-        fields = {"response_format": layout} | self._request | self._state.changes
+        fields = {"response_format": layout, **self._request, **self._state.changes}
         return {name: value for name, value in fields.items() if value is not None}
 
     def _adapt(self, fields: dict[str, Any], failure: Failure) -> bool:
         """Do without a field of ours that the endpoint refuses, from now on. Returns whether there was one."""
         if failure.status not in (400, 422):
             return False
-        text, ours = str(failure), fields.keys() - self._state.users_fields
+        text = str(failure)
+        ours = fields.keys() - self._state.users_fields
         if "temperature" in ours and "temperature" in text.lower():
             self._state.changes |= {"temperature": None}
         elif "max_tokens" in fields and "max_completion_tokens" in text:
@@ -220,12 +234,12 @@ class _State:
         self.seconds = seconds
         self.users_fields = set(request)
         self.changes: dict[str, Any] = {}
-        """To the request's fields, since the endpoint refused them as they were."""
+        """Overrides of the request's fields that the endpoint has refused."""
         self.scores: dict[str, list[float]] = {}
         self.tokens = 0
         self.has_replied = False
         self.failed: deque[bool] = deque(maxlen=_RECENT)
-        """Whether each of the latest groups did."""
+        """Whether each of the latest groups failed."""
         self.refused: set[str] = set()
         """The keys of groups that the endpoint will not take, as under a content filter."""
         self.reported: set[str] = set()

@@ -41,15 +41,15 @@ class Reference:
     """A row's right answers."""
 
     texts: tuple[str, ...]
-    """As typed. Any of them is accepted."""
+    """The answers as typed. Any of them is accepted."""
     decimal_comma: bool = False
     caseless: bool = False
     forgives_spelling: bool = False
     """Whether `auto` ignores the capitals of ordinary words, and how the number of a quantity is written."""
     options: Mapping[str, str] | None = None
-    """Of a multiple-choice question, by letter."""
+    """The options of a multiple-choice question, by letter."""
     letters: tuple[str, ...] = ()
-    """Of the right options. An answer has to name them all."""
+    """The letters of the right options. An answer has to name them all."""
     padding: frozenset[KeyPath] = frozenset()
     """The keys of a JSON answer at which a null is the same as no value."""
 
@@ -61,22 +61,17 @@ class Matcher:
         self._function = None if match in MATCHES else load_function(match, "match")
 
     def judge(self, references: Sequence[Reference], answers: Sequence[str | None]) -> list[Verdict]:
-        rows = list(zip(references, answers, strict=True))
-        verdicts = [
-            Verdict(answer is not None and any(self._same(answer, text, reference) for text in reference.texts))
-            for reference, answer in rows
-        ]
-        if self._match != "math":
-            return verdicts
-        pairs = {
-            (at, text): (text, answer)
-            for at, (reference, answer) in enumerate(rows)
-            for text in reference.texts
-            if answer is not None and not verdicts[at].correct
-        }
-        for (at, _), verdict in zip(pairs, self._gym.equal_in_maths([*pairs.values()]), strict=True):
-            if not verdicts[at].correct:
-                verdicts[at] = verdict
+        verdicts = []
+        undecided = {}  # math-verify is slow, so it gets only what a plain comparison does not accept
+        for at, (reference, answer) in enumerate(zip(references, answers, strict=True)):
+            is_same = answer is not None and any(self._same(answer, text, reference) for text in reference.texts)
+            verdicts.append(Verdict(is_same))
+            if self._match == "math" and answer is not None and not is_same:
+                undecided |= {(at, text): (text, answer) for text in reference.texts}
+        if undecided:
+            for (at, _), verdict in zip(undecided, self._gym.equal_in_maths(list(undecided.values())), strict=True):
+                if not verdicts[at].correct:
+                    verdicts[at] = verdict
         return verdicts
 
     def _same(self, answer: str, text: str, reference: Reference) -> bool:
@@ -99,12 +94,13 @@ class Matcher:
         if self._match == "auto" and reference.forgives_spelling:
             if _same_quantity(answer, text, reference.decimal_comma):
                 return True
-            answers, texts = {*map(_without_capitals, answers)}, {*map(_without_capitals, texts)}
+            answers = {_without_capitals(each) for each in answers}
+            texts = {_without_capitals(each) for each in texts}
         return bool(answers & texts)
 
 
 def number(text: str, decimal_comma: bool = False) -> Fraction | None:
-    """The value of a decimal number, with or without markup around it."""
+    """Return the value of a decimal number, with or without markup around it."""
     text = spelling.bare(_DIGIT_GROUP_SPACE.sub("", text)).translate(_FULL_WIDTH)
     with suppress(ValueError):
         return spelling.number(text.translate(_SWAP_MARKS) if decimal_comma else text)
@@ -113,8 +109,9 @@ def number(text: str, decimal_comma: bool = False) -> Fraction | None:
 
 @lru_cache(256)  # a column of options repeats a few texts
 def choice(text: str) -> str | None:
-    """The letter of the one option that the text names, as in `B`, `(B)` or `B. four`."""
-    if not (found := _as_choice(text)):
+    """Return the letter of the one option that the text names, as in `B`, `(B)` or `B. four`."""
+    found = _as_choice(text)
+    if not found:
         return None
     letter, rest = found[1].upper(), found[2] or ""
     lists_the_next = re.search(rf" {re.escape(chr(ord(letter) + 1))}[.)] ", rest)
@@ -122,13 +119,13 @@ def choice(text: str) -> str | None:
 
 
 def several_choices(text: str) -> tuple[str, ...]:
-    """The letters in a text such as `AC`, `A, C` or `(A) and (C)`, in order. Empty for any other text."""
+    """Return the sorted letters of a text such as `AC`, `A, C` or `(A) and (C)`, and none for any other text."""
     letters = re.sub(r"""[()\[\]*'".]""", "", spelling.bare(text)).strip()
-    return tuple(sorted({*re.findall("[A-Z]", letters)})) if _SEVERAL_LETTERS.fullmatch(letters) else ()
+    return tuple(sorted(set(re.findall("[A-Z]", letters)))) if _SEVERAL_LETTERS.fullmatch(letters) else ()
 
 
 def is_bare_choice(text: str) -> bool:
-    """Whether it names an option by its letter alone."""
+    """Return whether the text names an option by its letter alone."""
     found = _as_choice(text)
     return bool(found and not found[2])
 
@@ -139,23 +136,25 @@ def _as_choice(text: str) -> re.Match[str] | None:
 
 
 def options_with_text(text: str, options: Mapping[str, str]) -> list[str]:
-    """The letters of the options that read most like the text: as typed, without markup, in any case, or in value."""
-    if exact := [letter for letter, option in options.items() if option == text]:
-        return exact
+    """Return the letters of the options most like the text: as typed, without markup, in any case, or in value."""
+    if text in options.values():
+        return [letter for letter, option in options.items() if option == text]
     for caseless in (False, True):
         wanted = _spellings(text, caseless)
-        if found := [letter for letter, option in options.items() if wanted & _spellings(option, caseless)]:
+        found = [letter for letter, option in options.items() if wanted & _spellings(option, caseless)]
+        if found:
             return found
     value = number(text)
     return [] if value is None else [letter for letter, option in options.items() if number(option) == value]
 
 
 def _names_right_option(answer: str, options: Mapping[str, str], right: Sequence[str]) -> bool:
-    """By its letter, its text, or both. An option's own text may begin as a label does, as in E. coli."""
+    """Accept a right option's letter, its text, or both. A text may begin as a label does, as in E. coli."""
     letter = answer if answer in options else choice(answer)
     if letter in options and (letter == answer or is_bare_choice(answer)):
         return letter in right
-    if named := options_with_text(answer, options):
+    named = options_with_text(answer, options)
+    if named:
         return not set(named).isdisjoint(right)
     found = _as_choice(answer)
     described = options_with_text(found[2], options) if found and found[2] else []
@@ -170,12 +169,13 @@ def without_padding(value: Any, padding: frozenset[KeyPath], path: KeyPath = ())
 
 
 def json_value(text: str) -> Any:
-    """JSON, or data as Python prints it, with or without a Markdown fence. Raises ValueError."""
+    """Parse JSON, or data as Python prints it, with or without a Markdown fence. Raises ValueError."""
     return spelling.literal(_unfenced(text))
 
 
 def _unfenced(text: str) -> str:
-    return (fenced[1] if (fenced := _FENCE.fullmatch(text.strip())) else text).strip()
+    fenced = _FENCE.fullmatch(text.strip())
+    return (fenced[1] if fenced else text).strip()
 
 
 def _spellings(text: str, caseless: bool) -> set[str]:
@@ -185,7 +185,7 @@ def _spellings(text: str, caseless: bool) -> set[str]:
 
 
 def _same_quantity(answer: str, text: str, decimal_comma: bool) -> bool:
-    """As $18 and $18.00 are. Degrees go without saying."""
+    """Return whether both are the same quantity, as $18 and $18.00 are. Degrees go without saying."""
     if text.endswith("°"):
         value = number(text[:-1], decimal_comma)
         return value is not None and value == number(answer.removesuffix("°"))
@@ -197,7 +197,7 @@ def _same_quantity(answer: str, text: str, decimal_comma: bool) -> bool:
 
 
 def _without_capitals(text: str) -> str:
-    """Words without the capitals that say nothing. Those of a formula, or of a symbol such as CO, Aa or mW, stay."""
+    """Lower the capitals that say nothing. Those of a formula, or of a symbol such as CO, Aa or mW, stay."""
     is_symbol = len(text) == 2 and text.casefold() not in ("no", "ok")
     if is_symbol or not _WORDS.fullmatch(text):
         return text
@@ -218,10 +218,10 @@ def _same_json(answer: str, text: str, padding: frozenset[KeyPath]) -> bool:
 
 
 def _typed(value: Any) -> Any:
-    """The value, in a form in which true is not 1."""
+    """Return the value in a form in which true is not 1."""
     if isinstance(value, dict):
         return {key: _typed(each) for key, each in value.items()}
-    return [*map(_typed, value)] if isinstance(value, list) else (isinstance(value, bool), value)
+    return [_typed(each) for each in value] if isinstance(value, list) else (isinstance(value, bool), value)
 
 
 def _own_verdict(function: Callable[[str, str], Any], answer: str, reference: str) -> bool:

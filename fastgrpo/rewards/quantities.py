@@ -17,17 +17,18 @@ class Quantity(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> Self | None:
-        """None for a bare number, and for any other text."""
+        """Parse a quantity. Return None for a bare number, and for any other text."""
         found = _QUANTITY.fullmatch(text)
         return cls(*found.groups()) if found and (found["sign"] or found["unit"]) else None
 
     def as_stated(self, number: str, text: str) -> str | None:
-        """The number with this one's unit, if its last mention in the text has that unit."""
+        """Return the number with this quantity's unit, if its last mention in the text has that unit."""
         mentions = re.findall(rf"([$€£¥]?)(?<![\d.]){re.escape(number)}{_UNIT_AFTER}", text)
         sign, unit = mentions[-1] if mentions else ("", "")
         symbol = self.sign or self.unit.strip()
         if symbol in _IN_WORDS:  # these may go without saying
-            agrees = sign == symbol or (sign in ("", "$") and unit.removesuffix("s") in ("", symbol, _IN_WORDS[symbol]))
+            unit_fits = unit.removesuffix("s") in ("", symbol, _IN_WORDS[symbol])
+            agrees = sign == symbol or (sign in ("", "$") and unit_fits)
         else:
             agrees = unit == symbol
         return self.sign + number + self.unit if agrees else None

@@ -18,7 +18,7 @@ _EXTRACTORS: dict[str, Extractor] = {"tags": extract_answer, "boxed": last_box, 
 
 
 def read_answer(text: str, style: str) -> str | None:
-    """Without tags, the answer is the whole text after the model's reasoning."""
+    """Return the tagged answer or, in the style without tags, the whole text after the model's reasoning."""
     if style != "none":
         return extract_answer(text)
     return text.rpartition("</think>")[2].partition("<think>")[0].strip() or None
@@ -29,7 +29,7 @@ def read_format(text: str, style: str) -> float:
 
 
 def load_extractor(extract: str) -> Extractor:
-    """The function that a value of `task.extract` stands for."""
+    """Return the function that a value of `task.extract` stands for."""
     if extract in _EXTRACTORS:
         return _EXTRACTORS[extract]
     if names_function(extract):
@@ -38,7 +38,7 @@ def load_extractor(extract: str) -> Extractor:
 
 
 def example_completion(answer: str, style: str, extract: str | None, working: str = "") -> str:
-    """A completion that gives `answer` where the style and `task.extract` look for it."""
+    """Write a completion that gives `answer` where the style and `task.extract` look for it."""
     stated = f"\\boxed{{{answer}}}" if extract == "boxed" else answer
     if style != "none" or extract == "tags":
         stated = f"<answer>{stated}</answer>"

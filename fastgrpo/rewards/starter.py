@@ -20,9 +20,9 @@ _FUNCTION = ast.FunctionDef | ast.AsyncFunctionDef
 _ASSIGNMENT = ast.Assign | ast.AnnAssign
 _INDENT = "    "
 # LeetCode has these imported, and so have the harnesses of the data sets that call a function.
+_USUAL_MODULES = "typing bisect collections copy functools heapq itertools math operator random string"
 _USUAL_IMPORTS = (
-    *(f"from {name} import *" for name in ("typing", "bisect", "collections", "copy", "functools", "heapq")),
-    *(f"from {name} import *" for name in ("itertools", "math", "operator", "random", "string")),
+    *(f"from {name} import *" for name in _USUAL_MODULES.split()),
     # After the names, so that bisect, copy and random are the modules.
     "import bisect, collections, copy, functools, heapq, itertools, math, operator, random, re, string, sys",
     "del abs, pow",  # math's and operator's are not the builtins
@@ -39,15 +39,17 @@ class Starter:
     context: tuple[str, ...] = ()
     """What a solution may rely on."""
     helpers: tuple[str, ...] = ()
-    """What the tests may: the same, but for classes. Their instances must live where the solution can use them."""
+    """What the tests may rely on. It has no classes, whose instances must live where the solution can use them."""
 
     @classmethod
     def read(cls, prompts: Iterable[Any], entry_point: str | None) -> "Starter":
-        """From texts or chat messages. Without an `entry_point`, the function to write is the last stub."""
+        """Read texts or chat messages. Without an `entry_point`, the function to write is the last stub."""
         texts = dict.fromkeys(text for prompt in prompts for text in _texts(prompt))
         modules = [module for text in texts for module in _modules(text)]
-        statements = [each for module in modules for each in module.body]
-        stubs = [(owner, each) for owner in statements for each in _functions(owner) if _is_stub(each)]
+        stubs = []
+        for module in modules:
+            for owner in module.body:
+                stubs += [(owner, each) for each in _functions(owner) if _is_stub(each)]
         name = entry_point.rpartition(".")[2] if entry_point else None
         if name is None and not stubs:
             return cls()  # any function in the prompt may be the one to mend
@@ -69,14 +71,14 @@ class Starter:
         return replace(self, context=(*_USUAL_IMPORTS, *self.context))
 
     def with_setup(self, setup: Sequence[str]) -> tuple["Starter", list[str]]:
-        """With the imports and classes of the tests' setup, and what the tests must still run of that."""
+        """Return a starter with the imports and classes of the tests' setup, and the setup that is left to run."""
         statements = [each for source in setup for each in parse(source).body]
         shared = _unparsed(each for each in statements if isinstance(each, _IMPORT | ast.ClassDef))
         rest = "\n".join(ast.unparse(each) for each in statements if not isinstance(each, ast.ClassDef))
         return replace(self, context=(*self.context, *shared)), [rest] if rest else []
 
     def solution(self, code: str) -> sandbox.Solution:
-        """The code as a whole program, or as the stub's body, or as a method without its class."""
+        """Read the code as a whole program, or as the stub's body, or as a method without its class."""
         whole = code.strip()
         if self.name and re.match(rf"(?ms)(?!.*^class ).*^def {re.escape(self.name)}\(\s*self\b", whole):
             whole += f"\nclass Solution:\n{_INDENT}{self.name} = {self.name}"
@@ -86,7 +88,8 @@ class Starter:
             # Text that was stripped has lost the indentation of its first line alone.
             bodies = [code if code[0] in " \t" else textwrap.indent(code, indent), indent + whole]
         completed = [f"{self.header}\n{body}" for body in bodies]
-        is_whole = re.search(rf"\bdef {re.escape(self.name or '')}\b|(?m:^{re.escape(self.name or '')} *=)", whole)
+        name = re.escape(self.name or "")
+        is_whole = re.search(rf"\bdef {name}\b|(?m:^{name} *=)", whole)
         return sandbox.Solution([whole, *completed] if is_whole else [*completed, whole], self.context, self.name)
 
 
@@ -96,19 +99,19 @@ def _texts(prompt: Any) -> list[str]:
     return [each for each in contents if isinstance(each, str)]
 
 
-def _modules(text: str) -> Iterator[ast.Module]:
-    """The text if it is Python, or else its blocks, or else what follows its prose."""
+def _modules(text: str) -> list[ast.Module]:
+    """Parse the text if it is Python, or else its blocks, or else what follows its prose."""
     if not re.search(r"\b(?:def|class|import) ", text):
-        return
-    if whole := _parsed(text):
-        yield whole
-        return
-    blocks = [textwrap.dedent(body) for _, body in BLOCK.findall(text)]
-    yield from filter(None, map(_parsed, blocks or _CODE.findall(text)))
+        return []
+    whole = _try_parse(text)
+    if whole:
+        return [whole]
+    blocks = [textwrap.dedent(body) for _, body in BLOCK.findall(text)] or _CODE.findall(text)
+    return [module for module in map(_try_parse, blocks) if module]
 
 
-def _parsed(code: str) -> ast.Module | None:
-    """Starter code often ends where its last function's body would begin."""
+def _try_parse(code: str) -> ast.Module | None:
+    """Parse starter code, which often ends where its last function's body would begin."""
     for source in (code, f"{code.rstrip()}\n{3 * _INDENT}pass"):
         with suppress(SyntaxError, ValueError, RecursionError, MemoryError), warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -116,7 +119,7 @@ def _parsed(code: str) -> ast.Module | None:
 
 
 def _functions(statement: ast.stmt) -> list[ast.FunctionDef | ast.AsyncFunctionDef]:
-    """The function that the statement defines, or the methods of its class."""
+    """Return the function that the statement defines, or the methods of its class."""
     members = statement.body if isinstance(statement, ast.ClassDef) else [statement]
     return [each for each in members if isinstance(each, _FUNCTION)]
 
@@ -131,7 +134,7 @@ def _is_stub(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
 
 
 def _given(module: ast.Module, name: str) -> Iterator[ast.stmt]:
-    """The statements that are ready for use. Assignments without a definition beside them are an example."""
+    """Yield the statements that are ready for use. Assignments without a definition beside them are an example."""
     has_definitions = any(isinstance(each, _FUNCTION | ast.ClassDef) for each in module.body)
     for each in module.body:
         if isinstance(each, _FUNCTION | ast.ClassDef):
@@ -142,12 +145,12 @@ def _given(module: ast.Module, name: str) -> Iterator[ast.stmt]:
 
 
 def _header(owner: ast.stmt, stub: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
-    """The statement's text with the stub last in it, up to where the stub's body begins."""
+    """Return the statement's text with the stub last in it, up to where the stub's body begins."""
     bare = copy(stub)
     bare.body = [ast.Pass()]
     if isinstance(owner, ast.ClassDef):
         owner = copy(owner)
-        owner.body = [*(each for each in owner.body if each is not stub), bare]
+        owner.body = [each for each in owner.body if each is not stub] + [bare]
     else:
         owner = bare
     return ast.unparse(owner).rpartition("\n")[0]

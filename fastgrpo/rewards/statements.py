@@ -37,9 +37,9 @@ _REMARK = re.compile(r"(?:it|they|this|that)\b")
 _OPTION = re.compile(r"[ *`\"'$]*+(?:(?i:option|choice) \**)?[(\[]?([A-Z](?=$|[)\].:,*`\"'$/]| [-(])|[B-HJ](?= ))")
 _OTHER_OPTIONS = re.compile(r"(?:[,/]|\band) *+[(*]*+([A-Z])(?=$|[).,*/])|[ (]([A-Z])\)")
 _SMALL_NUMBERS = (
-    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"),
-    *("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty"),
-)
+    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
+    "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen", "twenty",
+)  # fmt: skip
 _SPELT = re.compile(
     rf"(?<![\w-])(?<!ty )({'|'.join(_SMALL_NUMBERS)})\b(?!-| of\b| hundred| thousand| million)",
     re.IGNORECASE | re.ASCII,
@@ -71,14 +71,14 @@ class _Statement(NamedTuple):
 
 
 def only(answers: Iterable[str | None]) -> str | None:
-    """The first answer, if the others repeat it."""
+    """Return the first answer, if the others repeat it."""
     remaining = iter(answers)
     first = next(remaining, None)
     return first if first and all(other == first for other in remaining) else None
 
 
 def reader_for(shape: str) -> Reader | None:
-    """The reader of answers that look like this one, if it is a number, a letter or a word."""
+    """Return the reader of answers that look like this one, if it is a number, a letter or a word."""
     if NUMBER.fullmatch(shape.removesuffix("°")):
         return numbers_in
     if re.fullmatch(r"[A-Z]|\([A-Z]\)", shape):
@@ -104,7 +104,7 @@ def names_in(text: str) -> list[str]:
 
 
 def _words_in(text: str, longest: int = 1) -> list[str]:
-    """The words that the text lists. Prose may follow the first, after a comma."""
+    """Return the words that the text lists. Prose may follow the first, after a comma."""
     parts = [re.sub(r"^(?:or|an?|the) ", "", part.strip()) for part in _LISTING.split(_FILLER.sub("", text))]
     words = [part.strip(DECORATION) for part in parts if part.strip(DECORATION)]
     short = [word for word in words if word.count(" ") < longest]
@@ -117,7 +117,7 @@ def _verdicts_in(text: str) -> list[str]:
 
 
 def _options_in(text: str) -> list[str]:
-    """The letter with which the text begins, as in `B` or `(B) Paris`, and any that are listed after it."""
+    """Return the letter with which the text begins, as in `B` or `(B) Paris`, and any that are listed after it."""
     first = _OPTION.match(text.removeprefix("or "))
     if not first:
         return [word for word in _words_in(text) if len(word) == 1]
@@ -126,7 +126,10 @@ def _options_in(text: str) -> list[str]:
 
 
 def short_answer(text: str, read: Reader) -> str | None:
-    """In order of trust: "the final answer is", "the answer is", a bare first line, bold, the last statement."""
+    """Return the one value that the text states, or None if it states several.
+
+    In order of trust: "the final answer is", "the answer is", a bare first line, bold, the last statement.
+    """
     statements = _numeric_statements(text) if read is numbers_in else _verbal_statements(text, read)
     if not statements:
         return None
@@ -147,7 +150,7 @@ def short_answer(text: str, read: Reader) -> str | None:
 
 
 def options_of(question: str) -> dict[str, str]:
-    """The texts of the options that a question lists, by their letter."""
+    """Return the texts of the options that a question lists, by their letter."""
     options: dict[str, str] = {}
     for letter, text in _LISTED_OPTION.findall(question):
         if letter == chr(ord("A") + len(options)):
@@ -164,11 +167,12 @@ def hedges(text: str) -> bool:
 
 
 def named_label(text: str, labels: Sequence[str]) -> str | None:
-    """The one of the labels that the text names without denying it."""
+    """Return the one label that the text names without denying it."""
     known = {label.lower(): label for label in labels}
     longest_first = sorted(known, key=len, reverse=True)
     pattern = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, longest_first))})(?![\w-])")
-    text, named = text.lower(), []
+    text = text.lower()
+    named = []
     for mention in pattern.finditer(text):
         before = re.split(r"[.,;!\n]|\bbut\b", text[max(0, mention.start() - 24) : mention.start()])[-1]
         if not _DENIAL.search(before):
@@ -183,12 +187,12 @@ def _statements(text: str, read: Reader) -> list[_Statement]:
         text = _LIST_MARKER.sub("", text)
     if read is numbers_in:
         text = _in_digits(text)
-    statements = (_statement(clause.strip(), read) for clause in _CLAUSE_END.split(text))
+    statements = (_parse_clause(clause.strip(), read) for clause in _CLAUSE_END.split(text))
     return [each for each in statements if each.values]
 
 
 def _verbal_statements(text: str, read: Reader) -> list[_Statement]:
-    """The name in "written by Goethe" counts only where the text states nothing else."""
+    """Return the statements of words. The name in "written by Goethe" counts only where there is no other."""
     statements = _statements(text, read)
     direct = [each for each in statements if not any(map(_PASSIVE.search, each.values))]
     if direct:
@@ -198,10 +202,10 @@ def _verbal_statements(text: str, read: Reader) -> list[_Statement]:
 
 
 def _numeric_statements(text: str) -> list[_Statement]:
-    """A conclusion that begins with the last result states that one, whatever other numbers it mentions."""
+    """Return the statements of numbers. A conclusion that begins with the last result states only that number."""
     heading = _HEADING.match(text)
     statements = _statements(text[heading.end() :] if heading else text, numbers_in)
-    if heading and not _go_on_from_the_first(statements):
+    if heading and not _starts_with_working(statements):
         return _statements(text, numbers_in)  # "Answer:" is a cue after all
     results = [each.values for each in statements[:-1] if "=" in each.lead and not each.is_sum]
     if results and statements[-1].values[:1] == results[-1] and _concludes_in_prose(statements[-1]):
@@ -209,8 +213,8 @@ def _numeric_statements(text: str) -> list[_Statement]:
     return statements
 
 
-def _go_on_from_the_first(statements: Sequence[_Statement]) -> bool:
-    """Whether the first is a step of the working, and not an answer that the others explain."""
+def _starts_with_working(statements: Sequence[_Statement]) -> bool:
+    """Return whether the first statement is a step of the working, and not an answer that the others explain."""
     later = [each for each in statements[1:] if not _CHECK.search(each.clause)]
     if not later:
         return False
@@ -228,47 +232,57 @@ def _concludes_in_prose(statement: _Statement) -> bool:
 
 
 def _in_digits(text: str) -> str:
-    """A number in words counts where it closes a statement, or where the text has no other."""
+    """Write a number in digits where its word closes a statement, or where the text has no other."""
     has_digits = any(map(str.isdigit, text))
 
     def digits(word: re.Match[str]) -> str:
-        before, after = text[max(0, word.start() - 10) : word.start()], text[word.end() : word.end() + 1]
+        before = text[max(0, word.start() - 10) : word.start()]
+        after = text[word.end() : word.end() + 1]
         is_stated = before.rstrip("* ").endswith(("=", " is", " equals")) and after in ".*\n"
         return str(_SMALL_NUMBERS.index(word[1].lower())) if is_stated or not has_digits else word[0]
 
     return _SPELT.sub(digits, text)
 
 
-def _statement(clause: str, read: Reader) -> _Statement:
+def _parse_clause(clause: str, read: Reader) -> _Statement:
     claim = _REASON.split(clause)[0] or clause
-    reversed_cue = _CUE_AFTER.fullmatch(claim)
+    reversed_cue = _CUE_AFTER.fullmatch(claim)  # "4 is the answer"
     if reversed_cue and read(reversed_cue[1]):
         clause = claim = f"answer = {reversed_cue[1]}"
     verdict = _YES_OR_NO.match(CUE.split(claim)[-1])
     if verdict and read in (_words_in, _verdicts_in):
         return _Statement(clause, "", [verdict[1]])
-    if read is numbers_in:
+
+    is_numeric = read is numbers_in
+    if is_numeric:
         claim = claim if _HEDGE.search(claim) else _WORKING.sub("", claim)
         tail = _EQUALS.split(claim)[-1]
     elif read is _options_in and (CUE.search(claim) or _OPTION.match(claim)):
         tail = CUE.split(claim)[-1]  # an option's own text may hold an "is"
-        return _Statement(clause, "", [] if _DENIAL.search(claim) and tail == claim else read(tail))
+        is_denied = tail == claim and _DENIAL.search(claim)
+        return _Statement(clause, "", [] if is_denied else read(tail))
     else:
         tail = _NAMES.split(claim)[-1]
     lead = claim.removesuffix(tail).lower()
     if tail.startswith((" not ", "n't ")) or _RULED_OUT.search(lead):
         return _Statement(clause, "", [])
-    bold = [value for words in _BOLD.findall(tail if read is numbers_in else claim) for value in read(words)]
+
     values = read(tail)
-    if read is numbers_in and len(values) == 1 and _QUALIFIER.search(tail):
+    if is_numeric and len(values) == 1 and _QUALIFIER.search(tail):
         return _Statement(clause, lead, [tail.strip(DECORATION)])
-    is_list = len(values) > 1 and (read is not numbers_in or not re.search(r"[^\W\d]{2}", tail))
-    if bold and not is_list and (not values or set(bold) <= set(values) or not CUE.search(claim)):
-        return _Statement(clause, lead, bold, is_bold=True)
-    subject = _SUBJECT.match(claim)
-    if subject and read is not numbers_in and not (values and read is _words_in) and not CUE.search(claim):
+    bold = []
+    for words in _BOLD.findall(tail if is_numeric else claim):
+        bold += read(words)
+    is_list = len(values) > 1 and not (is_numeric and re.search(r"[^\W\d]{2}", tail))
+    if bold and not is_list:
+        contradicts_cue = values and not set(bold) <= set(values) and CUE.search(claim)
+        if not contradicts_cue:
+            return _Statement(clause, lead, bold, is_bold=True)
+    subject = None if is_numeric else _SUBJECT.match(claim)  # "Paris is the capital of France"
+    ends_in_word = values and read is _words_in
+    if subject and not ends_in_word and not CUE.search(claim):
         return _Statement(clause, "is", read(subject[1]))
-    return _Statement(clause, lead, values, is_sum=read is numbers_in and bool(_SUM.search(tail)))
+    return _Statement(clause, lead, values, is_sum=is_numeric and bool(_SUM.search(tail)))
 
 
 def _likeliest(statements: Sequence[_Statement], text: str, read: Reader) -> _Statement:
@@ -292,7 +306,7 @@ def _likeliest(statements: Sequence[_Statement], text: str, read: Reader) -> _St
 
 
 def _frame(statement: _Statement, read: Reader) -> str:
-    """What a statement says around its value. Each option has a text of its own, so there only the lead counts."""
+    """Return what a statement says around its value. For an option, whose text is its own, that is only the lead."""
     if statement.lead or read is _options_in:
         return statement.lead
     return statement.clause.replace(statement.values[0], "").strip(DECORATION)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,24 +17,24 @@ _OPENED_REASONING = re.compile(rf"\A(?!{_FENCE}\{{).*?{_CLOSES}", re.DOTALL)
 
 
 def read_scores(reply: dict[str, Any], count: int, material: str) -> list[float]:
-    """The scores from 0 to 1 of responses 1 to `count`, which `material` showed. Raises `Failure` without them."""
-    content, finish_reason = _first_choice(reply)
+    """Return the scores from 0 to 1 of responses 1 to `count`, which `material` showed, or raise `Failure`."""
+    content, reason = _first_choice(reply)
     answer = _REASONING.sub("", content)
     if not re.match(rf"\s*{_OPENS}", content):
         answer = _OPENED_REASONING.sub("", answer)
     ids = [str(number) for number in range(1, count + 1)]
-    found = [(text, value) for text, value in _objects(answer) if value.keys() >= {*ids}]
-    if finish_reason in ("length", "max_tokens", "content_filter", "error"):
+    found = [(text, value) for text, value in _objects(answer) if value.keys() >= set(ids)]
+    if reason in ("length", "max_tokens", "content_filter", "error"):
         # What is cut off may be reasoning without tags, so only scores that are plainly the answer count.
         has_reasoned = answer != content
         found = [(text, value) for text, value in found[:1] if _stands_first(text, answer, alone=not has_reasoned)]
         if not found:
-            remedy = ". Raise max_completion_tokens in request, or the server's limit" * (finish_reason == "length")
-            raise Failure(f"a reply that was cut off before its verdict (finish_reason {finish_reason}){remedy}")
+            remedy = ". Raise max_completion_tokens in request, or the server's limit" if reason == "length" else ""
+            raise Failure(f"a reply that was cut off before its verdict (finish_reason {reason}){remedy}")
     # A response may hold scores of its own, which the judge then quotes.
     shown = _squeezed(material)
     own = [(text, value) for text, value in found if _squeezed(text) not in shown]
-    verdicts = [value for _, value in own or found if not all(_is_remark(value[each]) for each in ids)]
+    verdicts = [value for _, value in own or found if not _are_remarks(map(value.get, ids))]
     with suppress(LookupError, TypeError, ValueError, OverflowError):
         return [_score(verdicts[-1][each]) for each in ids]
     raise Failure("a reply without a score from 0 to 10 for each response")
@@ -49,7 +49,7 @@ def count_tokens(reply: dict[str, Any]) -> int:
 
 
 def _first_choice(reply: dict[str, Any]) -> tuple[str, Any]:
-    """Its text, and why it ended."""
+    """Return the text of the reply's first choice, and why it ended."""
     try:
         choice = reply["choices"][0]
         content = choice["message"].get("content") or ""
@@ -61,7 +61,7 @@ def _first_choice(reply: dict[str, Any]) -> tuple[str, Any]:
 
 
 def _objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each JSON object in the text, nested ones included, as it is written and as a value.
+    """Yield each JSON object in the text, nested ones included, as it is written and as a value.
 
     One with a member named `scores` stands for that member, since the others hold ranks or reasons.
     """
@@ -72,8 +72,10 @@ def _objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
             continue
         with suppress(ValueError, RecursionError):
             value, end = decoder.raw_decode(text, brace.start())
-            if isinstance(scores := value.get("scores", value.get("score")), dict):
-                value, done = scores, end
+            scores = value.get("scores", value.get("score"))
+            if isinstance(scores, dict):
+                value = scores
+                done = end
             yield text[brace.start() : end], value
 
 
@@ -82,9 +84,9 @@ def _stands_first(verdict: str, answer: str, *, alone: bool) -> bool:
     return bool(re.match(_FENCE + re.escape(verdict) + rest, answer))
 
 
-def _is_remark(value: Any) -> bool:
-    """A judge may give its reasons under the responses' numbers too."""
-    return isinstance(value, str) and any(map(str.isalpha, value))
+def _are_remarks(values: Iterable[Any]) -> bool:
+    """Return whether all are words: a judge may give its reasons under the responses' numbers too."""
+    return all(isinstance(value, str) and any(map(str.isalpha, value)) for value in values)
 
 
 def _squeezed(text: str) -> str:

@@ -69,12 +69,12 @@ class XMLReward:
             if (element.openings, element.closings) != (1, 1) or _crosses(element, self._layout):
                 raise ValueError(f"the layout should open <{name}> once, and close it once in its parent")
         self._parents = {name: _parents(element, self._layout) for name, element in self._layout.items()}
-        self._leaves = [name for name in self._layout if not any(name in p for p in self._parents.values())]
+        self._leaves = [name for name in self._layout if name not in set().union(*self._parents.values())]
 
     def __call__(
         self, completions: Sequence[Any], log_metric: Callable[[str, float], None] | None = None, **_: Any
     ) -> list[float]:
-        results = [self.breakdown(c if isinstance(c, str) else c[-1]["content"]) for c in completions]
+        results = [self.breakdown(each if isinstance(each, str) else each[-1]["content"]) for each in completions]
         credits = [credit for result in results for credit in result.tags.values()]
         if log_metric and credits:
             for aspect in Credit._fields:
@@ -99,16 +99,16 @@ class XMLReward:
         return Breakdown(tags, 1 - inside / total if total else 0.0)
 
     def _order(self, name: str, found: dict[str, _Element]) -> float:
-        """The share of the other opened tags that stand on the right side of this one."""
+        """Return the share of the other opened tags that stand on the right side of this one."""
         starts = {other: element.start for other, element in found.items() if element.start is not None}
         if name not in starts:
             return 0.0
         rank = list(starts).index
-        agree = [(at < starts[name]) == (rank(o) < rank(name)) for o, at in starts.items() if o != name]
+        agree = [(at < starts[name]) == (rank(tag) < rank(name)) for tag, at in starts.items() if tag != name]
         return fmean(agree) if agree else 1.0
 
     def _contents(self, found: dict[str, _Element]) -> dict[str, float]:
-        """Words of its own earn: not the layout's hint, and not what another tag has said."""
+        """Credit each innermost tag for its own words: not the layout's hint, and not what another tag has said."""
         said = [_words(self._layout[leaf].text) for leaf in self._leaves]
         contents = {}
         for leaf in self._leaves:
@@ -142,7 +142,7 @@ def _parents(element: _Element, elements: dict[str, _Element]) -> set[str]:
 
 
 def _crosses(element: _Element, elements: dict[str, _Element]) -> bool:
-    """Whether it is never closed, or holds only one end of another tag."""
+    """Return whether the element is never closed, or holds only one end of another tag."""
     span = element.span()
     others = (other.span() for other in elements.values() if other is not element)
     return not span or any((other.start in span) != (other.stop in span) for other in others if other)

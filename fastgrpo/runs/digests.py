@@ -1,4 +1,4 @@
-"""Hashes of what a config only names, which show a later change."""
+"""Hashes of what a config only names: its data, functions and weights. They show a later change."""
 
 import hashlib
 import json
@@ -22,8 +22,6 @@ _CUSTOM_DATASET_LENGTH = 64  # only the digest of a user's own ProceduralDataset
 
 @dataclass(frozen=True)
 class Digests:
-    """Hashes of what a config only names."""
-
     data: dict[str, str]
     """By task: the data's digest, `@SCHEME:` for all code digests, and that of the writer of worked solutions."""
     rewards: dict[str, str]

@@ -32,7 +32,7 @@ _REMEDY = (
 @dataclass(frozen=True)
 class Limits:
     seconds: int = 5
-    """Of CPU time."""
+    """The limit on CPU time."""
     megabytes: int = 512
     output_bytes: int = 2**20
 
@@ -62,7 +62,8 @@ def check() -> None:
     """Refuse a machine on which the sandbox does not work. There is no way to run code without it."""
     if not (shutil.which("bwrap") and seccomp.is_available()):
         raise UserError(f"Code that the model writes runs only in a sandbox, and there is none. {_REMEDY}")
-    if (result := run("print(6 * 7)")).stdout != "42\n":
+    result = run("print(6 * 7)")
+    if result.stdout != "42\n":
         raise UserError(f"The sandbox for the model's code does not start: {result.stderr.strip()[-300:]}\n{_REMEDY}")
 
 
@@ -94,7 +95,7 @@ def passes(
     helpers: Sequence[str] = (),
     defined: Sequence[str] = (),
 ) -> bool:
-    """Whether the tests run to their end. They have a sandbox of their own, and see only what the solution returns.
+    """Return whether the tests run to their end. In a sandbox of their own, they see only what the solution returns.
 
     `helpers` run there first. The names in `defined` are the solution's, even where a builtin has the same.
     """
@@ -125,7 +126,7 @@ class _Program:
 def _started(
     job: Mapping[str, Any], limits: Limits, stdin: str = "", channel: socket.socket | None = None
 ) -> Iterator[_Program]:
-    """Its streams are files without a name, so the limit on a file's size is the limit on its output."""
+    """Start a job. Its streams are files without a name, so the limit on a file's size is the limit on its output."""
     with ExitStack() as stack:
 
         def file(content: bytes = b"") -> IO[bytes]:
@@ -134,7 +135,8 @@ def _started(
             return opened
 
         orders = file(json.dumps({**job, **vars(limits), "channel": channel and channel.fileno()}).encode())
-        rules, stdout, stderr = file(seccomp.program()), file(), file()
+        rules = file(seccomp.program())
+        stdout, stderr = file(), file()
         process = subprocess.Popen(
             [*_command(rules.fileno()), str(orders.fileno())],
             stdin=file(stdin.encode(errors="replace")),
@@ -150,27 +152,25 @@ def _started(
 
 
 def _command(seccomp_file: int) -> list[str]:
-    """The sandbox sees Python, numpy and the system's libraries, and can write nowhere."""
+    """Return bubblewrap's command. The sandbox sees Python, numpy and the system's libraries, and can write nowhere."""
     python = str(Path(sys.executable).resolve())
-    libraries = [python, sysconfig.get_path("stdlib"), f"{sys.base_prefix}/lib", "/etc/ld.so.cache"]
-    libraries += ["/lib", "/lib64", "/usr/lib", "/usr/lib64"]
-    return [
-        shutil.which("bwrap") or "bwrap",
-        *("--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534", "--hostname", "sandbox"),
-        *("--cap-drop", "ALL", "--seccomp", str(seccomp_file), "--new-session", "--die-with-parent"),
-        *(part for path in libraries for part in ("--ro-bind-try", path, path)),
-        *_numpy_mounts(),
-        *("--ro-bind", guest.__file__, "/guest.py", "--dev-bind", "/dev/null", "/dev/null"),
-        *("--remount-ro", "/", "--chdir", "/"),
-        *(python, "-S", "-P", "/guest.py"),
-    ]
+    numpy = _numpy_folder()  # HumanEval+ and MBPP+ compare with it
+    visible = [python, sysconfig.get_path("stdlib"), f"{sys.base_prefix}/lib", "/etc/ld.so.cache"]
+    visible += ["/lib", "/lib64", "/usr/lib", "/usr/lib64", numpy, f"{numpy}.libs"]
+
+    command = [shutil.which("bwrap") or "bwrap"]
+    command += ["--unshare-all", "--unshare-user", "--uid", "65534", "--gid", "65534", "--hostname", "sandbox"]
+    command += ["--cap-drop", "ALL", "--seccomp", str(seccomp_file), "--new-session", "--die-with-parent"]
+    for path in visible:
+        command += ["--ro-bind-try", path, path]
+    command += ["--symlink", numpy, f"{guest.PACKAGES}/numpy"]  # from its own place, it finds its libraries
+    command += ["--ro-bind", guest.__file__, "/guest.py", "--dev-bind", "/dev/null", "/dev/null"]
+    command += ["--remount-ro", "/", "--chdir", "/"]
+    return [*command, python, "-S", "-P", "/guest.py"]
 
 
 @cache
-def _numpy_mounts() -> list[str]:
-    """HumanEval+ and MBPP+ compare with numpy. It stays in its place, from where it finds its libraries."""
+def _numpy_folder() -> str:
     spec = find_spec("numpy")
     assert spec and spec.origin
-    folder = str(Path(spec.origin).resolve().parent)
-    mounts = [part for path in (folder, f"{folder}.libs") for part in ("--ro-bind-try", path, path)]
-    return [*mounts, "--symlink", folder, f"{guest.PACKAGES}/numpy"]
+    return str(Path(spec.origin).resolve().parent)

@@ -27,17 +27,15 @@ PASSED = 42  # not 0, which a stray exit gives
 PACKAGES = "/packages"
 OUT_OF_TIME = (128 + signal.SIGXCPU, 128 + signal.SIGKILL)
 
-_PLAIN = {
-    *(f"builtins.{name}" for name in ("NoneType", "bool", "int", "float", "complex", "str", "bytes", "bytearray")),
-    *(f"builtins.{name}" for name in ("list", "tuple", "dict", "set", "frozenset", "range", "slice")),
-    *("collections.Counter", "collections.OrderedDict", "collections.deque", "decimal.Decimal", "fractions.Fraction"),
-    *(f"datetime.{name}" for name in ("date", "time", "datetime", "timedelta", "timezone")),
-}
+_PLAIN = {f"builtins.{name}" for name in ("NoneType", "bool", "int", "float", "complex", "str", "bytes", "bytearray")}
+_PLAIN |= {f"builtins.{name}" for name in ("list", "tuple", "dict", "set", "frozenset", "range", "slice")}
+_PLAIN |= {f"collections.{name}" for name in ("Counter", "OrderedDict", "deque")}
+_PLAIN |= {f"datetime.{name}" for name in ("date", "time", "datetime", "timedelta", "timezone")}
+_PLAIN |= {"decimal.Decimal", "fractions.Fraction"}
 _COPIED: tuple[Any, ...] = (int, float, str, tuple, list, dict, set)
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    **{each.__name__: each for each in (getattr, setattr, iter, next, len, bool, str, repr)},
-    **{name: getattr(operator, name) for name in ("call", "getitem", "setitem")},
-}
+_FORWARDED: tuple[Callable[..., Any], ...] = (getattr, setattr, iter, next, len, bool, str, repr)
+_FORWARDED += (operator.call, operator.getitem, operator.setitem)
+_OPERATIONS = {function.__name__: function for function in _FORWARDED}
 _ON_THE_TESTS = ("call", "iter", "next")  # an attribute of a test's function would lead to everything else
 
 
@@ -153,10 +151,12 @@ def run(code: str, echo: bool, inline_threads: bool) -> None:
     namespace = {"__name__": "__main__"}
     if inline_threads and "threading" in code:
         thread = importlib.import_module("threading").Thread
-        thread.start, thread.join = lambda self: self.run(), lambda *_, **__: None
+        thread.start = lambda self: self.run()
+        thread.join = lambda *_, **__: None
     try:
         program = ast.parse(code, "<code>")
-        last = program.body.pop() if echo and program.body and isinstance(program.body[-1], ast.Expr) else None
+        ends_in_expression = program.body and isinstance(program.body[-1], ast.Expr)
+        last = program.body.pop() if echo and ends_in_expression else None
         exec(compile(program, "<code>", "exec"), namespace)
         if last:
             exec(compile(ast.Interactive([last]), "<code>", "single"), namespace)
@@ -191,7 +191,8 @@ def call(solution: dict[str, Any], arguments: str) -> None:
     """Print what the function returns. What the solution prints goes nowhere."""
     with os.fdopen(os.dup(1), "w") as result:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        names, name = load(**solution), solution["name"]
+        names = load(**solution)
+        name = solution["name"]
         is_method = hasattr(names.get("Solution"), name)
         function = getattr(names["Solution"](), name) if is_method else names[name]
         result.write(json.dumps(function(*json.loads(arguments)), default=lambda value: value.tolist()))
@@ -204,7 +205,7 @@ def serve(solution: dict[str, Any], peer: Peer) -> None:
 
 
 def test(tests: list[str], entry_point: str | None, helpers: list[str], defined: list[str], peer: Peer) -> None:
-    """Exits with PASSED if every statement, `check`, test function and test class passes, and any used the solution."""
+    """Exit with PASSED if every statement, `check`, test function and test class passes, and any used the solution."""
     _, names = peer.serve()
     solution = sys.modules["solution"] = ModuleType("solution")
     vars(solution).update(_names_for([*helpers, *tests], names, [entry_point, *defined]))
@@ -224,7 +225,7 @@ def test(tests: list[str], entry_point: str | None, helpers: list[str], defined:
 
 
 def _names_for(tests: list[str], names: dict[str, Any], defined: Container[str | None]) -> dict[str, Any]:
-    """The solution's names, less those that could stand in for a builtin or a module that the tests rely on."""
+    """Return the solution's names, less those that could stand in for a builtin or a module that the tests rely on."""
     nodes = [node for source in tests for node in ast.walk(ast.parse(source))]
     owners = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
@@ -232,11 +233,11 @@ def _names_for(tests: list[str], names: dict[str, Any], defined: Container[str |
     modules = (owners & sys.stdlib_module_names) - bound
     # Tests that name nothing but builtins can only mean a solution that is named like one, such as `sum`.
     has_other_names = any(not hasattr(builtins, name) for name in used - modules - bound)
-    given = {
-        name: value
-        for name, value in names.items()
-        if not name.startswith("__") and (name in defined or not (has_other_names and hasattr(builtins, name)))
-    }
+    given = {}
+    for name, value in names.items():
+        hides_builtin = has_other_names and hasattr(builtins, name) and name not in defined
+        if not (name.startswith("__") or hides_builtin):
+            given[name] = value
     return given | {name: importlib.import_module(name) for name in modules}
 
 
@@ -245,11 +246,13 @@ def _run_if_test(name: str, value: Any) -> None:
         unittest = sys.modules["unittest"]
         assert unittest.defaultTestLoader.loadTestsFromTestCase(value).run(unittest.TestResult()).wasSuccessful()
     elif isinstance(value, type) and name.startswith("Test"):
-        for method in filter(lambda each: each.startswith("test"), dir(value)):
-            _run_if_test(method, getattr(value(), method))
+        for method in dir(value):
+            if method.startswith("test"):
+                _run_if_test(method, getattr(value(), method))
     elif name.startswith("test") and hasattr(value, "__code__"):
         required = value.__code__.co_argcount - len(value.__defaults__ or ()) - hasattr(value, "__self__")
-        if not required and hasattr(result := value(), "__await__"):  # one with arguments is a helper
+        result = None if required else value()  # one with arguments is a helper
+        if hasattr(result, "__await__"):
             importlib.import_module("asyncio").run(result)
 
 

@@ -40,11 +40,12 @@ def is_available() -> bool:
 
 
 def program() -> bytes:
-    """Each instruction is an operation, how many to skip if it holds and if it does not, and an operand."""
+    """Return the filter. An instruction is an operation, how many to skip if it holds and if not, and an operand."""
     architecture, column = _MACHINES[platform.machine()]
     steps = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), _REFUSE]
     steps += [(_LOAD, 0, 0, _CALL), (_IF_AT_LEAST, 0, 1, _X32_CALLS), _REFUSE]
     for numbers in _REFUSED.values():
-        if (number := numbers[column]) is not None:
+        number = numbers[column]
+        if number is not None:
             steps += [(_IF_EQUAL, 0, 1, number), _REFUSE]
     return b"".join(struct.pack("HBBI", *step) for step in [*steps, _ALLOW])

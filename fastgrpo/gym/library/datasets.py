@@ -49,7 +49,8 @@ def generate(task: str, params_json: str, seed: int, index: int) -> Item:
     dataset = load_dataset(task, params_json, seed)
     if task in _FINITE or custom.is_custom(task):
         size = dataset.config.size if task in _FINITE else len(dataset)
-        seed, index = seed + index - index % size, index % size
+        seed += index - index % size
+        index %= size
         dataset = load_dataset(task, params_json, seed)
         dataset.size = size  # word_ladder shrinks when an item fails
     _reset_global_state(seed + index)
@@ -101,17 +102,16 @@ def digest(task: str) -> str:
 
 
 def levels(task: str, params_json: str) -> list[dict[str, Any]]:
-    """The params at each level of the task's curriculum, without the levels that the task itself refuses."""
-    if not (kind := _classes(task).curriculum):
+    """Return the params at each level of the task's curriculum, without the levels that the task itself refuses."""
+    kind = _classes(task).curriculum
+    if not kind:
         return []
     curriculum = kind()
     attributes = curriculum.attributes.values()
-    controlled = [
-        getattr(attribute, role)
-        for attribute in attributes
-        for role in ("field_name", "lower_field_name", "upper_field_name")
-        if hasattr(attribute, role)
-    ]
+    roles = ("field_name", "lower_field_name", "upper_field_name")
+    controlled = []
+    for attribute in attributes:
+        controlled += [getattr(attribute, role) for role in roles if hasattr(attribute, role)]
     found: list[dict[str, Any]] = []
     for level in range(max(len(attribute.levels) for attribute in attributes)):
         curriculum.set_global_level(level)
@@ -123,12 +123,12 @@ def levels(task: str, params_json: str) -> list[dict[str, Any]]:
 
 
 def _make_config(task: str, params: Mapping[str, Any], seed: int) -> Any:
-    """The task's config, which the task has validated."""
-    config_class, title = _classes(task).config, _title(task)
+    """Make and validate the task's config."""
+    config_class = _classes(task).config
+    title = _title(task)
     hints = typing.get_type_hints(config_class)
-    types = {
-        field.name: _TRUE_TYPES.get((task, field.name), hints[field.name]) for field in dataclasses.fields(config_class)
-    }
+    names = [field.name for field in dataclasses.fields(config_class)]
+    types = {name: _TRUE_TYPES.get((task, name), hints[name]) for name in names}
     if "seed" not in types:
         raise UserError(f"{config_class.__name__} needs a field `seed`, from which {title} makes its problems.")
     values = {}
@@ -147,7 +147,7 @@ def _make_config(task: str, params: Mapping[str, Any], seed: int) -> Any:
 
 
 def find_mistake(task: str, params_json: str) -> str | None:
-    """Why the task cannot be loaded with these params, if it cannot."""
+    """Return why the task cannot be loaded with these params, or None if it can."""
     try:
         _classes(task)
     except UserError as error:

@@ -40,7 +40,8 @@ _CODEIO_LENGTH_PRODUCT = 250_000
 
 
 def judge(item: Item, answer: str) -> Verdict:
-    problem, answer = open_item(item), answer.strip()
+    problem = open_item(item)
+    answer = answer.strip()
     if len(answer) > 20_000 + 10 * len(problem.reference):
         return Verdict(False)
     has_own_scorer = custom.is_custom(item.task) and type(problem.dataset).score_answer is not _DEFAULT_SCORER
@@ -69,9 +70,9 @@ def is_right(task: str, answer: str, problem: Problem) -> bool:
         return bool(answer) and "" in readings(answer)
     rule = TASKS[task][0] if task in TASKS else values.text_or_number
     # codeio's answers are data, in which quotes and brackets change the value.
-    for text in filter(None, [bare(answer)] if task == "codeio" else readings(answer)):
+    for text in [bare(answer)] if task == "codeio" else readings(answer):
         with suppress(ValueError, RecursionError):
-            if rule(text, problem):
+            if text and rule(text, problem):
                 return True
     return False
 

@@ -33,7 +33,8 @@ def equal(reference: str, answer: str) -> bool:
     if _BASE.findall(given) not in ([], _BASE.findall(right)):
         return False
     # It also drops a final m, h or ab as a unit, which is wrong where the reference has variables.
-    has_units = not re.search("[A-Za-z]", re.sub(r"\\(?:text|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+", "", right))
+    without_commands = re.sub(r"\\(?:text|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+", "", right)
+    has_units = not re.search("[A-Za-z]", without_commands)
     # The worker's own limit applies: math-verify's would replace its timers.
     with _without_eval():
         return verify(_parse(right, has_units), _parse(given, has_units), timeout_seconds=None)
@@ -52,7 +53,7 @@ def _parse(formula: str, has_units: bool) -> list[Any]:
 
 @contextmanager
 def _without_eval() -> Iterator[None]:
-    """The LaTeX parser hands sympy pieces of the text, which sympy would `eval`. Let it read numbers only."""
+    """Let sympy read numbers only. The LaTeX parser hands it pieces of the text, which it would `eval`."""
     original = sympy_parser.eval_expr
     sympy_parser.eval_expr = _read_number
     try:
@@ -62,7 +63,8 @@ def _without_eval() -> Iterator[None]:
 
 
 def _read_number(code: Any, *_: Any) -> Any:
-    if not (found := isinstance(code, str) and _NUMBER.fullmatch(code.strip())):
+    found = _NUMBER.fullmatch(code.strip()) if isinstance(code, str) else None
+    if not found:
         raise ValueError("not a number")
     sign, kind, digits = found.groups()
     number = sympy.Integer(int(digits)) if kind == "Integer" else sympy.Float(digits)

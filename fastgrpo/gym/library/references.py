@@ -21,7 +21,7 @@ def true_answer(task: str, dataset: Any, entry: Entry) -> str | None:
 
 
 def _basic_arithmetic(_: Any, entry: Entry) -> str:
-    """The library rounds divisions down, and without parentheses works from left to right. This may be a fraction."""
+    """Return the exact value. The library rounds divisions down, and without parentheses works from left to right."""
     return str(formulas.exact_value(formulas.read(entry["metadata"]["expression"])))
 
 
@@ -43,10 +43,10 @@ def _family_relationships(dataset: Any, entry: Entry) -> str:
 def _syllogism(_: Any, entry: Entry) -> str:
     """The library takes some undistributed middles for valid. Try every world in which no term is empty."""
     statements = re.findall(r"(All|No|Some) (\w+) are (not )?(\w+)", entry["question"])
-    terms = {term for _, subject, _, predicate in statements for term in (subject, predicate)}
+    terms = {subject for _, subject, _, _ in statements} | {predicate for *_, predicate in statements}
     kinds = _subsets(sorted(terms))  # an individual is known by the terms that it falls under
     for world in _subsets(kinds):
-        if all(any(term in kind for kind in world) for term in terms):
+        if set().union(*world) == terms:
             *premises, conclusion = (_holds(world, *statement) for statement in statements)
             if all(premises) and not conclusion:
                 return "No"
@@ -59,7 +59,10 @@ def _holds(world: tuple[Any, ...], quantifier: str, subject: str, negation: str,
 
 
 def _subsets(members: list[Any]) -> list[tuple[Any, ...]]:
-    return [each for size in range(1, len(members) + 1) for each in itertools.combinations(members, size)]
+    subsets: list[tuple[Any, ...]] = []
+    for size in range(1, len(members) + 1):
+        subsets += itertools.combinations(members, size)
+    return subsets
 
 
 def _time_intervals(_: Any, entry: Entry) -> str:

@@ -38,11 +38,12 @@ class _Claim(NamedTuple):
 
 
 def conclusion(answer: str, problem: Problem) -> bool:
-    """Whether the formula is a conjunction of prime implicates, and more than the premises restated."""
+    """Return whether the formula is a conjunction of prime implicates, and more than the premises restated."""
     variables = problem.metadata["variables"]
     given = _claim(answer, variables)
     premises = list({_claim(premise, variables) for premise in problem.metadata["premises"]})
-    rows, everything = 2 ** len(variables), _conjunction(premises)
+    rows = 2 ** len(variables)
+    everything = _conjunction(premises)
     primes = _prime_implicates(everything.excluded, rows)
     # A clause of k literals excludes one assignment in 2**k.
     clauses = [_Claim(prime, (rows // prime.bit_count()).bit_length() - 1) for prime in primes]
@@ -57,15 +58,18 @@ def _conjunction(claims: Sequence[_Claim]) -> _Claim:
 
 
 def _is_copy(claim: _Claim, premises: list[_Claim]) -> bool:
-    """Whether some of the premises, joined, say the same thing at least as briefly."""
+    """Return whether some of the premises, joined, say the same thing at least as briefly."""
     implied = [premise for premise in premises if not premise.excluded & ~claim.excluded]
-    subsets = (each for size in range(len(implied)) for each in itertools.combinations(implied, size + 1))
-    return any(each.excluded == claim.excluded and each.length <= claim.length for each in map(_conjunction, subsets))
+    for size in range(1, len(implied) + 1):
+        joined = map(_conjunction, itertools.combinations(implied, size))
+        if any(each.excluded == claim.excluded and each.length <= claim.length for each in joined):
+            return True
+    return False
 
 
 @lru_cache(maxsize=4096)
 def _prime_implicates(excluded: int, rows: int) -> frozenset[int]:
-    """What each prime implicate excludes. It either lacks the last variable, or is prime in one half alone."""
+    """Return what each prime implicate excludes. It either lacks the last variable, or is prime in one half alone."""
     if excluded in (0, 2**rows - 1):
         return frozenset({excluded} - {0})
     half = rows // 2
@@ -79,8 +83,10 @@ def _claim(text: str, variables: Sequence[str]) -> _Claim:
     for spelling, symbol in _SPELLINGS.items():
         text = re.sub(spelling, symbol, text)
     rows = range(2 ** len(variables))
-    true_in = {name: sum(1 << row for row in rows if row >> place & 1) for place, name in enumerate(variables)}
-    holds = _evaluate(_parse(text), true_in | {FALSE: 0})
+    true_in = {FALSE: 0}
+    for place, name in enumerate(variables):
+        true_in[name] = sum(1 << row for row in rows if row >> place & 1)
+    holds = _evaluate(_parse(text), true_in)
     return _Claim(~holds % 2 ** len(rows), sum(map(text.count, variables)))
 
 

@@ -6,6 +6,8 @@ do, so it takes prose for moves. A plan must be shortest only where the question
 
 import json
 import re
+from collections.abc import Sequence
+from itertools import chain
 
 from reasoning_gym.algorithmic.jugs import verify_solution as replay_jugs
 from reasoning_gym.cognition.rubiks_cube import Cube
@@ -32,11 +34,11 @@ def boxnet(answer: str, problem: Problem) -> bool:
                 return False
             if state == before or not box.startswith("box_"):
                 return False
-    return not any(thing.startswith("box_") for things in state.values() for thing in things)
+    return not any(thing.startswith("box_") for thing in chain.from_iterable(state.values()))
 
 
 def _moves(answer: str, separator: str) -> list[str]:
-    """A JSON list of moves, or the moves without its brackets and quotes."""
+    """Read a JSON list of moves, or the moves without its brackets and quotes."""
     return list_of(str, literal(answer)) if answer.startswith("[") else re.split(separator, answer)
 
 
@@ -69,7 +71,8 @@ def rubiks_cube(answer: str, problem: Problem) -> bool:
     cube = Cube(problem.metadata["cube_size"])
     cube.rotate(problem.metadata["scramble_moves"])
     for layer, turn, twice in moves:
-        if int(layer or 1) > cube.size or (turn[0] in "MES" and (layer or cube.size % 2 == 0)):
+        is_bad_slice = turn[0] in "MES" and (layer or cube.size % 2 == 0)
+        if int(layer or 1) > cube.size or is_bad_slice:
             return False
         cube.rotate(" ".join([layer + turn[0].upper() + turn[1:]] * (2 if twice else 1)))
     return cube.is_done()
@@ -77,19 +80,26 @@ def rubiks_cube(answer: str, problem: Problem) -> bool:
 
 def rush_hour(answer: str, problem: Problem) -> bool:
     board = "".join(problem.entry["question"].split()[-6:])  # the metadata may name the cars differently
-    labels = {complex(position % 6, position // 6): label for position, label in enumerate(board)}
-    free = {square for square, label in labels.items() if label == "."}
-    cars = {name: {square for square in labels if labels[square] == name} for name in board if name.isupper()}
+    cars: dict[str, set[complex]] = {}
+    free = set()
+    for position, label in enumerate(board):
+        square = complex(position % 6, position // 6)
+        if label == ".":
+            free.add(square)
+        elif label.isupper():
+            cars.setdefault(label, set()).add(square)
     for move in items(unquoted(answer).upper()):
         name, sign, distance = whole(r"([A-Z])([-+])([1-5])", move).groups()
         if name not in cars:
             return False
-        step = int(sign + "1") * (1 if len({square.imag for square in cars[name]}) == 1 else 1j)
+        is_horizontal = len({square.imag for square in cars[name]}) == 1
+        step = int(sign + "1") * (1 if is_horizontal else 1j)
         for _ in range(int(distance)):
             moved = {square + step for square in cars[name]}
             if not moved <= free | cars[name]:
                 return False
-            free, cars[name] = (free | cars[name]) - moved, moved
+            free = (free | cars[name]) - moved
+            cars[name] = moved
     return any(square.real == 5 for square in cars["A"])
 
 
@@ -97,13 +107,19 @@ def shortest_path(answer: str, problem: Problem) -> bool:
     return problem.library_score(" ".join(items(answer.lower(), COMMA_OR_ARROW))) == 1
 
 
+def _board(rows: Sequence[Sequence[str]]) -> dict[complex, str]:
+    return {complex(x, y): mark for y, row in enumerate(rows) for x, mark in enumerate(row)}
+
+
 def sokoban(answer: str, problem: Problem) -> bool:
-    rows = problem.metadata["gamestr"].replace(" ", "").split()
+    board = _board(problem.metadata["gamestr"].replace(" ", "").split())
 
     def squares(marks: str) -> set[complex]:
-        return {complex(x, y) for y, row in enumerate(rows) for x, mark in enumerate(row) if mark in marks}
+        return {square for square, mark in board.items() if mark in marks}
 
-    [player], boxes, floor = squares("*%"), squares("@$"), squares("*%@$X-")
+    [player] = squares("*%")
+    boxes = squares("@$")
+    floor = squares("*%@$X-")
     for move in whole("[UDLR]+", "".join(items(answer.upper(), COMMA_OR_ARROW)))[0]:
         player += _DIRECTIONS[move]
         if player in boxes:
@@ -118,7 +134,8 @@ def sokoban(answer: str, problem: Problem) -> bool:
 def tower_of_hanoi(answer: str, problem: Problem) -> bool:
     lines = [" ".join(line.lower().split()) for line in re.split("[,;\n]", answer) if line.strip()]
     moves = [whole(r"move disk (\d+) from peg (\d+) to peg (?!\2\b)(\d+)\.?", line).groups() for line in lines]
-    if any(not 1 <= int(peg) <= problem.metadata["num_pegs"] for move in moves for peg in move[1:]):
+    pegs = range(1, problem.metadata["num_pegs"] + 1)
+    if any(int(source) not in pegs or int(target) not in pegs for _, source, target in moves):
         return False
     text = "\n".join("Move disk {} from Peg {} to Peg {}".format(*move) for move in moves)
     return problem.library_score(text) > _UNSOLVED_SCORE
@@ -131,7 +148,8 @@ def cryptarithm(answer: str, problem: Problem) -> bool:
 
 
 def graph_color(answer: str, problem: Problem) -> bool:
-    colors, puzzle = literal(answer), problem.metadata["puzzle"]
+    colors = literal(answer)
+    puzzle = problem.metadata["puzzle"]
     return (
         isinstance(colors, dict)
         and colors.keys() == {str(vertex) for vertex in puzzle["vertices"]}
@@ -141,8 +159,10 @@ def graph_color(answer: str, problem: Problem) -> bool:
 
 
 def kakurasu(answer: str, problem: Problem) -> bool:
-    rows = [" ".join(whole("[01]", cell)[0] for cell in row) for row in grid(answer)]
-    return problem.library_score("\n".join(rows)) == 1
+    rows = grid(answer)
+    if not set(chain.from_iterable(rows)) <= {"0", "1"}:
+        return False
+    return problem.library_score("\n".join(" ".join(row) for row in rows)) == 1
 
 
 def n_queens(answer: str, problem: Problem) -> bool:
@@ -155,8 +175,10 @@ def palindrome(answer: str, problem: Problem) -> bool:
 
 
 def survo(answer: str, problem: Problem) -> bool:
-    rows, puzzle = [[int(cell) for cell in row] for row in grid(answer)], problem.metadata["puzzle"]
-    cells = [pair for both in zip(rows, puzzle, strict=True) for pair in zip(*both, strict=True)]
+    rows = [list(map(int, row)) for row in grid(answer)]
+    cells: list[tuple[int, int]] = []
+    for row, clues in zip(rows, problem.metadata["puzzle"], strict=True):
+        cells += zip(row, clues, strict=True)
     return (
         all(given == clue for given, clue in cells if clue)
         and sorted(given for given, clue in cells if not clue) == sorted(problem.metadata["candidate_numbers"])
@@ -165,15 +187,16 @@ def survo(answer: str, problem: Problem) -> bool:
 
 
 def tsumego(answer: str, problem: Problem) -> bool:
-    """The reference, or a move that captures the most."""
-    move, taken = "".join(whole("([A-Z]) ?([0-9]{1,2})", answer.upper()).groups()), captures(problem.metadata["board"])
+    """Accept the reference, or a move that captures the most."""
+    move = "".join(whole("([A-Z]) ?([0-9]{1,2})", answer.upper()).groups())
+    taken = captures(problem.metadata["board"])
     return move == problem.reference or 0 < taken.get(move, 0) == max(taken.values())
 
 
 def captures(rows: list[list[str]]) -> dict[str, int]:
-    """How many stones Black captures with each move, such as `C4`."""
-    board = {complex(x, len(rows) - y): stone for y, row in enumerate(rows) for x, stone in enumerate(row)}
-    return {f"{chr(ord('A') + int(move.real))}{int(move.imag)}": _captured(board, move) for move in board}
+    """Return how many stones Black captures with each move, such as `C4`."""
+    board = _board(rows)
+    return {f"{chr(ord('A') + int(move.real))}{len(rows) - int(move.imag)}": _captured(board, move) for move in board}
 
 
 def _captured(board: dict[complex, str], move: complex) -> int:

@@ -4,18 +4,14 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from fastgrpo.gym.verdicts.spelling import bare, literal, unquoted
+from fastgrpo.gym.verdicts.spelling import bare, list_of, literal, unquoted
 
-_SYMBOLS = {
-    **dict.fromkeys(("to", "rightarrow", "Rightarrow", "longrightarrow", "implies"), "→"),
-    **dict.fromkeys(("leftrightarrow", "Leftrightarrow", "iff"), "↔"),
-    **dict.fromkeys(("land", "wedge"), "\u2227"),
-    **dict.fromkeys(("lor", "vee"), "\u2228"),
-    **dict.fromkeys(("neg", "lnot"), "¬"),
-    **dict.fromkeys(("left", "right", "big", "Big", "bigl", "bigr", "Bigl", "Bigr", "displaystyle", "hline"), ""),
-    **dict.fromkeys(("quad", "qquad"), " "),
-    **{"times": "\u00d7", "cdot": "·", "div": "÷", "pm": "±", "approx": "≈", "bot": "⊥", "lt": "<", "gt": ">"},
-}
+_SYMBOLS = {"times": "\u00d7", "cdot": "·", "div": "÷", "pm": "±", "approx": "≈", "bot": "⊥", "lt": "<", "gt": ">"}
+_SYMBOLS |= dict.fromkeys(("to", "rightarrow", "Rightarrow", "longrightarrow", "implies"), "→")
+_SYMBOLS |= dict.fromkeys(("leftrightarrow", "Leftrightarrow", "iff"), "↔")
+_SYMBOLS |= {"land": "\u2227", "wedge": "\u2227", "lor": "\u2228", "vee": "\u2228", "neg": "¬", "lnot": "¬"}
+_SYMBOLS |= dict.fromkeys(("left", "right", "big", "Big", "bigl", "bigr", "Bigl", "Bigr", "displaystyle", "hline"), "")
+_SYMBOLS |= {"quad": " ", "qquad": " "}
 _LOOKALIKES = str.maketrans("\u2032\u2013\u2011⇒⇔⋅", "'--→↔·")
 _SUPERSCRIPTS, _SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺", "₀₁₂₃₄₅₆₇₈₉"
 _ON_THE_LINE = str.maketrans(_SUPERSCRIPTS + _SUBSCRIPTS, "0123456789-+0123456789")
@@ -37,12 +33,14 @@ _RULE = re.compile(r"[-|+:= ]*--[-|+:= ]*")
 
 
 def readings(answer: str) -> Iterator[str]:
-    """The answer without its outer markup, and then ever plainer. Each reading states the same value."""
+    """Yield the answer without its outer markup, and then ever plainer. Each reading states the same value."""
     text = bare(answer)
     yield text
     for rewrite in (_without_bullets, unquoted, _without_latex, unquoted, _without_table, _without_bullets, _as_lines):
-        if (plainer := bare(rewrite(text))) != text:
-            yield (text := plainer)
+        plainer = bare(rewrite(text))
+        if plainer != text:
+            text = plainer
+            yield text
 
 
 def _without_latex(text: str) -> str:
@@ -57,14 +55,14 @@ def _without_latex(text: str) -> str:
 
 
 def _without_table(text: str) -> str:
-    """The cells of a Markdown table or a ruled grid, a row on each line."""
+    """Return the cells of a Markdown table or a ruled grid, a row on each line."""
     if "|" not in text or "\n" not in text:
         return text
     return "\n".join(line.replace("|", " ") for line in text.split("\n") if not _RULE.fullmatch(line))
 
 
 def _without_bullets(text: str) -> str:
-    """The entries of a list, one on each line. One line is no list: its dash may be a minus."""
+    """Return the entries of a list, one on each line. One line is no list: its dash may be a minus."""
     lines = [line.strip() for line in text.split("\n") if line.strip()]
     if len(lines) < 2:
         return text
@@ -74,8 +72,7 @@ def _without_bullets(text: str) -> str:
 
 
 def _as_lines(text: str) -> str:
-    """The strings of a JSON or Python list, one on each line."""
+    """Return the strings of a JSON or Python list, one on each line."""
     with contextlib.suppress(ValueError):
-        if isinstance(entries := literal(text), list) and all(isinstance(each, str) for each in entries):
-            return "\n".join(entries)
+        return "\n".join(list_of(str, literal(text)))
     return text

@@ -19,16 +19,19 @@ _FRACTION = re.compile(r"(-?\d+)(?: ?/ ?(\d+))?|(-?) ?\\[dt]?frac\{(\d+)\}\{(\d+
 
 
 def bare(text: str) -> str:
-    """The text without Markdown or LaTeX around it, and without a full stop."""
+    """Return the text without Markdown or LaTeX around it, and without a full stop."""
     text = text.translate(_LOOKALIKES).replace("\r\n", "\n").strip()
     stop_allowed = True
     for _ in range(8):  # deeper nesting is no accident
-        if fence := _FENCE.fullmatch(text):
+        fence = _FENCE.fullmatch(text)
+        pair = next((pair for pair in _MARKUP if text.startswith(pair[0]) and text.endswith(pair[1])), None)
+        if fence:
             text = fence[1]
-        elif pair := next((p for p in _MARKUP if text.startswith(p[0]) and text.endswith(p[1])), None):
+        elif pair:
             text = text[len(pair[0]) : -len(pair[1])]
         elif stop_allowed and text.endswith("."):
-            text, stop_allowed = text[:-1], False
+            text = text[:-1]
+            stop_allowed = False
         else:
             break
         text = text.strip()
@@ -40,25 +43,26 @@ def unquoted(text: str) -> str:
 
 
 def whole(pattern: str | re.Pattern[str], text: str) -> re.Match[str]:
-    if match := re.fullmatch(pattern, text):
+    match = re.fullmatch(pattern, text)
+    if match:
         return match
     raise ValueError("the text does not have the answer's form")
 
 
 def number(text: str) -> Fraction:
-    """A decimal number. `14/2` is not one: it could be the question itself."""
+    """Read a decimal number. `14/2` is not one: it could be the question itself."""
     digits, exponent, power_of_ten = whole(_NUMBER, unquoted(text.strip())).groups()
     return Fraction(digits.replace(",", "")) * Fraction(10) ** int(exponent or power_of_ten or 0)
 
 
 def fraction(text: str) -> tuple[int, int]:
-    """Numerator and denominator as written, not reduced."""
+    """Read a numerator and a denominator as written, without reducing them."""
     numerator, denominator, sign, top, bottom = whole(_FRACTION, text).groups()
     return (int(sign + top), int(bottom)) if top else (int(numerator), int(denominator or 1))
 
 
 def items(text: str, separator: str = ",") -> list[str]:
-    """A flat list, with or without brackets and quotes, divided by white space or by the separator."""
+    """Read a flat list, with or without brackets and quotes, divided by white space or by the separator."""
     if text[:1] + text[-1:] in ("[]", "()", "{}"):
         text = text[1:-1].strip()
         if not text:
@@ -70,7 +74,7 @@ def items(text: str, separator: str = ",") -> list[str]:
 
 
 def grid(text: str) -> list[list[str]]:
-    """A row on each line, or a list of lists."""
+    """Read a row on each line, or a list of lists."""
     text = re.sub(r"(?<=\d)\.0+(?![\d.eE])", "", text)
     if re.match(r"\[\s*\[", text) and text.endswith("]"):
         text = re.sub(r"\]\s*,?\s*\[", "]\n[", " ".join(text[1:-1].split()))
@@ -78,7 +82,7 @@ def grid(text: str) -> list[list[str]]:
 
 
 def literal(text: str) -> Any:
-    """JSON, or the same data as Python prints it."""
+    """Read JSON, or the same data as Python prints it."""
     try:
         try:
             return json.loads(text, object_pairs_hook=_one_value_per_key)
@@ -93,7 +97,8 @@ def literal(text: str) -> Any:
 
 
 def _one_value_per_key(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):
         raise ValueError("a key has two values")
     return mapping
 

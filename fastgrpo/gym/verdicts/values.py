@@ -22,7 +22,7 @@ from fastgrpo.gym.verdicts.spelling import (
 
 
 def same(read: Callable[[str], Any]) -> Rule:
-    """The rule that the answer and the reference read as the same value."""
+    """Return the rule that the answer and the reference read as the same value."""
     return lambda answer, problem: read(answer) == read(bare(problem.reference))
 
 
@@ -35,7 +35,7 @@ def caseless_text(text: str) -> list[str]:
 
 
 def label(text: str) -> list[str]:
-    """One of a few names, such as `Yes`, `Monday` or `mother-in-law`."""
+    """Read one of a few names, such as `Yes`, `Monday` or `mother-in-law`."""
     return caseless_text(re.sub(r"(?<=[^\W\d])-(?=[^\W\d])", " ", text))
 
 
@@ -52,12 +52,12 @@ def path(text: str) -> list[Any]:
 
 
 def sentence(text: str) -> list[str]:
-    """The words. The source's sentences often open a quotation that they do not close, so quotes are left out."""
+    """Read the words without quotes, since the source's sentences often open a quotation that they do not close."""
     return bare(text.replace('"', "")).lower().split()
 
 
 def picture(text: str) -> list[str]:
-    return [row for line in text.split("\n") if (row := re.sub(r"[\s\ufe0f]", "", line))]
+    return re.sub(r"[^\S\n]|\ufe0f", "", text).split()
 
 
 def partitions(text: str) -> list[list[str]]:
@@ -69,7 +69,7 @@ def groups(text: str) -> list[list[str]]:
 
 
 def roles(text: str) -> list[tuple[str, ...]]:
-    """`Zoey is a fool, and Riley is a sage`, in any order."""
+    """Read `Zoey is a fool, and Riley is a sage`, in any order."""
     clauses = [clause.strip() for clause in re.split(r"[,.;\n]|\band\b", text.lower())]
     return sorted(whole(r"(\w+)(?: is|:| -) (?:an? )?(\w+)", clause).groups() for clause in clauses if clause)
 
@@ -79,14 +79,14 @@ def label_or_number(answer: str, problem: Problem) -> bool:
 
 
 def futoshiki(answer: str, problem: Problem) -> bool:
-    """The signs between the cells may be left out, but not changed."""
+    """Compare the cells. The signs between them may be left out, but not changed."""
     signs = "[<>\u2227\u2228]"
     same_cells = grid(re.sub(signs, " ", answer)) == grid(re.sub(signs, " ", problem.reference))
     return same_cells and re.findall(signs, answer) in ([], re.findall(signs, problem.reference))
 
 
 def text_or_number(answer: str, problem: Problem) -> bool:
-    """The rule for a user's dataset that has no scorer of its own. A leading zero marks a string of digits."""
+    """Judge for a user's dataset that has no scorer of its own. A leading zero marks a string of digits."""
     is_number = re.fullmatch(r"-?(0|[1-9]\d*)(\.\d+)?", problem.reference)
     return same(number if is_number else exact_text)(answer, problem)
 
@@ -107,7 +107,7 @@ def _same_data(given: Any, expected: Any) -> bool:
 
 
 def is_rounding(given: Fraction, exact: Fraction | float, places: int) -> bool:
-    """Whether `given` is `exact` rounded to `places` decimals or more. Every digit given must be right."""
+    """Return whether `given` is `exact` rounded to `places` decimals or more. Every digit given must be right."""
     unit = Fraction(10) ** -places
     while given % unit and unit > abs(given) / 10**14:  # a float has no more digits than that
         unit /= 10
@@ -145,13 +145,15 @@ def integer_literal(text: str) -> int:
 
 
 def prime_factors(text: str) -> list[int]:
-    factors = items(text.replace("**", "^"), r"[,x*·\u00d7]")
-    powers = [whole(r"([0-9]+)(?:\^\{?([1-9][0-9]?)\}?)?", factor).groups("1") for factor in factors]
-    return sorted(int(base) for base, exponent in powers for _ in range(int(exponent)))
+    factors = []
+    for power in items(text.replace("**", "^"), r"[,x*·\u00d7]"):
+        base, exponent = whole(r"([0-9]+)(?:\^\{?([1-9][0-9]?)\}?)?", power).groups("1")
+        factors += [int(base)] * int(exponent)
+    return sorted(factors)
 
 
 def basic_arithmetic(answer: str, problem: Problem) -> bool:
-    """A whole number or, where the value is none, its reduced fraction or at least two decimals."""
+    """Accept a whole number or, where the value is none, its reduced fraction or at least two decimals."""
     exact = Fraction(problem.reference)
     if exact.denominator == 1:
         return number(answer) == exact
@@ -172,12 +174,13 @@ def simple_equations(answer: str, problem: Problem) -> bool:
 
 
 def coin_flip(answer: str, problem: Problem) -> bool:
-    """The exact probability, or at least four significant digits of it."""
+    """Accept the exact probability, or at least four significant digits of it."""
     exact = Fraction(problem.metadata["rational"]["numerator"], problem.metadata["rational"]["denominator"])
     if "/" in answer or "frac" in answer:
         numerator, denominator = fraction(answer)
         return denominator != 0 and Fraction(numerator, denominator) == exact
-    return _has_digits(number(answer[:-1]) / 100 if answer.endswith("%") else number(answer), exact, 4)
+    given = number(answer[:-1]) / 100 if answer.endswith("%") else number(answer)
+    return _has_digits(given, exact, 4)
 
 
 def power_function(answer: str, problem: Problem) -> bool:
@@ -185,11 +188,11 @@ def power_function(answer: str, problem: Problem) -> bool:
 
 
 def decimal_arithmetic(answer: str, problem: Problem) -> bool:
-    """The reference is rounded at every step, so the exact result, rounded once, counts too."""
+    """Accept the reference, which is rounded at every step, or the exact result, rounded once."""
+    if number(answer) == number(problem.reference):
+        return True
     question = problem.entry["question"].split("\n")[-1].removesuffix("= ?")
-    return number(answer) == number(problem.reference) or _has_digits(
-        number(answer), formulas.exact_value(formulas.read(question)), problem.dataset.config.precision
-    )
+    return _has_digits(number(answer), formulas.exact_value(formulas.read(question)), problem.dataset.config.precision)
 
 
 def number_format(answer: str, problem: Problem) -> bool:
@@ -204,16 +207,17 @@ def advanced_geometry(answer: str, problem: Problem) -> bool:
             return is_rounding(degrees(answer), problem.metadata["angle_ABC_degrees"], 2)
         case "incircle_radius":
             return is_rounding(number(answer), problem.metadata["incircle_radius_approx"], 3)
-    return are_roundings([number(each) for each in items(answer)], problem.metadata["orthocenter_approx"], 3)
+    return are_roundings(numbers(answer), problem.metadata["orthocenter_approx"], 3)
 
 
 def pool_matrix(answer: str, problem: Problem) -> bool:
-    rows, exact = [[number(cell) for cell in row] for row in grid(answer)], problem.metadata["solution"]
+    rows = [list(map(number, row)) for row in grid(answer)]
+    exact = problem.metadata["solution"]
     return len(rows) == len(exact) and all(are_roundings(*pair, 2) for pair in zip(rows, exact, strict=True))
 
 
 def duration(text: str) -> Fraction:
-    """In seconds. A number alone counts days."""
+    """Read a duration in seconds. A number alone counts days."""
     clock = r"(-?\d+):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?"
     parts = whole(rf"(?=.)(?:(-?\d+)(?: days?,? ?|$))?(?:{clock})?", text.lower()).groups("0")
     days, hours, minutes, seconds = map(Fraction, parts)

@@ -27,6 +27,7 @@ class _Budget:
 
 
 _BUDGET: ContextVar[_Budget] = ContextVar("budget")
+_second_thread = cache(TimedThread)
 
 
 async def within(seconds: float, awaitable: Awaitable[Any]) -> Any:
@@ -100,11 +101,6 @@ def _run_stretch(stretch: Callable[[], Any], budget: _Budget) -> Any:
     finally:
         budget.spent += time.monotonic() - began
     return finished.result()
-
-
-@cache
-def _second_thread() -> TimedThread:
-    return TimedThread()
 
 
 class _ThreadForEachCall(ThreadPoolExecutor):

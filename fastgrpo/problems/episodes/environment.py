@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -49,10 +50,10 @@ class Environment:
         self.is_remote = str(config.environment).startswith("openenv:")
         self.tools = _load_tools(config, modules)
         named = config.environment_factory or {}
-        self._factories: dict[str | None, Callable[[], Any]] = {
-            name: find_function(reference, "environment_factory", modules)
-            for name, reference in (named.items() if isinstance(named, dict) else [(None, named)])
-        }
+        references = named if isinstance(named, dict) else {None: named}
+        self._factories: dict[str | None, Callable[[], Any]] = {}
+        for name, reference in references.items():
+            self._factories[name] = find_function(reference, "environment_factory", modules)
         if self.is_game:
             self._factories[None] = load_game(config, modules)
         self.has_instances = bool(self._factories)
@@ -60,10 +61,10 @@ class Environment:
         self._lent: dict[int, Instance] = {}
         self._warned: set[str] = set()
         self._hung_seeds: set[int | None] = set()
-        """Since the last call that returned. A group shares its seed, and is likely to hang as one."""
+        """The seeds that hung since the last call that returned. A group shares one, and is likely to hang as one."""
         self._can_close = True
         self.failures_in_a_row = 0
-        """Of whole episodes."""
+        """How many whole episodes have failed since the last that did not."""
         self.gives_reward = self.is_game
         self._schemas = {name: self._describe(name) for name in self._factories} or {None: schemas(self.tools)}
 
@@ -72,14 +73,16 @@ class Environment:
 
     def each(self, calls: Sequence[Callable[[], T]], *, are_resets: bool = False) -> list[T]:
         """Make a call for each of several episodes: side by side, unless they need the global random generators."""
-        if self.config.tool_workers < 2 or ((self.is_game or are_resets) and not self.is_remote):
+        needs_generators = (self.is_game or are_resets) and not self.is_remote
+        if self.config.tool_workers < 2 or needs_generators:
             return [call() for call in calls]
         return side_by_side(calls, self.config.tool_workers)
 
     def name_for(self, problem: Problem) -> str | None:
         if not isinstance(self.config.environment_factory, dict):
             return None
-        if (name := problem.columns.get("environment")) not in self._factories:
+        name = problem.columns.get("environment")
+        if name not in self._factories:
             hint = suggest(str(name), self.config.environment_factory)
             raise UserError(f"A row's `environment` is {name!r}, which task.environment_factory lacks. {hint}")
         return name
@@ -95,11 +98,13 @@ class Environment:
 
     def release(self, target: Any, *, is_broken: bool = False) -> None:
         """Take an instance back, once the rewards have read it."""
-        if instance := self._lent.pop(id(target), None):
-            if is_broken or instance.lane.is_hung:
-                self._close(instance)
-            else:
-                self._idle[instance.name].append(instance)
+        instance = self._lent.pop(id(target), None)
+        if instance is None:
+            return
+        if is_broken or instance.lane.is_hung:
+            self._close(instance)
+        else:
+            self._idle[instance.name].append(instance)
 
     def call(
         self, lane: Lane, method: str, function: Callable[[], Any], *, seed: int | None = None, timed: bool = True
@@ -123,28 +128,29 @@ class Environment:
             log.warning("%s: %s", self.config.title, message)
 
     def close(self) -> None:
-        for instance in [*self._lent.values(), *(each for idle in self._idle.values() for each in idle)]:
+        for instance in list(chain(self._lent.values(), *self._idle.values())):
             self._close(instance)
         self._lent.clear()
         self._idle.clear()
 
     def _close(self, instance: Instance) -> None:
-        # In TRL's form, a method of that name is a tool.
-        if self.is_game and self._can_close and hasattr(instance.target, "close") and not instance.lane.is_hung:
+        has_close = self.is_game and hasattr(instance.target, "close")  # in TRL's form, such a method is a tool
+        if has_close and self._can_close and not instance.lane.is_hung:
             with suppress(Exception):
                 instance.lane.call(instance.target.close)
             self._can_close = not instance.lane.is_hung  # or each instance would cost the limit in turn
 
     def _describe(self, name: str | None) -> tuple[dict[str, Any], ...]:
-        """The schemas of the tools that come with one kind of instance, which is checked on the way."""
+        """Check one kind of instance, and return the schemas of the tools that come with it."""
         try:
             target = self.acquire(name).target
         except EnvironmentFailed as error:
             raise UserError(str(error)) from error.__cause__
         self.release(target)
-        if missing := [each for each in ("reset", "step")[: 1 + self.is_game] if not hasattr(target, each)]:
-            hint = " A class whose methods are tools goes in task.environment_factory." if self.is_game else ""
-            raise UserError(f"The environment {type(target).__name__} has no method `{missing[0]}`.{hint}")
+        for method in ("reset", "step") if self.is_game else ("reset",):
+            if not hasattr(target, method):
+                hint = " A class whose methods are tools goes in task.environment_factory." if self.is_game else ""
+                raise UserError(f"The environment {type(target).__name__} has no method `{method}`.{hint}")
         self.gives_reward |= hasattr(target, "get_reward")
         return schemas(self.tools if self.is_game else self.tools | methods_of(target))
 

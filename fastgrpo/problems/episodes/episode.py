@@ -23,15 +23,18 @@ class Episode:
 
     def __init__(self, environment: Environment, problem: Problem, seed: int) -> None:
         self.problem = problem
-        """As the environment poses it."""
+        """The problem as the environment poses it."""
         self.ending: Ending | None = None
         self.error: str | None = None
-        self.environment, self._config = environment, environment.config
-        self._seed, self._generators = seed, OwnGenerators(seed)
+        self.environment = environment
+        self._config = environment.config
+        self._seed = seed
+        self._generators = OwnGenerators(seed)
         self._instance: Instance | None = None
         self._turns = self._calls = 0
         self._failures = Counter(dict.fromkeys(FAILURES, 0))
-        self._reward, self._success = 0.0, False
+        self._reward = 0.0
+        self._success = False
 
     def reset(self) -> None:
         try:
@@ -42,7 +45,7 @@ class Episode:
             self._fail(error)
 
     def step(self, turn: Turn, *, is_last: bool = False) -> list[Message]:
-        """What the model reads after this turn. Nothing, if the episode ends with it."""
+        """Return what the model reads after this turn, which is nothing if the episode ends with it."""
         self._turns += 1
         replies: list[Message] = []
         try:
@@ -63,10 +66,13 @@ class Episode:
         return [] if self.ending else replies
 
     def finish(self, *, with_reward: bool = True) -> Outcome:
-        """The outcome. An instance in TRL's form goes with it to the rewards, and must be released after them."""
-        is_game, target = self.environment.is_game, self._instance and self._instance.target
-        rewards: dict[str, float | None] = {"environment": None if self.error else self._reward} if is_game else {}
-        if hasattr(target, "get_reward") and with_reward and not is_game:
+        """Return the outcome. An instance in TRL's form goes with it to the rewards, and is released after them."""
+        is_game = self.environment.is_game
+        target = self._instance.target if self._instance else None
+        rewards: dict[str, float | None] = {}
+        if is_game:
+            rewards["environment"] = None if self.error else self._reward
+        elif with_reward and hasattr(target, "get_reward"):
             rewards[type(target).__name__] = self._own_reward()
         if is_game or self.error:
             self.environment.release(target, is_broken=bool(self.error))
@@ -93,22 +99,22 @@ class Episode:
             row.setdefault("seed", self._seed)
         if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
             row = {name: cell for name, cell in row.items() if name in parameters}
-        if not isinstance(observation := self._call("reset", **row), str | None):
+        observation = self._call("reset", **row)
+        if not isinstance(observation, str | None):
             raise UserError(f"The environment's reset should return text or None, not {observation!r:.80}.")
         return observation or ""
 
     def _posed(self, observation: str) -> Problem:
+        """Return the problem with the first observation. It follows a row's prompt, and replaces a seeded one."""
         *earlier, last = self.problem.chat
-        if self.problem.seed is None:
-            content = last["content"] + observation
-        elif (content := observation) != last["content"] and self.problem.question:
+        is_seeded = self.problem.seed is not None
+        content = observation if is_seeded else last["content"] + observation
+        if content == last["content"]:
+            return self.problem
+        if is_seeded and self.problem.question:
             cause = "The environment's reset gives another text for the same seed, so a group plays different puzzles."
             self.environment.warn_once("seed", f"{cause} Draw from random.Random(seed).")
-        return (
-            self.problem
-            if content == last["content"]
-            else replace(self.problem, messages=(*earlier, last | {"content": content}))
-        )
+        return replace(self.problem, messages=(*earlier, last | {"content": content}))
 
     def _use_tools(self, turn: Turn) -> list[Message]:
         if turn.fault:
@@ -119,9 +125,10 @@ class Episode:
             results = run_calls(turn.calls, self.environment.tools | own, lanes, self._config)
         self._calls += len(results)
         self._failures.update(result.failure for result in results if result.failure)
-        for result in filter(lambda result: result.cause, results):
-            message = f"The tool '{result.name}' {result.cause} The model is told, and tool_failures counts it."
-            self.environment.warn_once(f"{result.name} {result.failure}", message)
+        for result in results:
+            if result.cause:
+                message = f"The tool '{result.name}' {result.cause} The model is told, and tool_failures counts it."
+                self.environment.warn_once(f"{result.name} {result.failure}", message)
         if self._instance and self._instance.lane.is_hung:
             raise EnvironmentFailed("A method of the environment hangs, so its state is unknown (task.tool_seconds).")
         if any(len(result.content) > self._config.max_tool_output for result in results):
@@ -153,12 +160,13 @@ class Episode:
             return self.environment.call(self._instance.lane, method, function, seed=self._seed)
 
     def _fail(self, error: EnvironmentFailed) -> None:
-        self.ending, self.error = "environment", str(error)
+        self.ending = "environment"
+        self.error = str(error)
 
 
 @contextmanager
 def opened(environment: Environment, problem: Problem, seed: int) -> Iterator[tuple[Problem, Outcome]]:
-    """The problem as an episode with this seed poses it, and the outcome of one that ends at once."""
+    """Yield the problem as an episode with this seed poses it, and the outcome of one that ends at once."""
     for _ in range(_ATTEMPTS):
         episode = Episode(environment, problem, seed)
         episode.reset()

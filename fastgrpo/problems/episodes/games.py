@@ -18,16 +18,16 @@ Step = tuple[str, float, bool, bool, dict[str, Any]]
 
 
 def load_game(config: TaskConfig, modules: dict[str, ModuleType]) -> Callable[[], Any]:
-    """What makes an instance of `task.environment`."""
+    """Return the function that makes an instance of `task.environment`."""
     reference = config.environment or ""
     kind, _, name = reference.partition(":")
     if kind == "textarena":
-        registry = _extra("textarena", "textarena.envs.registration").ENV_REGISTRY
+        registry = _import_extra("textarena", "textarena.envs.registration").ENV_REGISTRY
         if name not in registry:
             raise UserError(f"task.environment: TextArena has no game '{name}'. {suggest(name, registry)}")
         return partial(TextArena, name, **config.params)
     if kind == "openenv":
-        _extra("openenv", "openenv.core.generic_client")
+        _import_extra("openenv", "openenv.core.generic_client")
         return partial(OpenEnv, name.rstrip("/"), **config.params)
     return partial(find_function(reference, "environment", modules), **config.params)
 
@@ -44,19 +44,19 @@ class TextArena:
             self._game.reset(num_players=1, seed=seed)
         except AssertionError as error:
             raise ValueError(f"only games for one player can be trained on ({error})") from error
-        return self._news(), {}
+        return self._new_messages(), {}
 
     def step(self, text: str) -> Step:
         is_over, _ = self._game.step(text)
         if not is_over:
-            return self._news(), 0.0, False, False, {}
+            return self._new_messages(), 0.0, False, False, {}
         rewards, players = self._game.close()
         reward = rewards[0] if rewards else 0.0
         if players[0]["invalid_move"]:  # TextArena pays for coming close even then, which would teach giving up
             reward = min(reward, 0.0)
         return "", reward, True, False, {"success": reward >= 1}
 
-    def _news(self) -> str:
+    def _new_messages(self) -> str:
         own_move = self._library.ObservationType.PLAYER_ACTION
         messages = self._game.state.get_current_player_observation()
         return "\n".join(text for _, text, kind in messages if kind != own_move)
@@ -88,7 +88,9 @@ class OpenEnv:
             if isinstance(error, RuntimeError) and "VALIDATION_ERROR" not in str(error):
                 raise
             return "That is not a valid action.", 0.0, False, False, {}
-        info = {**(result.metadata or {}), **(result.observation.get("metadata") or {}), **result.observation}
+        info = dict(result.metadata or {})
+        info.update(result.observation.get("metadata") or {})
+        info.update(result.observation)
         return self._text(result.observation), result.reward or 0.0, result.done, False, info
 
     def close(self) -> None:
@@ -103,7 +105,7 @@ class OpenEnv:
 
 @cache
 def _only_action_field(url: str) -> str | None:
-    """None where an action has several fields, and the model has to write it as JSON."""
+    """Return the name of an action's one field, or None where it has several and the model has to write JSON."""
     reply = requests.get(f"{url}/schema", timeout=30)
     reply.raise_for_status()
     schema = reply.json()["action"]
@@ -111,7 +113,7 @@ def _only_action_field(url: str) -> str | None:
     return fields[0] if len(fields) == 1 else None
 
 
-def _extra(name: str, module: str) -> ModuleType:
+def _import_extra(name: str, module: str) -> ModuleType:
     try:
         return import_module(module)
     except ImportError as error:

@@ -31,7 +31,8 @@ class Move:
             wanted = "(text, reward, terminated, truncated, info)"
             raise RunError(f"The environment's step should return {wanted}, not {_shown(result)}.")
         text, reward, terminated, truncated, info = result
-        terminated, truncated = _flag(terminated, "terminated"), _flag(truncated, "truncated")
+        terminated = _flag(terminated, "terminated")
+        truncated = _flag(truncated, "truncated")
         if not isinstance(info, Mapping | None):
             raise RunError(f"The environment's step gave the info {_shown(info)}, not a dict.")
         if terminated or truncated:
@@ -42,9 +43,10 @@ class Move:
         return cls(_with_suffix(text, info), read_reward(reward, "step") or 0.0, terminated, truncated, info)
 
     def wins(self, total: float, success_reward: float) -> bool:
-        """Whether a game that ends with this move is won. `total` is the sum of all its rewards."""
+        """Return whether a game that ends with this move is won. `total` is the sum of all its rewards."""
         flags = {key: self.info[key] for key in SUCCESS_KEYS if self.info.get(key) is not None}
-        if isinstance(won := flags.get("won"), str | Real) and won not in (0, 1):
+        won = flags.get("won")
+        if isinstance(won, str | Real) and won not in (0, 1):
             del flags["won"]  # it names the winner, or counts the winnings
         said = [_flag(value, f'info["{key}"]') for key, value in flags.items()]
         if said:
@@ -58,7 +60,7 @@ class Move:
 
 
 def read_opening(result: Any) -> str:
-    """The text that a game's `reset` gave."""
+    """Return the text that a game's `reset` gave."""
     match result:
         case [str() as text, Mapping() | None as info]:
             return _with_suffix(text, info or {})
@@ -75,7 +77,7 @@ def read_reward(value: Any, method: str) -> float | None:
 
 
 def _flag(value: Any, name: str) -> bool:
-    """numpy's and torch's booleans count, and so do 0 and 1."""
+    """Read a boolean. Those of numpy and torch count, and so do 0 and 1."""
     with suppress(ValueError, RuntimeError):  # an array with several values
         if value is None or value in (0, 1):
             return bool(value)
@@ -83,7 +85,7 @@ def _flag(value: Any, name: str) -> bool:
 
 
 def _with_suffix(text: str, info: Mapping[str, Any]) -> str:
-    """GEM's games give their board apart, as a suffix."""
+    """Add the board, which GEM's games give apart, as a suffix."""
     suffix = info.get("suffix")
     return f"{text}\n{suffix}" if isinstance(suffix, str) and suffix else text
 

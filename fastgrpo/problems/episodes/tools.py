@@ -39,13 +39,13 @@ class ToolResult:
 
 
 def methods_of(instance: Any) -> dict[str, Tool]:
-    """An environment's tools: its public methods, but for the two that are meant for the trainer."""
+    """Return an environment's tools: its public methods, but for the two that are meant for the trainer."""
     names = (name for name, _ in inspect.getmembers(type(instance), inspect.isfunction))
     return {name: getattr(instance, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")}
 
 
 def schemas(tools: Mapping[str, Tool]) -> tuple[dict[str, Any], ...]:
-    """What a chat template shows of the tools."""
+    """Describe the tools as a chat template shows them."""
     from transformers.utils import get_json_schema  # late, because Unsloth must be imported first
 
     described = []
@@ -63,7 +63,7 @@ def schemas(tools: Mapping[str, Tool]) -> tuple[dict[str, Any], ...]:
 def run_calls(
     calls: Sequence[Mapping[str, Any]], tools: Mapping[str, Tool], lanes: Mapping[str, Lane], config: TaskConfig
 ) -> list[ToolResult]:
-    """A turn's calls run side by side, unless one is in `lanes`: an environment's methods must keep their order."""
+    """Run a turn's calls side by side, unless one is in `lanes`: an environment's methods must keep their order."""
 
     def run(call: Mapping[str, Any]) -> ToolResult:
         name = call["name"]
@@ -72,7 +72,7 @@ def run_calls(
         return _run(name, tools[name], call["arguments"], lanes.get(name) or new_lane(config))
 
     if len(calls) == 1 or config.tool_workers < 2 or any(call["name"] in lanes for call in calls):
-        return [*map(run, calls)]
+        return [run(call) for call in calls]
     return side_by_side([partial(run, call) for call in calls], config.tool_workers)
 
 
@@ -92,9 +92,8 @@ def _run(name: str, tool: Tool, arguments: Mapping[str, Any], lane: Lane) -> Too
         # The sandbox has its own limit, which does not count the wait for a free core.
         return ToolResult(name, str(lane.call(partial(tool, **arguments), timed=tool is not built_in.python)))
     except Hung as error:
-        return ToolResult.failed(
-            name, "timeout", f"{name} {error}.", f"{error} (task.tool_seconds)." if is_users else ""
-        )
+        cause = f"{error} (task.tool_seconds)." if is_users else ""
+        return ToolResult.failed(name, "timeout", f"{name} {error}.", cause)
     except Exception as error:
         if any(mark in str(error) for mark in _NEEDS_MAIN_THREAD):
             remedy = "Set task.tool_workers=0, to call tools one by one on the main thread."
