@@ -62,7 +62,8 @@ class Matcher:
 
     def judge(self, references: Sequence[Reference], answers: Sequence[str | None]) -> list[Verdict]:
         verdicts = []
-        undecided = {}  # math-verify is slow, so it gets only what a plain comparison does not accept
+        # math-verify is slow, so it gets only what a plain comparison does not accept.
+        undecided: dict[tuple[int, str], tuple[str, str]] = {}
         for at, (reference, answer) in enumerate(zip(references, answers, strict=True)):
             is_same = answer is not None and any(self._same(answer, text, reference) for text in reference.texts)
             verdicts.append(Verdict(is_same))

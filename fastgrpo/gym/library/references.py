@@ -26,12 +26,12 @@ def _basic_arithmetic(_: Any, entry: Entry) -> str:
 
 
 def _sentence_reordering(dataset: Any, entry: Entry) -> str:
-    """The library sorts words by their first place in the sentence, which puts repeated ones side by side."""
+    # The library sorts words by their first place in the sentence, which puts repeated ones side by side.
     return " ".join(Random(dataset.seed + entry["metadata"]["source_index"]).choice(dataset.sentences).split())
 
 
 def _family_relationships(dataset: Any, entry: Entry) -> str:
-    """The library names in-laws the wrong way round, and gives a niece or nephew the other person's sex."""
+    # The library names in-laws the wrong way round, and gives a niece or nephew the other person's sex.
     is_female = entry["metadata"]["person1"] in dataset.config.female_names
     if entry["answer"] in ("niece", "nephew"):
         return "niece" if is_female else "nephew"
@@ -41,7 +41,7 @@ def _family_relationships(dataset: Any, entry: Entry) -> str:
 
 
 def _syllogism(_: Any, entry: Entry) -> str:
-    """The library takes some undistributed middles for valid. Try every world in which no term is empty."""
+    # The library takes some undistributed middles for valid. Try every world in which no term is empty.
     statements = re.findall(r"(All|No|Some) (\w+) are (not )?(\w+)", entry["question"])
     terms = {subject for _, subject, _, _ in statements} | {predicate for *_, predicate in statements}
     kinds = _subsets(sorted(terms))  # an individual is known by the terms that it falls under
@@ -66,7 +66,7 @@ def _subsets(members: list[Any]) -> list[tuple[Any, ...]]:
 
 
 def _time_intervals(_: Any, entry: Entry) -> str:
-    """The library often loses a millisecond to a float."""
+    # The library often loses a millisecond to a float.
     facts = entry["metadata"]
     if facts["task_type"] != "time_ms":
         return entry["answer"]
@@ -75,13 +75,13 @@ def _time_intervals(_: Any, entry: Entry) -> str:
 
 
 def _polynomial_equations(_: Any, entry: Entry) -> str:
-    """The library leaves out real roots that sympy writes with complex radicals."""
+    # The library leaves out real roots that sympy writes with complex radicals.
     roots = algebra.real_roots(entry["metadata"]["polynomial_expr"])
     return ", ".join(str(round(float(root), 4)) for root in roots)
 
 
 def _intermediate_integration(_: Any, entry: Entry) -> str | None:
-    """The library leaves some integrals unsolved."""
+    # The library leaves some integrals unsolved.
     if "Integral" not in entry["answer"]:
         return entry["answer"]
     solved = sympy.sympify(entry["answer"].removesuffix(" + C")).doit()  # the library's own text
@@ -89,7 +89,7 @@ def _intermediate_integration(_: Any, entry: Entry) -> str | None:
 
 
 def _tsumego(_: Any, entry: Entry) -> str:
-    """The stones that the library scatters around may save its target, or offer a greater one."""
+    # The stones that the library scatters around may save its target, or offer a greater one.
     captures = puzzles.captures(entry["metadata"]["board"])
     best = max(captures, key=captures.__getitem__)
     enough = captures[best] if "as many" in entry["question"] else min(1, captures[best])
