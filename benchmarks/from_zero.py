@@ -11,7 +11,7 @@ from benchmarks.curriculum import Deadline
 from fastgrpo import backends
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.evaluation.harness import eval_sampling
-from fastgrpo.evaluation.run import plan_evaluation
+from fastgrpo.evaluation.plan import plan_evaluation
 from fastgrpo.evaluation.summary import problem_metrics
 from fastgrpo.rollouts.metrics import means
 from fastgrpo.rollouts.worker import RolloutWorker

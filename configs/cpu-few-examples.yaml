@@ -1,4 +1,4 @@
-# Only 64 worked examples, seen once, and then GRPO does the rest. docs/training.md has the measured result.
+# Only 64 worked examples, seen once, and then GRPO does the rest.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, load_in_4bit: false}
 lora: {rank: 16, alpha: 32}
 task:

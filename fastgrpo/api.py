@@ -16,8 +16,9 @@ from fastgrpo.config.settings import with_flags
 from fastgrpo.config.stored import with_stored_values
 from fastgrpo.core import console, ranks
 from fastgrpo.core.errors import UserError
+from fastgrpo.evaluation.plan import Plan, plan_evaluation
 from fastgrpo.evaluation.results import EvalResult
-from fastgrpo.evaluation.run import Plan, plan_evaluation, run_evaluation
+from fastgrpo.evaluation.run import run_evaluation
 from fastgrpo.runs import trust
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.naming import default_folder

@@ -10,7 +10,7 @@ from IPython.display import HTML, display
 from fastgrpo.core.hardware import suggested_recipe
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.evaluation.curves import draw_curves
-from fastgrpo.evaluation.report import choose_examples
+from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.results import render
 from fastgrpo.runs.folder import RunFolder
 

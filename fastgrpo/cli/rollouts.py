@@ -12,8 +12,9 @@ from statistics import fmean
 from typing import Any, Literal
 
 from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.evaluation.examples import turns_of
 from fastgrpo.evaluation.lines import RolloutLine, read_lines
-from fastgrpo.evaluation.report import find_runs, turns_of
+from fastgrpo.evaluation.report import find_runs
 
 Lines = list[dict[str, Any]]
 """The lines of one group."""

@@ -10,7 +10,7 @@ from fastgrpo.config import Config, TaskConfig, algorithms, presets
 from fastgrpo.core import console
 from fastgrpo.core.records import Problem
 from fastgrpo.core.secrets import without_known
-from fastgrpo.evaluation.run import final_size
+from fastgrpo.evaluation.plan import final_size
 from fastgrpo.gym import Gym
 from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
 from fastgrpo.problems.task import Split

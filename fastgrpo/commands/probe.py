@@ -14,7 +14,7 @@ from typing import Any
 from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config
-from fastgrpo.config.first_run import load_training_config
+from fastgrpo.config.load import load_training_config
 from fastgrpo.config.secrets import with_secrets
 from fastgrpo.core import console, hardware
 from fastgrpo.core.errors import UserError

@@ -12,8 +12,7 @@ from fastgrpo.evaluation.finishing import with_room_to_finish
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.records import check_same_problems, from_record, recover_groups, to_record
 from fastgrpo.evaluation.results import EvalResult
-from fastgrpo.evaluation.summary import EvalSet as EvalSet
-from fastgrpo.evaluation.summary import summarise
+from fastgrpo.evaluation.summary import EvalSet, summarise
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.folder import RunFolder

@@ -13,8 +13,8 @@ from fastgrpo.config.layers import Reference
 from fastgrpo.config.schema import EvalConfig
 from fastgrpo.config.secrets import with_secrets
 from fastgrpo.core.errors import UserError
-from fastgrpo.evaluation.harness import EvalSet
 from fastgrpo.evaluation.suites import Suite, load_suite
+from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.gym import Gym
 from fastgrpo.problems import preflight
 from fastgrpo.problems.mix import open_mix

@@ -17,9 +17,7 @@ from fastgrpo.core.public import FAILED, INTERRUPTED, public, without_paths
 from fastgrpo.core.secrets import redacted, withheld
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.evaluation.curves import Records, make_charts
-from fastgrpo.evaluation.examples import Examples
-from fastgrpo.evaluation.examples import choose_examples as choose_examples
-from fastgrpo.evaluation.examples import turns_of as turns_of
+from fastgrpo.evaluation.examples import Examples, choose_examples
 from fastgrpo.evaluation.lines import AlertLine, StepLine, ValidationLine, read_lines
 from fastgrpo.evaluation.results import EvalResult, render
 from fastgrpo.runs.folder import RunFolder, has_weights

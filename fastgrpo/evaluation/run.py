@@ -15,11 +15,12 @@ from fastgrpo.config import Config, yaml_files
 from fastgrpo.core import disk, secrets
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import write_text
-from fastgrpo.evaluation.harness import EvalSet, evaluate, with_steps
-from fastgrpo.evaluation.plan import UNLIMITED, Plan, final_size, plan_evaluation
+from fastgrpo.evaluation.harness import evaluate
+from fastgrpo.evaluation.plan import UNLIMITED, Plan, plan_evaluation
 from fastgrpo.evaluation.provenance import TrainingPrompts, digests_of
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
+from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.checkpoints import Checkpoints
@@ -31,7 +32,6 @@ from fastgrpo.runs.weights import Weights
 if TYPE_CHECKING:
     from fastgrpo.backends.tokenizer import Tokenizer
 
-__all__ = ["Plan", "evaluate_run_suite", "final_size", "plan_evaluation", "run_evaluation", "with_steps"]
 
 log = logging.getLogger(__name__)
 

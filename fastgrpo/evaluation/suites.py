@@ -12,7 +12,7 @@ from fastgrpo.config import TaskConfig, presets, validate, yaml_files
 from fastgrpo.config.fields import Integer, Number, Section, Seed
 from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.core.records import Problem
-from fastgrpo.evaluation.harness import EvalSet
+from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.gym import Gym
 from fastgrpo.problems.gym_task import GeneratorError, GymTask
 from fastgrpo.rollouts.prompts import gym_instructions

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from fastgrpo.backends.sampler import Sampler as Sampler
+from fastgrpo.backends.sampler import Sampler
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.records import Group, Message, Prompt, Sampling, Trajectory
 from fastgrpo.core.seeds import derive_seed

@@ -1,4 +1,4 @@
-"""Runs Python that a model wrote, inside bubblewrap. docs/episodes.md says what that stops, and what it does not."""
+"""Runs Python that a model wrote, inside bubblewrap. docs/rewards.md says what that stops, and what it does not."""
 
 import json
 import os

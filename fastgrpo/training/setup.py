@@ -12,9 +12,9 @@ from fastgrpo.backends.hub import at_revision, locate_model
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.records import Group, Problem
-from fastgrpo.evaluation.harness import EvalSet
 from fastgrpo.evaluation.provenance import digests_of
 from fastgrpo.evaluation.suites import load_suite
+from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.problems import preflight
 from fastgrpo.problems.frames import save_frames
 from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps

@@ -6,8 +6,7 @@ import pytest
 
 import fastgrpo
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
-from fastgrpo.evaluation.harness import EvalSet
-from fastgrpo.evaluation.summary import summarise
+from fastgrpo.evaluation.summary import EvalSet, summarise
 from fastgrpo.tracking.monitors import Journal
 from tests.tiny import quick_settings
 

@@ -12,7 +12,7 @@ from fastgrpo.backends.portable import bfloat16
 from fastgrpo.config import load_config
 from fastgrpo.core import hardware
 from fastgrpo.core.records import Sampling
-from fastgrpo.evaluation.run import plan_evaluation
+from fastgrpo.evaluation.plan import plan_evaluation
 from fastgrpo.runs.folder import RunFolder
 from tests import gradients
 from tests.resume.rig import Crash, During, crash, outcome, table_settings

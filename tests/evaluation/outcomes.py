@@ -5,10 +5,9 @@ from dataclasses import replace
 from fastgrpo.config import yaml_files
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.evaluation.harness import EvalSet
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.records import to_record
-from fastgrpo.evaluation.summary import summarise
+from fastgrpo.evaluation.summary import EvalSet, summarise
 from fastgrpo.runs.folder import RunFolder
 
 

@@ -13,8 +13,8 @@ from fastgrpo.config import load_config
 from fastgrpo.core.records import Completion
 from fastgrpo.core.shapes import longer_context
 from fastgrpo.core.textfiles import read_records
-from fastgrpo.evaluation.harness import EvalSet, evaluate_policy
-from fastgrpo.evaluation.summary import summarise
+from fastgrpo.evaluation.harness import evaluate_policy
+from fastgrpo.evaluation.summary import EvalSet, summarise
 from tests.episodes.plays import add, scripted
 from tests.tiny import quick_settings
 

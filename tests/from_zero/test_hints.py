@@ -8,7 +8,7 @@ from fastgrpo import backends
 from fastgrpo.config import load_config
 from fastgrpo.core.records import Completion
 from fastgrpo.core.textfiles import read_records
-from fastgrpo.evaluation.report import choose_examples
+from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.problems.solutions import open_solutions
 from fastgrpo.rollouts.prompts import Renderer

@@ -7,7 +7,7 @@ import pytest
 
 import fastgrpo
 from fastgrpo.config import yaml_files
-from fastgrpo.evaluation.run import plan_evaluation
+from fastgrpo.evaluation.plan import plan_evaluation
 from fastgrpo.export import export_model
 from tests.resume.rig import table_settings
 

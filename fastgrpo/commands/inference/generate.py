@@ -15,8 +15,8 @@ from fastgrpo.config.references import anchored
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Problem, Trajectory
 from fastgrpo.evaluation.plan import Plan
-from fastgrpo.problems.tables import read_table
 from fastgrpo.problems.tables.rows import Rows
+from fastgrpo.problems.tables.sources import read_table
 from fastgrpo.problems.tables.table import Table
 from fastgrpo.rollouts.prompts import Renderer
 

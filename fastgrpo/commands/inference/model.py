@@ -18,7 +18,7 @@ from fastgrpo.gym import Gym
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.frames import Frame, load_frames
 from fastgrpo.problems.mix import open_task
-from fastgrpo.problems.tables.cells import PromptTemplate
+from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.rewards.code import extract_code
 from fastgrpo.rewards.reading import load_extractor
 from fastgrpo.rollouts.prompts import Renderer

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fastgrpo.core import limits
-from fastgrpo.core.limits import abandoning as abandoning
+from fastgrpo.core.limits import abandoning
 from fastgrpo.problems.episodes.async_calls import within
 from fastgrpo.rewards.loading import on_event_loop
 

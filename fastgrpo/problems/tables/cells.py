@@ -14,7 +14,6 @@ from fastgrpo.config import TaskConfig
 from fastgrpo.config.task import MATCHES
 from fastgrpo.core.errors import UserError
 from fastgrpo.problems.tables.table import Table
-from fastgrpo.problems.tables.template import PromptTemplate as PromptTemplate
 from fastgrpo.rewards import matching
 from fastgrpo.rewards.extraction import boxes, last_box
 

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 
+from fastgrpo.core.limits import abandoning
 from fastgrpo.core.records import Group, Prompt, Sampling
 from fastgrpo.core.seeds import derive_seed
-from fastgrpo.problems.episodes.threads import abandoning
 from fastgrpo.rollouts.worker import RolloutWorker
 
 T = TypeVar("T")
