@@ -135,14 +135,17 @@ def _needs_text_class(settings: ModelConfig, adapter: Path | None) -> bool:
 
 def _loader(shape: Any, as_text: bool) -> Any:
     """Return the Auto class for the checkpoint."""
-    names = shape.architectures or ()
-    vision_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(shape), None)
-    if vision_class is None or vision_class.__name__ not in names:
+    if not _names_a_vision_class(shape):
         return AutoModelForCausalLM
     text_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(shape), None) if as_text else None
-    if text_class is not None and text_class.__name__ not in names:  # it loads only the text part
+    if text_class is not None and text_class.__name__ not in shape.architectures:  # it loads only the text part
         return AutoModelForCausalLM
     return AutoModelForImageTextToText
+
+
+def _names_a_vision_class(shape: Any) -> bool:
+    vision_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(shape), None)
+    return vision_class is not None and vision_class.__name__ in (shape.architectures or ())
 
 
 def _skeleton(shape: Any, loader: Any, trust_remote_code: bool) -> Any:
