@@ -26,8 +26,7 @@ class Source:
     task: str
     params: Mapping[str, Any]
     seed: int
-    hasty: bool = False
-    """Allow each item only a sixth of the usual time."""
+    hasty: bool = False  # allow each item only a sixth of the usual time
 
 
 @dataclass(frozen=True)

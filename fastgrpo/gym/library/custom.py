@@ -59,7 +59,10 @@ def find(task: str) -> Classes:
     known = next((each for each in ours.values() if each.dataset is dataset), None)
     config = known.config if known else _config_class(dataset, module)
     curriculum = known.curriculum if known else None
-    return Classes(dataset, config, curriculum or _curriculum_class(config, module))
+    if not curriculum:
+        kinds = [each for each in vars(module).values() if _is_subclass(each, BaseCurriculum)]
+        curriculum = next((kind for kind in kinds if type(kind().generate_configuration()) is config), None)
+    return Classes(dataset, config, curriculum)
 
 
 @cache
@@ -84,11 +87,6 @@ def _config_class(dataset: Any, module: ModuleType) -> Any:
             "where YourConfig is a dataclass with `seed` and `size`."
         )
     return found[0]
-
-
-def _curriculum_class(config: Any, module: ModuleType) -> Any:
-    kinds = [each for each in vars(module).values() if _is_subclass(each, BaseCurriculum)]
-    return next((kind for kind in kinds if type(kind().generate_configuration()) is config), None)
 
 
 def _is_subclass(value: Any, base: type) -> bool:

@@ -148,22 +148,18 @@ def _make_config(task: str, params: Mapping[str, Any], seed: int) -> Any:
 
 def find_mistake(task: str, params_json: str) -> str | None:
     """Return why the task cannot be loaded with these params, or None if it can."""
+    classes = None
     try:
-        _classes(task)
-    except UserError as error:
-        return str(error)
-    except (Exception, SystemExit) as error:
-        return f"Cannot load {_title(task)}: {Failure.of(error).reason}"
-    try:
+        classes = _classes(task)
         load_dataset(task, params_json, 0)  # some datasets check more than their config does
     except UserError as error:
         return str(error)
-    except (AssertionError, ValueError) as error:
-        # Some of the library's assertions have no message. Their source says what is wanted.
-        reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
-        return f"Invalid params for {_title(task)}: {reason}"
-    except Exception as error:
-        return f"Cannot make {_title(task)} with these params: {Failure.of(error).reason}"
+    except (Exception, SystemExit) as error:
+        if classes and isinstance(error, AssertionError | ValueError):
+            # Some of the library's assertions have no message. Their source says what is wanted.
+            reason = str(error) or traceback.extract_tb(error.__traceback__)[-1].line
+            return f"Invalid params for {_title(task)}: {reason}"
+        return f"Cannot load {_title(task)}: {Failure.of(error).reason}"
     return None
 
 

@@ -1,10 +1,9 @@
 """Compares two mathematical answers with math-verify, without letting either be run as Python."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
+from unittest.mock import patch
 
 import sympy
 import sympy.physics.units  # `simplify` imports this on first use, and the import needs sympy's `eval`
@@ -35,8 +34,9 @@ def equal(reference: str, answer: str) -> bool:
     # It also drops a final m, h or ab as a unit, which is wrong where the reference has variables.
     without_commands = re.sub(r"\\(?:text|mbox|mathrm)\{[^{}]*\}|\\[A-Za-z]+", "", right)
     has_units = not re.search("[A-Za-z]", without_commands)
-    # The worker's own limit applies: math-verify's would replace its timers.
-    with _without_eval():
+    # The LaTeX parser hands sympy pieces of the text, which it would `eval`. So let it read numbers only.
+    with patch.object(sympy_parser, "eval_expr", _read_number):
+        # The worker's own limit applies: math-verify's would replace its timers.
         return verify(_parse(right, has_units), _parse(given, has_units), timeout_seconds=None)
 
 
@@ -49,17 +49,6 @@ def _parse(formula: str, has_units: bool) -> list[Any]:
     usual = LatexExtractionConfig(boxed_match_priority=0)
     config = replace(usual, normalization_config=replace(usual.normalization_config, units=has_units))
     return parse(f"\\boxed{{{formula}}}", [config], extraction_mode="first_match", parsing_timeout=None)
-
-
-@contextmanager
-def _without_eval() -> Iterator[None]:
-    """Let sympy read numbers only. The LaTeX parser hands it pieces of the text, which it would `eval`."""
-    original = sympy_parser.eval_expr
-    sympy_parser.eval_expr = _read_number
-    try:
-        yield
-    finally:
-        sympy_parser.eval_expr = original
 
 
 def _read_number(code: Any, *_: Any) -> Any:

@@ -1,8 +1,7 @@
 """The true answers of the tasks whose reference answer is sometimes wrong."""
 
-import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import datetime
 from random import Random
 from typing import Any
@@ -11,98 +10,62 @@ import sympy
 
 from fastgrpo.gym.verdicts import algebra, formulas, puzzles
 
-Entry = Mapping[str, Any]
 EMPTY = '""'  # an answer with nothing in it counts as none, so the empty text is written in quotes
 
 
-def true_answer(task: str, dataset: Any, entry: Entry) -> str | None:
-    answer = _CORRECTIONS[task](dataset, entry) if task in _CORRECTIONS else entry["answer"]
+def true_answer(task: str, dataset: Any, entry: Mapping[str, Any]) -> str | None:
+    """Return the entry's answer as text, corrected where the library errs. Each case says what its mistake is."""
+    answer = entry["answer"]
+    facts = entry.get("metadata", {})
+    match task:
+        case "basic_arithmetic":
+            # It rounds divisions down, and without parentheses works from left to right.
+            answer = formulas.exact_value(formulas.read(facts["expression"]))
+        case "family_relationships" if answer in ("niece", "nephew"):
+            # It gives them the other person's sex.
+            answer = "niece" if facts["person1"] in dataset.config.female_names else "nephew"
+        case "family_relationships" if answer.endswith("-in-law"):
+            # It names in-laws the wrong way round.
+            answer = "daughter-in-law" if facts["person1"] in dataset.config.female_names else "son-in-law"
+        case "intermediate_integration" if "Integral" in answer:
+            # It leaves some integrals unsolved.
+            solved = sympy.sympify(answer.removesuffix(" + C")).doit()  # the library's own text
+            answer = None if solved.has(sympy.Integral) else f"{solved} + C"
+        case "polynomial_equations":
+            # It leaves out real roots that sympy writes with complex radicals.
+            answer = ", ".join(str(round(float(root), 4)) for root in algebra.real_roots(facts["polynomial_expr"]))
+        case "sentence_reordering":
+            # It sorts words by their first place in the sentence, which puts repeated ones side by side.
+            answer = " ".join(Random(dataset.seed + facts["source_index"]).choice(dataset.sentences).split())
+        case "syllogism":
+            # It takes some undistributed middles for valid.
+            answer = "Yes" if _is_valid_syllogism(entry["question"]) else "No"
+        case "time_intervals" if facts["task_type"] == "time_ms":
+            # It often loses a millisecond to a float.
+            interval = datetime.fromisoformat(facts["end_time"]) - datetime.fromisoformat(facts["start_time"])
+            answer = (datetime.min + interval).time().isoformat("milliseconds")
+        case "tsumego":
+            # The stones that it scatters around may save its target, or offer a greater one.
+            captures = puzzles.captures(facts["board"])
+            best = max(captures, key=captures.__getitem__)
+            enough = captures[best] if "as many" in entry["question"] else min(1, captures[best])
+            answer = answer if captures[answer] >= enough else best
     return None if answer is None else str(answer) or EMPTY
 
 
-def _basic_arithmetic(_: Any, entry: Entry) -> str:
-    """Return the exact value. The library rounds divisions down, and without parentheses works from left to right."""
-    return str(formulas.exact_value(formulas.read(entry["metadata"]["expression"])))
-
-
-def _sentence_reordering(dataset: Any, entry: Entry) -> str:
-    # The library sorts words by their first place in the sentence, which puts repeated ones side by side.
-    return " ".join(Random(dataset.seed + entry["metadata"]["source_index"]).choice(dataset.sentences).split())
-
-
-def _family_relationships(dataset: Any, entry: Entry) -> str:
-    # The library names in-laws the wrong way round, and gives a niece or nephew the other person's sex.
-    is_female = entry["metadata"]["person1"] in dataset.config.female_names
-    if entry["answer"] in ("niece", "nephew"):
-        return "niece" if is_female else "nephew"
-    if entry["answer"].endswith("-in-law"):
-        return "daughter-in-law" if is_female else "son-in-law"
-    return entry["answer"]
-
-
-def _syllogism(_: Any, entry: Entry) -> str:
-    # The library takes some undistributed middles for valid. Try every world in which no term is empty.
-    statements = re.findall(r"(All|No|Some) (\w+) are (not )?(\w+)", entry["question"])
+def _is_valid_syllogism(question: str) -> bool:
+    """Look for a counterexample in every world in which no term is empty."""
+    statements = re.findall(r"(All|No|Some) (\w+) are (not )?(\w+)", question)
     terms = {subject for _, subject, _, _ in statements} | {predicate for *_, predicate in statements}
-    kinds = _subsets(sorted(terms))  # an individual is known by the terms that it falls under
-    for world in _subsets(kinds):
+    kinds = [kind for kind in sympy.subsets(sorted(terms)) if kind]  # of individuals, by the terms that they fall under
+    for world in sympy.subsets(kinds):
         if set().union(*world) == terms:
             *premises, conclusion = (_holds(world, *statement) for statement in statements)
             if all(premises) and not conclusion:
-                return "No"
-    return "Yes"
+                return False
+    return True
 
 
 def _holds(world: tuple[Any, ...], quantifier: str, subject: str, negation: str, predicate: str) -> bool:
     cases = [(predicate in kind) != bool(negation) for kind in world if subject in kind]
     return {"All": all(cases), "Some": any(cases), "No": not any(cases)}[quantifier]
-
-
-def _subsets(members: list[Any]) -> list[tuple[Any, ...]]:
-    subsets: list[tuple[Any, ...]] = []
-    for size in range(1, len(members) + 1):
-        subsets += itertools.combinations(members, size)
-    return subsets
-
-
-def _time_intervals(_: Any, entry: Entry) -> str:
-    # The library often loses a millisecond to a float.
-    facts = entry["metadata"]
-    if facts["task_type"] != "time_ms":
-        return entry["answer"]
-    interval = datetime.fromisoformat(facts["end_time"]) - datetime.fromisoformat(facts["start_time"])
-    return (datetime.min + interval).time().isoformat("milliseconds")
-
-
-def _polynomial_equations(_: Any, entry: Entry) -> str:
-    # The library leaves out real roots that sympy writes with complex radicals.
-    roots = algebra.real_roots(entry["metadata"]["polynomial_expr"])
-    return ", ".join(str(round(float(root), 4)) for root in roots)
-
-
-def _intermediate_integration(_: Any, entry: Entry) -> str | None:
-    # The library leaves some integrals unsolved.
-    if "Integral" not in entry["answer"]:
-        return entry["answer"]
-    solved = sympy.sympify(entry["answer"].removesuffix(" + C")).doit()  # the library's own text
-    return None if solved.has(sympy.Integral) else f"{solved} + C"
-
-
-def _tsumego(_: Any, entry: Entry) -> str:
-    # The stones that the library scatters around may save its target, or offer a greater one.
-    captures = puzzles.captures(entry["metadata"]["board"])
-    best = max(captures, key=captures.__getitem__)
-    enough = captures[best] if "as many" in entry["question"] else min(1, captures[best])
-    return entry["answer"] if captures[entry["answer"]] >= enough else best
-
-
-_CORRECTIONS: dict[str, Callable[[Any, Entry], str | None]] = {
-    "basic_arithmetic": _basic_arithmetic,
-    "family_relationships": _family_relationships,
-    "intermediate_integration": _intermediate_integration,
-    "polynomial_equations": _polynomial_equations,
-    "sentence_reordering": _sentence_reordering,
-    "syllogism": _syllogism,
-    "time_intervals": _time_intervals,
-    "tsumego": _tsumego,
-}

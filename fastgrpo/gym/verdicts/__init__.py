@@ -15,8 +15,7 @@ class Problem:
 
     dataset: Any
     entry: dict[str, Any]
-    reference: str
-    """The true answer, which is not always the entry's. Empty where the task has none."""
+    reference: str  # the true answer, which is not always the entry's; empty where the task has none
 
     @property
     def metadata(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ def parse(text: str) -> ast.expr:
     try:
         tree = ast.parse(text.strip(), mode="eval").body
         size = _size(tree)
-    except (SyntaxError, RecursionError, MemoryError, ZeroDivisionError) as error:
+    except (SyntaxError, RecursionError, MemoryError) as error:
         raise ValueError("not a formula") from error
     if size > MAX_SIZE:
         raise ValueError("too large")

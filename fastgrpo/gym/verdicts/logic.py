@@ -5,12 +5,13 @@ conclusion must be made of the premises' prime implicates: the clauses that foll
 dropped. A set of truth assignments is held as an integer, with one bit for each.
 """
 
-import itertools
 import operator
 import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, reduce
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import sympy
 
 from fastgrpo.gym.verdicts import Problem
 
@@ -27,14 +28,10 @@ _SPELLINGS = {
     r"(?i)[~!]|\bnot\b": "¬",
 }
 
-Formula = Any  # a variable's name, or a tuple of a connective and its operands
-
 
 class _Claim(NamedTuple):
-    excluded: int
-    """The assignments under which it is false."""
-    length: int
-    """How many times it names a variable."""
+    excluded: int  # the assignments under which it is false
+    length: int  # how many times it names a variable
 
 
 def conclusion(answer: str, problem: Problem) -> bool:
@@ -60,11 +57,8 @@ def _conjunction(claims: Sequence[_Claim]) -> _Claim:
 def _is_copy(claim: _Claim, premises: list[_Claim]) -> bool:
     """Return whether some of the premises, joined, say the same thing at least as briefly."""
     implied = [premise for premise in premises if not premise.excluded & ~claim.excluded]
-    for size in range(1, len(implied) + 1):
-        joined = map(_conjunction, itertools.combinations(implied, size))
-        if any(each.excluded == claim.excluded and each.length <= claim.length for each in joined):
-            return True
-    return False
+    joined = (_conjunction(some) for some in sympy.subsets(implied) if some)
+    return any(each.excluded == claim.excluded and each.length <= claim.length for each in joined)
 
 
 @lru_cache(maxsize=4096)
@@ -86,41 +80,33 @@ def _claim(text: str, variables: Sequence[str]) -> _Claim:
     true_in = {FALSE: 0}
     for place, name in enumerate(variables):
         true_in[name] = sum(1 << row for row in rows if row >> place & 1)
-    holds = _evaluate(_parse(text), true_in)
+    holds = _evaluate(text, true_in)
     return _Claim(~holds % 2 ** len(rows), sum(map(text.count, variables)))
 
 
-def _evaluate(formula: Formula, true_in: Mapping[str, int]) -> int:
-    if isinstance(formula, str):
-        if formula not in true_in:
-            raise ValueError("not a variable")
-        return true_in[formula]
-    values = [_evaluate(operand, true_in) for operand in formula[1:]]
-    return ~values[0] if formula[0] == "¬" else _CONNECTIVES[formula[0]](*values)
-
-
-def _parse(text: str) -> Formula:
+def _evaluate(text: str, true_in: Mapping[str, int]) -> int:
+    """Return the assignments under which the formula holds, by recursive descent."""
     stack = ["end", *reversed("".join(text.split()))]
 
-    def binary(connectives: list[str]) -> Formula:
+    def binary(connectives: list[str]) -> int:
         if not connectives:
             return operand()
         left = binary(connectives[1:])
-        return (stack.pop(), left, binary(connectives)) if stack[-1] == connectives[0] else left
+        return _CONNECTIVES[stack.pop()](left, binary(connectives)) if stack[-1] == connectives[0] else left
 
-    def operand() -> Formula:
+    def operand() -> int:
         token = stack.pop()
         if token == "¬":
-            return (token, operand())
+            return ~operand()
         if token == "(":
             inner = binary([*_CONNECTIVES])
             if stack.pop() == ")":
                 return inner
-        if not re.fullmatch(f"[A-Z{FALSE}]", token):
+        if token not in true_in or not re.fullmatch(f"[A-Z{FALSE}]", token):
             raise ValueError("not a formula")
-        return token
+        return true_in[token]
 
-    formula = binary([*_CONNECTIVES])
+    holds = binary([*_CONNECTIVES])
     if stack != ["end"]:
         raise ValueError("not a formula")
-    return formula
+    return holds

@@ -7,6 +7,7 @@ do, so it takes prose for moves. A plan must be shortest only where the question
 import json
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from itertools import chain
 
 from reasoning_gym.algorithmic.jugs import verify_solution as replay_jugs
@@ -14,10 +15,11 @@ from reasoning_gym.cognition.rubiks_cube import Cube
 from reasoning_gym.games.boxnet import action_from_response as replay_boxnet
 
 from fastgrpo.gym.verdicts import Problem
-from fastgrpo.gym.verdicts.spelling import COMMA_OR_ARROW, grid, items, list_of, literal, unquoted, whole
+from fastgrpo.gym.verdicts.spelling import grid, items, list_of, literal, number, unquoted, whole
 
 # Two scorers give this to legal moves that solve nothing, and more to a solution of any sensible length.
 _UNSOLVED_SCORE = 0.05
+_COMMA_OR_ARROW = ",|->|→"
 _DIRECTIONS = {"U": -1j, "D": 1j, "L": -1 + 0j, "R": 1 + 0j}  # a square is column + row * 1j
 
 
@@ -62,7 +64,7 @@ def knight_swap(answer: str, problem: Problem) -> bool:
 
 
 def quantum_lock(answer: str, problem: Problem) -> bool:
-    presses = whole("[A-C]+", "".join(items(answer.upper(), COMMA_OR_ARROW)))[0]
+    presses = whole("[A-C]+", "".join(items(answer.upper(), _COMMA_OR_ARROW)))[0]
     return problem.library_score(presses) == 1
 
 
@@ -78,16 +80,18 @@ def rubiks_cube(answer: str, problem: Problem) -> bool:
     return cube.is_done()
 
 
+def _board(rows: Sequence[Sequence[str]]) -> dict[complex, str]:
+    return {complex(x, y): mark for y, row in enumerate(rows) for x, mark in enumerate(row)}
+
+
+def _squares(board: dict[complex, str], marks: str) -> set[complex]:
+    return {square for square, mark in board.items() if mark in marks}
+
+
 def rush_hour(answer: str, problem: Problem) -> bool:
-    board = "".join(problem.entry["question"].split()[-6:])  # the metadata may name the cars differently
-    cars: dict[str, set[complex]] = {}
-    free = set()
-    for position, label in enumerate(board):
-        square = complex(position % 6, position // 6)
-        if label == ".":
-            free.add(square)
-        elif label.isupper():
-            cars.setdefault(label, set()).add(square)
+    board = _board(problem.entry["question"].split()[-6:])  # the metadata may name the cars differently
+    cars = {name: _squares(board, name) for name in set(board.values()) if name.isupper()}
+    free = _squares(board, ".")
     for move in items(unquoted(answer).upper()):
         name, sign, distance = whole(r"([A-Z])([-+])([1-5])", move).groups()
         if name not in cars:
@@ -103,24 +107,20 @@ def rush_hour(answer: str, problem: Problem) -> bool:
     return any(square.real == 5 for square in cars["A"])
 
 
+def path(text: str) -> list[Fraction]:
+    return [number(node) for node in items(text, _COMMA_OR_ARROW)]
+
+
 def shortest_path(answer: str, problem: Problem) -> bool:
-    return problem.library_score(" ".join(items(answer.lower(), COMMA_OR_ARROW))) == 1
-
-
-def _board(rows: Sequence[Sequence[str]]) -> dict[complex, str]:
-    return {complex(x, y): mark for y, row in enumerate(rows) for x, mark in enumerate(row)}
+    return problem.library_score(" ".join(items(answer.lower(), _COMMA_OR_ARROW))) == 1
 
 
 def sokoban(answer: str, problem: Problem) -> bool:
     board = _board(problem.metadata["gamestr"].replace(" ", "").split())
-
-    def squares(marks: str) -> set[complex]:
-        return {square for square, mark in board.items() if mark in marks}
-
-    [player] = squares("*%")
-    boxes = squares("@$")
-    floor = squares("*%@$X-")
-    for move in whole("[UDLR]+", "".join(items(answer.upper(), COMMA_OR_ARROW)))[0]:
+    [player] = _squares(board, "*%")
+    boxes = _squares(board, "@$")
+    floor = _squares(board, "*%@$X-")
+    for move in whole("[UDLR]+", "".join(items(answer.upper(), _COMMA_OR_ARROW)))[0]:
         player += _DIRECTIONS[move]
         if player in boxes:
             if player + _DIRECTIONS[move] not in floor - boxes:
@@ -128,15 +128,12 @@ def sokoban(answer: str, problem: Problem) -> bool:
             boxes ^= {player, player + _DIRECTIONS[move]}
         elif player not in floor:
             return False
-    return boxes <= squares("X%$")
+    return boxes <= _squares(board, "X%$")
 
 
 def tower_of_hanoi(answer: str, problem: Problem) -> bool:
     lines = [" ".join(line.lower().split()) for line in re.split("[,;\n]", answer) if line.strip()]
     moves = [whole(r"move disk (\d+) from peg (\d+) to peg (?!\2\b)(\d+)\.?", line).groups() for line in lines]
-    pegs = range(1, problem.metadata["num_pegs"] + 1)
-    if any(int(source) not in pegs or int(target) not in pegs for _, source, target in moves):
-        return False
     text = "\n".join("Move disk {} from Peg {} to Peg {}".format(*move) for move in moves)
     return problem.library_score(text) > _UNSOLVED_SCORE
 
@@ -215,5 +212,5 @@ def _captured(board: dict[complex, str], move: complex) -> int:
 
 
 def word_ladder(answer: str, problem: Problem) -> bool:
-    words = [whole("[A-Z]+", word)[0] for word in items(answer.upper(), COMMA_OR_ARROW)]
+    words = [whole("[A-Z]+", word)[0] for word in items(answer.upper(), _COMMA_OR_ARROW)]
     return problem.library_score(",".join(words)) == 1

@@ -8,7 +8,6 @@ from typing import Any
 
 _LOOKALIKES = str.maketrans("\u2212\u2018\u2019\u201c\u201d\u00a0", "-''\"\" ")
 _MARKUP = [("**", "**"), ("`", "`"), ("$", "$"), ("\\(", "\\)"), ("\\[", "\\]"), ("\\boxed{", "}"), ("\\text{", "}")]
-COMMA_OR_ARROW = ",|->|→"
 _FENCE = re.compile(r"```(?:[a-z]*\n)?(.*)```", re.DOTALL)
 _NUMBER = re.compile(
     r"([-+]?(?:(?:[1-9]\d{0,2}(?:,\d{3})+|\d+)(?:\.\d+)?|\.\d+))"

@@ -72,7 +72,7 @@ TASKS: dict[str, tuple[Rule, str]] = {
     "number_sorting": (same(values.numbers), "Sort a list of numbers"),
     "palindrome_generation": (puzzles.palindrome, "Arrange letters into a palindrome"),
     "palindrome_partitioning": (same(values.partitions), "List every way to split a string into palindromes"),
-    "path_star": (same(values.path), "Find the path between two nodes of a star-shaped graph"),
+    "path_star": (same(puzzles.path), "Find the path between two nodes of a star-shaped graph"),
     "polynomial_equations": (algebra.polynomial_roots, "Find the real roots of a polynomial"),
     "polynomial_multiplication": (algebra.expanded_polynomial, "Multiply out polynomials"),
     "pool_matrix": (values.pool_matrix, "Apply max or average pooling to a matrix"),

@@ -7,18 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from fastgrpo.gym.verdicts import Problem, Rule, formulas
-from fastgrpo.gym.verdicts.spelling import (
-    COMMA_OR_ARROW,
-    bare,
-    fraction,
-    grid,
-    items,
-    list_of,
-    literal,
-    number,
-    unquoted,
-    whole,
-)
+from fastgrpo.gym.verdicts.spelling import bare, fraction, grid, items, list_of, literal, number, unquoted, whole
 
 
 def same(read: Callable[[str], Any]) -> Rule:
@@ -45,10 +34,6 @@ def letters(text: str) -> str:
 
 def numbers(text: str) -> list[Any]:
     return [number(item) for item in items(text)]
-
-
-def path(text: str) -> list[Any]:
-    return [number(item) for item in items(text, COMMA_OR_ARROW)]
 
 
 def sentence(text: str) -> list[str]:
