@@ -2,12 +2,13 @@
 
 import json
 import os
+import platform
 import shutil
 import socket
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -31,16 +32,14 @@ _REMEDY = (
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: int = 5
-    """The limit on CPU time."""
+    seconds: int = 5  # of CPU time
     megabytes: int = 512
     output_bytes: int = 2**20
 
 
 @dataclass(frozen=True)
 class Result:
-    status: int | None
-    """The exit status. None if the program ran out of time."""
+    status: int | None  # the exit status, or None if the program ran out of time
     stdout: str
     stderr: str
 
@@ -49,18 +48,16 @@ class Result:
 class Solution:
     """Code that defines what tests call."""
 
-    readings: Sequence[str]
-    """The first of these that compiles is run."""
-    context: Sequence[str] = ()
-    """Statements that run before it. One that fails is passed over."""
-    name: str | None = None
-    """The function that it must define itself."""
+    readings: Sequence[str]  # the first of these that compiles is run
+    context: Sequence[str] = ()  # statements that run before it; one that fails is passed over
+    name: str | None = None  # the function that it must define itself
 
 
 @cache
 def check() -> None:
     """Refuse a machine on which the sandbox does not work. There is no way to run code without it."""
-    if not (shutil.which("bwrap") and seccomp.is_available()):
+    has_filter = sys.platform == "linux" and platform.machine() in seccomp.MACHINES
+    if not (has_filter and shutil.which("bwrap")):
         raise UserError(f"Code that the model writes runs only in a sandbox, and there is none. {_REMEDY}")
     result = run("print(6 * 7)")
     if result.stdout != "42\n":
@@ -76,14 +73,14 @@ def run(
     thread runs it to its end: contest programs start one for the sake of its stack.
     """
     job = {"job": "run", "code": code, "echo": echo, "inline_threads": inline_threads}
-    with _RUNNING, _started(job, limits or Limits(), stdin) as program:
-        return program.wait()
+    with _RUNNING, _started(job, limits or Limits(), stdin) as wait:
+        return wait()
 
 
 def call(solution: Solution, arguments: str, limits: Limits) -> Result:
     """Call the solution's function with a JSON list of arguments. The result's `stdout` is what it returns, as JSON."""
-    with _RUNNING, _started({"job": "call", "solution": asdict(solution), "arguments": arguments}, limits) as program:
-        return program.wait()
+    with _RUNNING, _started({"job": "call", "solution": asdict(solution), "arguments": arguments}, limits) as wait:
+        return wait()
 
 
 def passes(
@@ -104,29 +101,15 @@ def passes(
         with solution_end, tests_end:
             stack.enter_context(_started({"job": "serve", "solution": asdict(solution)}, limits, channel=solution_end))
             job = {"job": "test", "tests": tests, "entry_point": entry_point, "helpers": helpers, "defined": defined}
-            tester = stack.enter_context(_started(job, limits, channel=tests_end))
-        return tester.wait().status == guest.PASSED
-
-
-@dataclass(frozen=True)
-class _Program:
-    process: subprocess.Popen[bytes]
-    outputs: Sequence[IO[bytes]]
-    limits: Limits
-
-    def wait(self) -> Result:
-        with suppress(subprocess.TimeoutExpired):
-            self.process.wait(_WALL_FACTOR * self.limits.seconds)
-        status = None if self.process.returncode in guest.OUT_OF_TIME else self.process.returncode
-        texts = (os.pread(file.fileno(), self.limits.output_bytes, 0) for file in self.outputs)
-        return Result(status, *(text.decode(errors="replace") for text in texts))
+            wait_for_tests = stack.enter_context(_started(job, limits, channel=tests_end))
+        return wait_for_tests().status == guest.PASSED
 
 
 @contextmanager
 def _started(
     job: Mapping[str, Any], limits: Limits, stdin: str = "", channel: socket.socket | None = None
-) -> Iterator[_Program]:
-    """Start a job. Its streams are files without a name, so the limit on a file's size is the limit on its output."""
+) -> Iterator[Callable[[], Result]]:
+    """Start a job of guest.py, and yield a function that waits for its result. Leaving the context kills it."""
     with ExitStack() as stack:
 
         def file(content: bytes = b"") -> IO[bytes]:
@@ -136,7 +119,7 @@ def _started(
 
         orders = file(json.dumps({**job, **vars(limits), "channel": channel and channel.fileno()}).encode())
         rules = file(seccomp.program())
-        stdout, stderr = file(), file()
+        stdout, stderr = file(), file()  # not pipes, so that the limit on a file's size is the limit on output
         process = subprocess.Popen(
             [*_command(rules.fileno()), str(orders.fileno())],
             stdin=file(stdin.encode(errors="replace")),
@@ -148,13 +131,22 @@ def _started(
         )
         stack.callback(process.wait)
         stack.callback(process.kill)
-        yield _Program(process, (stdout, stderr), limits)
+
+        def wait() -> Result:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_WALL_FACTOR * limits.seconds)
+            status = None if process.returncode in guest.OUT_OF_TIME else process.returncode
+            texts = (os.pread(output.fileno(), limits.output_bytes, 0) for output in (stdout, stderr))
+            return Result(status, *(text.decode(errors="replace") for text in texts))
+
+        yield wait
 
 
 def _command(seccomp_file: int) -> list[str]:
     """Return bubblewrap's command. The sandbox sees Python, numpy and the system's libraries, and can write nowhere."""
     python = str(Path(sys.executable).resolve())
-    numpy = _numpy_folder()  # HumanEval+ and MBPP+ compare with it
+    numpy_spec: Any = find_spec("numpy")  # HumanEval+ and MBPP+ compare with it
+    numpy = str(Path(numpy_spec.origin).resolve().parent)
     visible = [python, sysconfig.get_path("stdlib"), f"{sys.base_prefix}/lib", "/etc/ld.so.cache"]
     visible += ["/lib", "/lib64", "/usr/lib", "/usr/lib64", numpy, f"{numpy}.libs"]
 
@@ -167,10 +159,3 @@ def _command(seccomp_file: int) -> list[str]:
     command += ["--ro-bind", guest.__file__, "/guest.py", "--dev-bind", "/dev/null", "/dev/null"]
     command += ["--remount-ro", "/", "--chdir", "/"]
     return [*command, python, "-S", "-P", "/guest.py"]
-
-
-@cache
-def _numpy_folder() -> str:
-    spec = find_spec("numpy")
-    assert spec and spec.origin
-    return str(Path(spec.origin).resolve().parent)

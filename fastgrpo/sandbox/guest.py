@@ -128,7 +128,7 @@ class Peer:
             return None
         if isinstance(value, Remote):
             return "yours", vars(value)["_number"]
-        if _is_numpy(value):
+        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
             return "copy", value.tolist()
         for base in _COPIED:  # a namedtuple or a defaultdict
             if isinstance(value, base):
@@ -141,10 +141,6 @@ class Peer:
         if owner == "mine":
             return self._borrowed.setdefault(value, Remote(self, value))
         return self._lent[value] if owner == "yours" else value
-
-
-def _is_numpy(value: Any) -> bool:
-    return type(value).__module__ == "numpy" and hasattr(value, "tolist")
 
 
 def run(code: str, echo: bool, inline_threads: bool) -> None:

@@ -6,10 +6,9 @@ Resource limits do not stop root from making processes, and do not count memory 
 import errno
 import platform
 import struct
-import sys
 
 # For each processor: its audit number, and its column in _REFUSED.
-_MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
+MACHINES = {"x86_64": (0xC000003E, 0), "aarch64": (0xC00000B7, 1)}
 _REFUSED = {
     "clone": (56, 220),
     "clone3": (435, 435),
@@ -35,13 +34,9 @@ _X32_CALLS = 0x40000000
 _ALLOW, _REFUSE = (_RETURN, 0, 0, 0x7FFF0000), (_RETURN, 0, 0, 0x00050000 | errno.EPERM)
 
 
-def is_available() -> bool:
-    return sys.platform == "linux" and platform.machine() in _MACHINES
-
-
 def program() -> bytes:
     """Return the filter. An instruction is an operation, how many to skip if it holds and if not, and an operand."""
-    architecture, column = _MACHINES[platform.machine()]
+    architecture, column = MACHINES[platform.machine()]
     steps = [(_LOAD, 0, 0, _ARCHITECTURE), (_IF_EQUAL, 1, 0, architecture), _REFUSE]
     steps += [(_LOAD, 0, 0, _CALL), (_IF_AT_LEAST, 0, 1, _X32_CALLS), _REFUSE]
     for numbers in _REFUSED.values():
