@@ -31,7 +31,7 @@ class Batch:
     reference_logprobs: torch.Tensor | None = None
 
     def reused(self) -> "Batch":
-        """Return a copy for a further update, without the groups and metrics that the first one logged."""
+        """Return a copy for a further update (`train.updates_per_batch`), without what the first one logged."""
         return replace(self, groups=[], metrics={})
 
 
@@ -63,14 +63,15 @@ class RolloutBatches(BatchSource):
 
     def next(self, step: int, trainer_state: Any = None) -> Batch:
         draw = self.queue.pop(step, trainer_state)
-        unbiased = list(draw.groups)  # options favour some problems, which would distort accuracy and reward
+        before_options = list(draw.groups)  # options favour some problems, which would distort the metrics
         for option in self.options:
             option(draw, step, trainer_state)
 
         batch = make_batch(draw.groups, self.config, draw.policy_version)
         batch.groups += draw.dropped
-        task_metrics = self.queue.problems.observe(draw.drawn)  # a curriculum adapts here
-        batch.metrics = training_metrics(unbiased) | _sampling_metrics(draw) | _by_task(unbiased, task_metrics)
+        task_metrics = self.queue.problems.observe(draw.drawn)  # a curriculum also sees what options drew
+        batch.metrics = training_metrics(before_options) | _sampling_metrics(draw)
+        batch.metrics |= _by_task(before_options, task_metrics)
         return batch
 
     def state(self) -> Any:
@@ -81,10 +82,10 @@ class RolloutBatches(BatchSource):
 
 
 def make_batch(groups: Sequence[Group], config: Config, policy_version: int = 0) -> Batch:
-    """Turn scored groups into rows, leaving out those that cannot change the gradient."""
+    """Turn scored groups into rows, leaving out those that cannot change `policy_loss`'s gradient."""
     algorithm = algorithms.resolve(config.train)
     mask_void = config.train.mask_void
-    if not config.teacher.alone:  # then the teacher's log-probs are the only signal
+    if not config.teacher.alone:  # pure distillation takes no advantages from rewards
         groups = with_advantages(groups, algorithm.scale_rewards)
 
     # Weights are set before any row is left out, so that leaving it out does not change the gradient.
@@ -124,7 +125,7 @@ def trained_tokens(trajectory: Trajectory, mask_truncated: bool, mask_void: bool
     """Count the tokens that the loss covers: those that the model sampled, unless the trajectory is masked."""
     if mask_truncated and trajectory.truncated:
         return 0
-    if mask_void and trajectory.is_void:
+    if mask_void and trajectory.is_void:  # an episode with a turn that was neither a tool call nor an answer
         return 0
     return sum(trajectory.mask)
 

@@ -38,7 +38,7 @@ class Learner:
 
     @property
     def version(self) -> int:
-        """The number of steps that the weights have taken."""
+        """The number of finished steps. One whose gradient was dropped counts too."""
         return self.trainer.state.global_step
 
     def backward(self, batch: Batch) -> Metrics:
@@ -114,11 +114,13 @@ class Learner:
             with self.backend.reference_policy():
                 batch.reference_logprobs = self.logprobs(batch.rows)
 
+        # The clipped ratio needs old log-probs. A batch that is used again has those of its first update.
+        # In that first update they are None, which the loss reads as "the current ones", so that the ratio is 1.
+        # But the weights that sampled a stale batch are gone, and only the sampler recorded their log-probs.
         inputs = LossInputs.of(batch, self.backend.device)
-        lag = None if batch.policy_version is None else self.version - batch.policy_version
-        if lag and inputs.old_logprobs is None and algorithm.clips_against_sampler:
-            # The weights that sampled this batch are gone, and only the sampler recorded their log-probs.
-            inputs.old_logprobs = inputs.sampled_logprobs
+        is_stale = batch.policy_version is not None and batch.policy_version < self.version
+        if is_stale and inputs.old_logprobs is None and algorithm.clips_against_sampler:
+            inputs.old_logprobs = inputs.sampled_logprobs  # the sampler correction, old over sampled, is then 1
 
         current = torch.zeros_like(inputs.sampled_logprobs)
         sums: dict[str, Tensor] = {}  # kept on the device: reading a number would wait for the GPU
@@ -132,7 +134,7 @@ class Learner:
 
         if inputs.old_logprobs is None:
             batch.old_logprobs = current  # later updates on this batch need no forward pass to find them
-            if lag == 0:
+            if batch.policy_version == self.version:
                 sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs().sum()
         if batch.reference_logprobs is not None:
             sums["kl"] = objectives.kl_estimate(current, batch.reference_logprobs, inputs.mask).sum()

@@ -46,7 +46,7 @@ class LossInputs:
 
 
 LossOutput = tuple[Tensor, dict[str, Tensor]]
-"""The loss, and per-token values whose means are logged."""
+"""The loss, and per-token values whose means are logged. Those must be 0 on the padding."""
 
 Loss = Callable[[Tensor, LossInputs, Algorithm], LossOutput]
 """Takes the current log-probs on [rows, targets], which are 0 on the padding."""

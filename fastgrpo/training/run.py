@@ -64,7 +64,7 @@ def run_training(config: Config, output: Path, callbacks: Sequence[Any] = (), *,
 
 def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
     with load_model(run) as backend:
-        worker = RolloutWorker.for_tasks(run.live_config, run.mix.tasks, backend)
+        worker = RolloutWorker.for_tasks(run.live_config, run.mix.tasks, backend)  # live: with its dtype decided
 
         warm = None
         if run.config.warm_start.steps:
@@ -104,6 +104,7 @@ def _train(
     """Take GRPO's remaining steps, and return the last one."""
     from fastgrpo.training.checkpointing import Saver
     from fastgrpo.training.events import Events
+    from fastgrpo.training.loss import policy_loss
     from fastgrpo.training.options.assembly import open_batches
     from fastgrpo.training.trainer import GRPOTrainer
     from fastgrpo.training.trl_setup import declare_validation
@@ -112,17 +113,18 @@ def _train(
     if validator:
         validator.begin(run.start.step)  # step 0 is validated too: a run may never be better than there
 
+    # The batches are `RolloutBatches`, wrapped in the options that the config turns on.
     with (
         open_batches(config, run.mix, run.solutions, worker, backend.tokenizer) as batches,
         closing(ProgressBar(config.train.steps)) as progress,
     ):
-        trainer = GRPOTrainer(config, backend, folder.checkpoints, callbacks)
+        trainer = GRPOTrainer(config, backend, folder.checkpoints, callbacks, loss=policy_loss)
         if validator:
             declare_validation(trainer, config.validation_interval, validator.best_score)
         monitors = [FolderCheck(folder), progress, Journal(folder.metrics, folder.rollouts), run.reporter]
         events = Events(trainer, monitors, run.stop)
-        checkpoints = Saver(trainer, batches, run.mix, Checkpoints(folder), run.start.checkpoint, run.stop)
-        trainer.train(batches, events, checkpoints, validator)
+        checkpointer = Saver(trainer, batches, run.mix, Checkpoints(folder), run.start.checkpoint, run.stop)
+        trainer.train(batches, events, checkpointer, validator)
     return trainer.state.global_step
 
 

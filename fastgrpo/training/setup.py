@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastgrpo import backends, tracking
-from fastgrpo.backends.hub import at_revision, locate_model
+from fastgrpo.backends.hub import resolve_model
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.records import Group, Problem
@@ -110,8 +110,8 @@ def load_model(run: Run) -> Iterator["Backend"]:
     checkpoint = start.checkpoint or start.warm
     if checkpoint:
         run.mix.restore(checkpoint.mix_state())
-    revision = resume.base_revision(run.folder, config, start) or locate_model(config.model.name)
-    pinned = run.live_config.updated("model", name=at_revision(config.model.name, revision))
+    name, revision = resolve_model(config.model.name, resume.base_revision(run.folder, config, start))
+    pinned = run.live_config.updated("model", name=name)
     tokenizer = backends.load_tokenizer(pinned.model)
     if config.teacher.model:
         load_teacher_tokenizer(config, tokenizer)

@@ -50,7 +50,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 reward_funcs=[trl_setup.no_reward],
                 train_dataset=trl_setup.placeholder_dataset(),
             )
-        self.args.beta = self.beta = arguments["beta"]
+        self.args.beta = self.beta = arguments["beta"]  # only now, or TRL would have built a reference model
         trl_setup.check_arguments(self.args, arguments)
         self.remove_callback(PrinterCallback)
 
@@ -59,25 +59,25 @@ class GRPOTrainer(trl.GRPOTrainer):
         self.algorithm = algorithms.resolve(config.train)
         if self.algorithm.sampler_correction is None:
             self.algorithm = replace(self.algorithm, sampler_correction=backend.sampler_differs)
-        self.steps_per_epoch = config.train.steps
+        self.steps_per_epoch = config.train.steps  # to callbacks, the whole run is one epoch
         self.learner = Learner(self, loss)
 
     def train(
-        self, batches: BatchSource, events: Events, checkpoints: Checkpointer, validator: Validation | None = None
+        self, batches: BatchSource, events: Events, checkpointer: Checkpointer, validator: Validation | None = None
     ) -> None:
         """Train from the last checkpoint until `train.steps`, a callback's request or a signal."""
         trl_setup.prepare_to_train(self)
-        checkpoints.restore()
-        with checkpoints.saving_on_error(), events.training():
-            checkpoints.restore_random_states()  # not earlier: a callback may draw numbers as training begins
+        checkpointer.restore()
+        with checkpointer.saving_on_error(), events.training():
+            checkpointer.restore_random_states()  # not earlier: a callback may draw numbers as training begins
 
             while self.state.global_step < self.state.max_steps:
                 step = self.state.global_step + 1
                 events.step_began()
-                batch = batches.next(step, self.state)  # sample, score, and compute advantages
+                batch = batches.next(step, self.state)  # sample with the current weights, score, compute advantages
                 metrics = self.learner.backward(batch)  # the clipped gradient of the batch's loss
 
-                with checkpoints.changing_weights():
+                with checkpointer.changing_weights():  # a half-finished step must never be saved
                     metrics |= self.learner.step(events)
                     events.step_ended(step, batch, metrics)
 
@@ -85,7 +85,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                     validator.run(step, events)  # keeps the best adapter
 
                 should_stop = events.should_stop()
-                checkpoints.save_if_due(events, is_last=should_stop)
+                checkpointer.save_if_due(events, is_last=should_stop)
                 self.learner.raise_if_diverged()
                 if should_stop:
                     break
