@@ -17,8 +17,7 @@ from typing import Any
 from fastgrpo.core.arithmetic import OPERATIONS, evaluate
 
 Columns = Mapping[str, Any]
-Worked = tuple[str, str]
-"""The working, and the answer that it arrives at."""
+Worked = tuple[str, str]  # the working, and the answer that it arrives at
 
 
 def arithmetic(row: Columns) -> Worked | None:

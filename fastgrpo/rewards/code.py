@@ -35,14 +35,12 @@ class Tests:
     )  # fmt: skip
     """The columns that the public data sets keep beside their tests."""
 
-    statements: tuple[str, ...] = ()
-    """Python that uses what the solution defines."""
+    statements: tuple[str, ...] = ()  # Python that uses what the solution defines
     cases: tuple[Case, ...] = ()
     entry_point: str | None = None
     """What the statements' `check` gets, or the function that the cases call. Without it, they run a whole program."""
     starter: Starter = field(default_factory=Starter)
-    defined: tuple[str, ...] = ()
-    """The functions of the row's own solution."""
+    defined: tuple[str, ...] = ()  # the functions of the row's own solution
 
     @classmethod
     def read(cls, cell: Any, entry_point: str | None = None, *, shown: Any = None, **row: Any) -> "Tests":
@@ -70,13 +68,9 @@ class Tests:
     def pass_on(self, code: str, limits: sandbox.Limits) -> bool:
         solution = self.starter.solution(code)
         if self.statements:
+            helpers = self.starter.helpers
             return sandbox.passes(
-                solution,
-                self.statements,
-                limits,
-                entry_point=self.entry_point,
-                helpers=self.starter.helpers,
-                defined=self.defined,
+                solution, self.statements, limits, entry_point=self.entry_point, helpers=helpers, defined=self.defined
             )
         longest = max(max(map(len, case.outputs)) for case in self.cases)
         limits = replace(limits, output_bytes=limits.output_bytes + 2 * longest)
@@ -113,7 +107,7 @@ def run_tests(codes: Sequence[str | None], tests: Sequence[Tests], limits: sandb
     with ThreadPoolExecutor(sandbox.WORKERS) as pool:
         runs = {(code, own): pool.submit(own.pass_on, code, limits) for code, own in dict.fromkeys(pairs) if code}
         try:
-            return [bool(code) and runs[code or "", own].result() for code, own in pairs]
+            return [runs[code, own].result() if code else False for code, own in pairs]
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -142,7 +136,9 @@ def _needed_by(code: str, earlier: Sequence[str]) -> list[str]:
     Code that defines nothing also gets the latest block that does.
     """
     needed: list[str] = []
-    for block in map(_declarations, reversed(earlier)):
+    for block in reversed(earlier):
+        if _WHOLE_PROGRAM.match(block):  # all but its definitions, imports and constants would use up the input
+            block = "\n".join(_DECLARATION.findall(block))
         so_far = "\n".join([*needed, code])
         defined = set(_DEFINITION.findall(so_far))
         offered = set(_DEFINITION.findall(block))
@@ -150,11 +146,6 @@ def _needed_by(code: str, earlier: Sequence[str]) -> list[str]:
         if _IMPORTS.fullmatch(block) or offered & lacking or (offered and not defined):
             needed.insert(0, block)
     return needed
-
-
-def _declarations(block: str) -> str:
-    """Keep only the definitions, imports and constants of a whole program, since the rest would use up the input."""
-    return "\n".join(_DECLARATION.findall(block)) if _WHOLE_PROGRAM.match(block) else block
 
 
 def _trimmed(code: str) -> str:

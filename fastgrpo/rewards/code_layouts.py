@@ -10,8 +10,7 @@ import textwrap
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastgrpo.core.errors import suggest
 from fastgrpo.gym.verdicts import spelling
@@ -22,12 +21,9 @@ _PACKED = re.compile(r"eJ[A-Za-z\d+/]+=*")  # base64 that starts with zlib's hea
 _IMPORTABLE = {*sys.stdlib_module_names, "numpy", "solution"}
 
 
-@dataclass(frozen=True)
-class Case:
-    input: str
-    """What a whole program reads, or a function's arguments as a JSON list."""
-    outputs: tuple[str, ...]
-    """What it must print, or the values that it may return, as JSON."""
+class Case(NamedTuple):
+    input: str  # what a whole program reads, or a function's arguments as a JSON list
+    outputs: tuple[str, ...]  # what it must print, or the values that it may return, as JSON
 
 
 def column(columns: Mapping[str, Any], name: str) -> Sequence[Any]:

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fastgrpo.core.errors import UserError
@@ -32,13 +33,10 @@ class Failure(Exception):
     def __init__(self, reason: str, status: int = 0, *, has_credit: bool = True, wait: float | None = None) -> None:
         super().__init__(reason)
         self.status = status
-        self.wait = wait
-        """The seconds that the server asked to be left alone."""
-        self.is_final = status in (401, 402, 404) or not has_credit
-        """Whether no other call can succeed until the user acts."""
+        self.wait = wait  # the seconds that the server asked to be left alone
+        self.is_final = status in (401, 402, 404) or not has_credit  # no call can succeed until the user acts
         self.is_busy = status in (429, 529) and has_credit
-        self.is_refusal = 400 <= status < 500 and status not in (408, 409, 429)
-        """Whether the same request would fail again."""
+        self.is_refusal = 400 <= status < 500 and status not in (408, 409, 429)  # it would fail again as it is
 
 
 def open_client(base_url: str, api_key_env: str | None, seconds: float) -> "OpenAI":
@@ -69,22 +67,14 @@ def open_client(base_url: str, api_key_env: str | None, seconds: float) -> "Open
 
 def complete(client: "OpenAI", request: dict[str, Any], seconds: float, cancelled: Future[Any]) -> dict[str, Any]:
     """Return the reply to a chat request. Raises `Failure`, at the latest after `seconds` or once `cancelled`."""
-    deadline = time.monotonic() + seconds
-
-    def call() -> dict[str, Any]:
-        try:
-            return _post(client, request, deadline)
-        except Failure:
-            raise
-        except Exception as error:  # not its text, which may quote a header
-            name = f"{type(error).__name__} ({type(error.__cause__ or error).__name__})"
-        raise Failure(name)
-
+    outcome = start_thread(partial(_post, client, request, time.monotonic() + seconds), "fastgrpo-judge")
     # The client's own limit is for each read, and starts anew with every byte.
-    outcome = start_thread(call, "fastgrpo-judge")
     wait([outcome, cancelled], seconds, FIRST_COMPLETED)
     if not outcome.done():
         raise _timeout(client)
+    error = outcome.exception()
+    if error is not None and not isinstance(error, Failure):  # its text is left out, since it may quote a header
+        raise Failure(f"{type(error).__name__} ({type(error.__cause__ or error).__name__})")
     return outcome.result()
 
 
@@ -136,13 +126,9 @@ def _http_failure(client: "OpenAI", status: int, body: Any, headers: "Headers") 
 
 def _without_key(text: str, key: str) -> str:
     """Return the text on one line, without the words that hold the key or a part of it."""
-    starts = range(max(len(key) - _KEY_PART, 0) + 1)
-    parts = [] if key == _NO_KEY else [key[at : at + _KEY_PART] for at in starts]
-
-    def holds_key(word: str) -> bool:
-        return any(part in word for part in parts)
-
-    return " ".join("***" if holds_key(word) else word for word in text.split())
+    parts = [key[at : at + _KEY_PART] for at in range(max(len(key) - _KEY_PART, 0) + 1)]
+    any_part = re.compile("|".join(map(re.escape, parts)))
+    return " ".join("***" if key != _NO_KEY and any_part.search(word) else word for word in text.split())
 
 
 def _retry_after(headers: "Headers") -> float | None:

@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 
 from fastgrpo.rewards import statements
-from fastgrpo.rewards.quantities import Quantity
-from fastgrpo.rewards.statements import CUE, DECORATION, NUMBER, numbers_in, only, reader_for, short_answer
+from fastgrpo.rewards.statements import CUE, DECORATION, HEDGE, NUMBER, numbers_in, only, reader_for, short_answer
 
 _TAGGED = re.compile(r"<answer>((?:[^<]++|<(?!/?answer>))*+)</answer>")
 _ANY_TAG = re.compile(r"</?(?:think|answer)\b>?", re.IGNORECASE)
@@ -17,6 +16,9 @@ _LATEX_TEXT = re.compile(r"\\(?:text|math)(?:bf|rm)?\{([^{}]*)\}|\\(?=[$ ])")
 _LATEX_UNIT = re.compile(r"\\%|\\[,;](?!\d)|\^\{?\\circ\}?|(?<=[a-z]\})\^\{?[23]\}?$")
 _LEAD_IN = re.compile(r"\b(?:is|are|at|on)\b:? |: ")
 _PROSE = re.compile(r"[A-Za-z]{3}|```")
+_QUANTITY = re.compile(rf"(?P<sign>[$€£¥]?)(?P<number>{NUMBER.pattern})(?P<unit> ?%| [^\W\d]+|)")
+_UNIT_AFTER = r"(?!\.?\d)(?:[ *$]|\\[,;]?)*+(%|[^\W\d]+(?![\w/^]))?"
+_IN_WORDS = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "%": "percent"}
 _LONGEST_READ = 20_000  # characters searched for a short answer, from the end
 
 
@@ -71,18 +73,34 @@ def lenient_answer(text: str, reference: str | None, labels: Sequence[str] = (),
     is the letter of an option in `question`, the option's own words also state it.
     """
     shape = (reference or "").strip()
-    wanted = Quantity.read(shape)
-    number = _find_answer(text, wanted.number, ()) if wanted else None
-    if wanted and number and NUMBER.fullmatch(number):
-        stated = wanted.as_stated(number, _LATEX_TEXT.sub(r" \1", text[-_LONGEST_READ:]))
-        if stated:
-            return stated
+    wanted = read_quantity(shape)
+    if wanted:
+        number = _find_answer(text, wanted["number"], ())
+        if number and NUMBER.fullmatch(number) and _has_unit(text, number, wanted["sign"] or wanted["unit"].strip()):
+            return wanted["sign"] + number + wanted["unit"]
     found = _find_answer(text, shape, labels)
     options = statements.options_of(question) if re.fullmatch(r"[A-Z]", shape) else {}
-    if not options or found in options or statements.hedges(_after_reasoning(text)):
+    if not options or found in options or HEDGE.search(_after_reasoning(text)):
         return found
     words = _find_answer(text, options["A"], list(options.values()))
     return only(letter for letter, option in options.items() if option == words) or found
+
+
+def read_quantity(text: str) -> re.Match[str] | None:
+    """Split $18, 25% or 5 km into its `sign`, `number` and `unit`. A bare number is no quantity."""
+    found = _QUANTITY.fullmatch(text)
+    return found if found and (found["sign"] or found["unit"]) else None
+
+
+def _has_unit(text: str, number: str, symbol: str) -> bool:
+    """Return whether the number's last mention in the text has this currency or unit."""
+    plain = _LATEX_TEXT.sub(r" \1", text[-_LONGEST_READ:])
+    mentions = re.findall(rf"([$€£¥]?)(?<![\d.]){re.escape(number)}{_UNIT_AFTER}", plain)
+    sign, unit = mentions[-1] if mentions else ("", "")
+    if symbol not in _IN_WORDS:
+        return unit == symbol
+    unit_fits = unit.removesuffix("s") in ("", symbol, _IN_WORDS[symbol])  # these may go without saying
+    return sign == symbol or (sign in ("", "$") and unit_fits)
 
 
 def _find_answer(text: str, shape: str, labels: Sequence[str]) -> str | None:

@@ -4,9 +4,9 @@ import inspect
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, redirect_stdout, suppress
+from contextlib import redirect_stdout, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -15,15 +15,14 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
 from fastgrpo.core.errors import RunError, UserError, suggest
-from fastgrpo.core.records import Group, Message, Problem, Score, Trajectory
+from fastgrpo.core.records import Group, Problem, Score, Trajectory
 from fastgrpo.rewards.loading import blaming, load_function, on_event_loop
 
 BUILT_IN = ("accuracy", "format")
 # A run stops once it has had both so many batches and so many completions in a row without a reward.
 _SILENT_BATCHES, _SILENT_COMPLETIONS = 5, 128
 
-Reads = dict[str, set[str]]
-"""For each function, the columns whose values it read."""
+Reads = dict[str, set[str]]  # for each function, the columns whose values it read
 
 
 @dataclass(frozen=True)
@@ -43,8 +42,7 @@ class RewardFunctions:
         self._final_state = _trainer_state(1, 1)
         self._accuracy_weight = task.accuracy_weight
         self._has_rewarded = False
-        self._silent: list[int] = []
-        """The sizes of the latest training batches, as far back as they had no reward."""
+        self._silent: list[int] = []  # the sizes of the latest training batches, as far back as they had no reward
         modules = {} if modules is None else modules
         for reward in task.rewards:
             name = stem = reward.name or objects.plain_name(reward.function).rpartition(":")[2]
@@ -69,27 +67,35 @@ class RewardFunctions:
 
     def try_one(self, name: str, problem: Problem, texts: Sequence[str], group_size: int) -> list[float | None] | None:
         """Return one function's values for made-up completions, or None if it fails on them."""
-        function = self._functions[name]
         padded = list(texts) + [texts[0]] * (-len(texts) % group_size)  # a function may count on whole groups
-        arguments = self._arguments([Group(problem, tuple(map(made_up, padded)))])
-        hooks = self._hooks([Rating() for _ in padded], None)
+        group = Group(problem, tuple(map(made_up, padded)))
         with suppress(RunError), redirect_stdout(sys.stderr):
-            return _collect_values(name, _call(name, function, arguments | hooks), len(padded))[: len(texts)]
+            return [rating.values[name] for rating in self.rate([group], None, only=name)][: len(texts)]
         return None
 
-    def rate(self, groups: Sequence[Group], trainer_state: Any, reads: Reads | None = None) -> list[Rating]:
-        """Call every function on the batch. An evaluation has no `trainer_state`, and rates as at the last step."""
+    def rate(self, groups: Sequence[Group], state: Any, reads: Reads | None = None, only: str = "") -> list[Rating]:
+        """Call every function, or `only` one. An evaluation has no trainer's `state`, and rates as at the last step."""
         ratings = [Rating() for group in groups for _ in group.trajectories]
-        if not (ratings and self._functions):
+        if not ratings:
             return ratings
-        hooks = self._hooks(ratings, trainer_state)
-        # Async functions run side by side while the others are called.
-        started = {}
-        for name, function in self._functions.items():
-            arguments = self._arguments(groups, reads[name] if reads else None)
-            started[name] = _call(name, function, arguments | hooks)
+        metrics = defaultdict(list) if state is None else self._metrics
+
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            if len(values) != len(ratings):
+                raise ValueError(f"log_extra got {len(values)} values for {len(ratings)} completions")
+            for rating, value in zip(ratings, values, strict=True):
+                rating.extra[str(column)] = _loggable(value)
+
+        hooks = {
+            "trainer_state": self._final_state if state is None else state,
+            "log_extra": log_extra,
+            "log_metric": lambda name, value: metrics[name].append(float(value)),
+        }
+        started = {}  # async functions run side by side while the others are called
+        for name in [only] if only else self._functions:
+            started[name] = self._call(name, self._arguments(groups, reads[name] if reads else None) | hooks)
         for name, outcome in started.items():
-            for rating, value in zip(ratings, _collect_values(name, outcome, len(ratings)), strict=True):
+            for rating, value in zip(ratings, _values(name, outcome, len(ratings)), strict=True):
                 rating.values[name] = value
         return ratings
 
@@ -119,23 +125,25 @@ class RewardFunctions:
         self._metrics.clear()
         return means
 
-    def _hooks(self, ratings: Sequence[Rating], trainer_state: Any) -> dict[str, Any]:
-        """Return the arguments by which a function sees the trainer's state, and logs values of its own."""
-        metrics = defaultdict(list) if trainer_state is None else self._metrics
+    def _call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Call a function with the arguments that it takes. Return its result, or a future if it is async."""
+        function = self._functions[name]
+        # A torch module takes anything, and passes it on to its `forward`.
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        for each in parameters:
+            is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            if is_named and each.default is each.empty and each.name not in arguments:
+                raise RunError(
+                    f"The reward '{name}' takes '{each.name}', which is not a column or an argument that "
+                    f"rewards get. {suggest(each.name, arguments)}"
+                )
+        if all(each.kind is not each.VAR_KEYWORD for each in parameters):
+            arguments = {each.name: arguments[each.name] for each in parameters if each.name in arguments}
+        with blaming(f"The reward '{name}'", _hint):
+            result = function(**arguments)
+        return on_event_loop(result) if inspect.isawaitable(result) else result
 
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            if len(values) != len(ratings):
-                raise ValueError(f"log_extra got {len(values)} values for {len(ratings)} completions")
-            for rating, value in zip(ratings, values, strict=True):
-                rating.extra[str(column)] = _loggable(value)
-
-        return {
-            "trainer_state": self._final_state if trainer_state is None else trainer_state,
-            "log_extra": log_extra,
-            "log_metric": lambda name, value: metrics[name].append(float(value)),
-        }
-
-    def _arguments(self, groups: Sequence[Group], read: set[str] | None = None) -> dict[str, Any]:
+    def _arguments(self, groups: Sequence[Group], read: set[str] | None) -> dict[str, Any]:
         """Return TRL's arguments, with an entry per completion in each. A column that is read adds itself to `read`."""
         group_ids = [at for at, group in enumerate(groups) for _ in group.trajectories]
         problems = [groups[at].problem for at in group_ids]
@@ -144,10 +152,11 @@ class RewardFunctions:
         completions: list[Any] = [each.text for each in trajectories]
         if trajectories[0].outcome:
             prompts = [deepcopy(list(each.prompt)) for each in trajectories]
-            completions = [deepcopy(list(each.messages)) or [_reply("")] for each in trajectories]
+            no_turn = [{"role": "assistant", "content": ""}]
+            completions = [deepcopy(list(each.messages or no_turn)) for each in trajectories]
         elif self._conversational or problems[0].messages:
             prompts = [list(map(dict, problem.chat)) for problem in problems]
-            completions = [[_reply(text)] for text in completions]
+            completions = [[{"role": "assistant", "content": text}] for text in completions]
         columns = {}
         for name in problems[0].columns.keys() - {"prompt", "completion"}:
             columns[name] = [problem.columns[name] for problem in problems]
@@ -168,10 +177,6 @@ def made_up(text: str) -> Trajectory:
     return Trajectory(ids, (True,) * len(ids), text=text)
 
 
-def _reply(text: str) -> Message:
-    return {"role": "assistant", "content": text}
-
-
 class _RecordedColumn(list[Any]):
     """A column that adds its name to `read` when its values are read."""
 
@@ -188,47 +193,16 @@ class _RecordedColumn(list[Any]):
         return super().__getitem__(index)
 
 
-def _call(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
-    """Return the function's result, or a future for it if the function is async."""
-    accepted = _accepted_arguments(name, function, arguments)
-    with _blaming(name):
-        result = function(**accepted)
-    return on_event_loop(result) if inspect.isawaitable(result) else result
-
-
-def _collect_values(name: str, outcome: Any, count: int) -> list[float | None]:
-    with _blaming(name):
-        result = outcome.result() if isinstance(outcome, Future) else outcome
-        result = list(result) if isinstance(result, Iterator) else result
-    return _check_values(name, result, count)
-
-
-def _accepted_arguments(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the arguments to pass: all of them if the function takes **kwargs, and otherwise those that it names."""
-    # A torch module takes anything, and passes it on to its `forward`.
-    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    for each in parameters:
-        is_named = each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-        if is_named and each.default is each.empty and each.name not in arguments:
-            raise RunError(
-                f"The reward '{name}' takes '{each.name}', which is not a column or an argument that "
-                f"rewards get. {suggest(each.name, arguments)}"
-            )
-    if any(each.kind is each.VAR_KEYWORD for each in parameters):
-        return dict(arguments)
-    return {each.name: arguments[each.name] for each in parameters if each.name in arguments}
-
-
-def _blaming(name: str) -> AbstractContextManager[None]:
-    return blaming(f"The reward '{name}'", _hint)
-
-
 def _hint(error: BaseException) -> str:
     wants_messages = isinstance(error, TypeError) and "string indices" in str(error)
     return " If it reads chat messages, set task.conversational=true." if wants_messages else ""
 
 
-def _check_values(name: str, result: Any, count: int) -> list[float | None]:
+def _values(name: str, outcome: Any, count: int) -> list[float | None]:
+    """Wait for a function's result, and check that it has a number or None for each of `count` completions."""
+    with blaming(f"The reward '{name}'", _hint):
+        result = outcome.result() if isinstance(outcome, Future) else outcome
+        result = list(result) if isinstance(result, Iterator) else result
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, list | tuple):
         raise RunError(f"The reward '{name}' returned {values!r:.60}, not a list with a value per completion.")

@@ -34,8 +34,7 @@ _RECENT = 16  # groups, of which at most half may fail
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 30.0  # seconds
 _ABOUT_SCHEMAS = re.compile(r"response.format|schema|structured.output|json.mode", re.IGNORECASE)
 
-_Job = tuple[str, tuple[str, ...]]
-"""A prompt and its distinct completions, each as JSON."""
+_Job = tuple[str, tuple[str, ...]]  # a prompt and its distinct completions, each as JSON
 
 
 class Judge:
@@ -90,29 +89,28 @@ class Judge:
         **_: Any,
     ) -> list[float | None]:
         rows = zip(group_ids or prompts, prompts, map(json.dumps, completions), strict=True)
-        groups: list[tuple[_Job, tuple[str, ...]]] = []
+        jobs: dict[str, _Job] = {}
+        groups = []
         for _id, members in groupby(rows, lambda row: row[0]):
             _ids, own_prompts, texts = zip(*members, strict=True)
             job = (json.dumps(own_prompts[0]), tuple(sorted(set(texts))))
-            groups.append((job, texts))
+            content = [str(self._client.base_url), self._request, self._instructions, *job]
+            key = hashlib.sha256(json.dumps(content).encode()).hexdigest()  # what the cache knows the job by
+            jobs[key] = job
+            groups.append((key, texts))
 
         state = self._state
-        keys = {job: self._key(job) for job, _ in groups}
-        new = {key: job for job, key in keys.items() if key not in state.scores and key not in state.refused}
+        new = {key: job for key, job in jobs.items() if key not in state.scores and key not in state.refused}
         tokens_before = state.tokens
-        self._judge_all(new, is_whole_batch=len(new) == len(keys))
+        self._judge_all(new, is_whole_batch=len(new) == len(jobs))
         log_metric("judge_tokens", state.tokens - tokens_before)
-        log_metric("judge_failures", sum(keys[job] not in state.scores for job, _ in groups))
+        log_metric("judge_failures", sum(key not in state.scores for key, _ in groups))
 
         rewards: list[float | None] = []
-        for job, texts in groups:
-            scores = dict(zip(job[1], state.scores.get(keys[job], ()), strict=False))
+        for key, texts in groups:
+            scores = dict(zip(jobs[key][1], state.scores.get(key, ()), strict=False))
             rewards += map(scores.get, texts)
         return rewards
-
-    def _key(self, job: _Job) -> str:
-        content = [str(self._client.base_url), self._request, self._instructions, *job]
-        return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
     def _judge_all(self, jobs: dict[str, _Job], is_whole_batch: bool) -> None:
         """Store the scores of each job under its key. Raises if the judge is no longer a reward."""
@@ -165,12 +163,10 @@ class Judge:
         while True:
             fields = self._fields(len(texts))
             try:
-                scores = dict(zip(order, self._ask(prompt, order, fields, cancelled), strict=True))
+                self._ask(key, prompt, order, fields, cancelled)
+                return None
             except Failure as error:
                 failure = error
-            else:
-                self._store(key, [scores[text] for text in texts])
-                return None
             if self._adapt(fields, failure):
                 continue
             if failure.is_final or failure.is_refusal or not (retries or failure.is_busy):
@@ -210,7 +206,8 @@ class Judge:
             return False
         return True
 
-    def _ask(self, prompt: str, texts: Sequence[str], fields: dict[str, Any], cancelled: Future[None]) -> list[float]:
+    def _ask(self, key: str, prompt: str, texts: list[str], fields: dict[str, Any], cancelled: Future[None]) -> None:
+        """Make one call with the texts in this order, and store their scores in sorted order. Raises `Failure`."""
         responses = {str(number): json.loads(text) for number, text in enumerate(texts, 1)}
         material = json.dumps({"prompt": json.loads(prompt), "responses": responses}, ensure_ascii=False, indent=1)
         messages = [{"role": "system", "content": self._instructions}, {"role": "user", "content": material}]
@@ -218,13 +215,10 @@ class Judge:
         with self._state.lock:
             self._state.has_replied = True
             self._state.tokens += count_tokens(reply)
-        return read_scores(reply, len(texts), material)
-
-    def _store(self, key: str, scores: list[float]) -> None:
-        with self._state.lock:
-            self._state.scores[key] = scores
+            scored = zip(texts, read_scores(reply, len(texts), material), strict=True)
+            self._state.scores[key] = [score for _, score in sorted(scored)]
             if self._file:
-                append_records(self._file, [{"key": key, "scores": scores}])
+                append_records(self._file, [{"key": key, "scores": self._state.scores[key]}])
 
 
 class _State:
@@ -233,14 +227,11 @@ class _State:
     def __init__(self, seconds: float, request: dict[str, Any]) -> None:
         self.seconds = seconds
         self.users_fields = set(request)
-        self.changes: dict[str, Any] = {}
-        """Overrides of the request's fields that the endpoint has refused."""
+        self.changes: dict[str, Any] = {}  # overrides of the request's fields that the endpoint has refused
         self.scores: dict[str, list[float]] = {}
         self.tokens = 0
         self.has_replied = False
-        self.failed: deque[bool] = deque(maxlen=_RECENT)
-        """Whether each of the latest groups failed."""
-        self.refused: set[str] = set()
-        """The keys of groups that the endpoint will not take, as under a content filter."""
+        self.failed: deque[bool] = deque(maxlen=_RECENT)  # whether each of the latest groups failed
+        self.refused: set[str] = set()  # the keys of groups that the endpoint will not take, as under a content filter
         self.reported: set[str] = set()
         self.lock = Lock()

@@ -21,28 +21,34 @@ from fastgrpo.core.modules import import_from, run_file
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _STARTING = threading.Lock()  # tools on several threads must not each start a loop
-_digests: dict[str, str] = {}
-"""For each reference, the digest of its function when it was last loaded."""
+_digests: dict[str, str] = {}  # for each reference, the digest of its function when it was last loaded
 
 
 def load_function(
-    reference: str, key: str, modules: dict[str, ModuleType] | None = None, args: Mapping[str, Any] | None = None
+    reference: str,
+    key: str,
+    modules: dict[str, ModuleType] | None = None,
+    args: Mapping[str, Any] | None = None,
+    *,
+    instantiate: bool = True,
 ) -> Callable[..., Any]:
-    """Load the function that `task.<key>` names. A class, or a factory with `args`, is called to make it.
+    """Load the function that `task.<key>` names. To `instantiate` is to call a class, or a factory with `args`.
 
     `modules` holds what is loaded already, so that the functions of one file share its state.
     """
-    with _loading(reference, key):
-        target = _find(reference, key, {} if modules is None else modules)
-        if args is not None or inspect.isclass(target):
-            target = target(**args or {})
-    return _callable(target, reference, key)
-
-
-def find_function(reference: str, key: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
-    """Load the function or class that `task.<key>` names, without calling it."""
-    with _loading(reference, key):
-        return _callable(_find(reference, key, modules), reference, key)
+    try:
+        with redirect_stdout(sys.stderr):
+            target = _find(reference, key, {} if modules is None else modules)
+            if instantiate and (args is not None or inspect.isclass(target)):
+                target = target(**args or {})
+    except (UserError, Terminated):
+        raise
+    except (Exception, SystemExit) as error:
+        role = "the reward" if key == "rewards" else f"task.{key}"
+        raise UserError(f"Cannot load {role} {reference}: {describe(error)}") from error
+    if not callable(target):
+        raise UserError(f"task.{key}: {reference} should be a function, not {type(target).__name__}.")
+    return target
 
 
 def on_event_loop(awaitable: Awaitable[Any]) -> Future[Any]:
@@ -91,24 +97,6 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ").rstrip(".") + f"{place}."
 
 
-@contextmanager
-def _loading(reference: str, key: str) -> Iterator[None]:
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    except (UserError, Terminated):
-        raise
-    except (Exception, SystemExit) as error:
-        role = "the reward" if key == "rewards" else f"task.{key}"
-        raise UserError(f"Cannot load {role} {reference}: {describe(error)}") from error
-
-
-def _callable(target: Any, reference: str, key: str) -> Callable[..., Any]:
-    if not callable(target):
-        raise UserError(f"task.{key}: {reference} should be a function, not {type(target).__name__}.")
-    return target
-
-
 @cache
 def _event_loop() -> asyncio.AbstractEventLoop:
     """Return the one event loop, on a thread of its own: a notebook's is busy, and a client is tied to its first."""
@@ -124,7 +112,11 @@ def _find(reference: str, key: str, modules: dict[str, ModuleType]) -> Any:
         return function
     place, _, name = reference.rpartition(":")
     if place not in modules:
-        modules[place] = _load_module(place, key)
+        is_file = place.endswith(".py")
+        if is_file and not Path(place).is_file():
+            raise UserError(f"task.{key}: there is no file {Path(place)}.")
+        # A module may lie in the working directory, as it may under `python -m fastgrpo`.
+        modules[place] = run_file(Path(place)) if is_file else import_from(Path.cwd(), place)
     target: Any = modules[place]
     for step in name.split("."):
         if not hasattr(target, step):
@@ -133,12 +125,3 @@ def _find(reference: str, key: str, modules: dict[str, ModuleType]) -> Any:
         target = getattr(target, step)
     _digests[reference] = code_digest(modules[place], name.split("."))
     return target
-
-
-def _load_module(place: str, key: str) -> ModuleType:
-    if not place.endswith(".py"):
-        return import_from(Path.cwd(), place)  # as `python -m fastgrpo` does by itself
-    path = Path(place)
-    if not path.is_file():
-        raise UserError(f"task.{key}: there is no file {path}.")
-    return run_file(path)

@@ -14,8 +14,8 @@ from fastgrpo.config.task import MATCHES
 from fastgrpo.core.errors import RunError
 from fastgrpo.gym import Gym, Verdict
 from fastgrpo.gym.verdicts import spelling
+from fastgrpo.rewards.extraction import read_quantity
 from fastgrpo.rewards.loading import blaming, load_function
-from fastgrpo.rewards.quantities import Quantity
 
 _CODE = re.compile(r"0\d+")
 _CHOICE = re.compile(
@@ -32,26 +32,21 @@ _AS_TYPED = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"", "\xad\u200b\u206
 _SWAP_MARKS = str.maketrans(",.", ".,")
 _WORDS = re.compile(r"[^\W\d_]+(?:(?:,? |['_&-])[^\W\d_]+)*")
 
-KeyPath = tuple[str, ...]
-"""The keys that lead to a value in nested objects. Lists on the way do not count."""
+KeyPath = tuple[str, ...]  # the keys that lead to a value in nested objects; lists on the way do not count
 
 
 @dataclass(frozen=True, slots=True)
 class Reference:
     """A row's right answers."""
 
-    texts: tuple[str, ...]
-    """The answers as typed. Any of them is accepted."""
+    texts: tuple[str, ...]  # as typed; any of them is accepted
     decimal_comma: bool = False
     caseless: bool = False
     forgives_spelling: bool = False
     """Whether `auto` ignores the capitals of ordinary words, and how the number of a quantity is written."""
-    options: Mapping[str, str] | None = None
-    """The options of a multiple-choice question, by letter."""
-    letters: tuple[str, ...] = ()
-    """The letters of the right options. An answer has to name them all."""
-    padding: frozenset[KeyPath] = frozenset()
-    """The keys of a JSON answer at which a null is the same as no value."""
+    options: Mapping[str, str] | None = None  # those of a multiple-choice question, by letter
+    letters: tuple[str, ...] = ()  # those of the right options; an answer has to name them all
+    padding: frozenset[KeyPath] = frozenset()  # the keys of a JSON answer at which a null is the same as no value
 
 
 class Matcher:
@@ -190,11 +185,11 @@ def _same_quantity(answer: str, text: str, decimal_comma: bool) -> bool:
     if text.endswith("°"):
         value = number(text[:-1], decimal_comma)
         return value is not None and value == number(answer.removesuffix("°"))
-    given, wanted = Quantity.read(spelling.bare(answer)), Quantity.read(text)
-    if not (given and wanted and (given.sign, given.unit.strip()) == (wanted.sign, wanted.unit.strip())):
+    given, wanted = read_quantity(spelling.bare(answer)), read_quantity(text)
+    if not (given and wanted) or any(given[part].strip() != wanted[part].strip() for part in ("sign", "unit")):
         return False
-    value = number(wanted.number, decimal_comma)
-    return value is not None and value == number(given.number)
+    value = number(wanted["number"], decimal_comma)
+    return value is not None and value == number(given["number"])
 
 
 def _without_capitals(text: str) -> str:

@@ -34,7 +34,8 @@ def load_extractor(extract: str) -> Extractor:
         return _EXTRACTORS[extract]
     if names_function(extract):
         return partial(_own_answer, load_function(extract, "extract"))
-    return partial(_last_match, re.compile(extract))
+    pattern = re.compile(extract)
+    return lambda text: next(reversed(pattern.findall(text)), "").strip() or None
 
 
 def example_completion(answer: str, style: str, extract: str | None, working: str = "") -> str:
@@ -45,10 +46,6 @@ def example_completion(answer: str, style: str, extract: str | None, working: st
     if style == "think":
         return f"<think>{working or 'Let me see.'}</think>\n{stated}"
     return f"{working}\n{stated}" if working and style == "none" else stated
-
-
-def _last_match(pattern: re.Pattern[str], text: str) -> str | None:
-    return next(reversed(pattern.findall(text)), "").strip() or None
 
 
 def _own_answer(function: Callable[[str], Any], text: str) -> str | None:

@@ -6,7 +6,6 @@ import textwrap
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,12 +31,9 @@ _USUAL_IMPORTS = (
 
 @dataclass(frozen=True)
 class Starter:
-    name: str | None = None
-    """The function to write."""
-    header: str = ""
-    """Its signature, after the rest of its class if it is a method. Empty if the prompt has no stub."""
-    context: tuple[str, ...] = ()
-    """What a solution may rely on."""
+    name: str | None = None  # the function to write
+    header: str = ""  # its signature, after the rest of its class if it is a method; empty without a stub
+    context: tuple[str, ...] = ()  # what a solution may rely on
     helpers: tuple[str, ...] = ()
     """What the tests may rely on. It has no classes, whose instances must live where the solution can use them."""
 
@@ -55,13 +51,11 @@ class Starter:
             return cls()  # any function in the prompt may be the one to mend
         name = name or stubs[-1][1].name
         given = [each for module in modules for each in _given(module, name)]
-        header = ""
-        for owner, stub in stubs:
-            if stub.name == name:
-                header = _header(owner, stub)
-                given += [each for each in stub.body if isinstance(each, _IMPORT)]
+        own = [(owner, stub) for owner, stub in stubs if stub.name == name]
+        for _, stub in own:
+            given += [each for each in stub.body if isinstance(each, _IMPORT)]
         helpers = [each for each in given if not isinstance(each, ast.ClassDef)]
-        return cls(name, header, _unparsed(given), _unparsed(helpers))
+        return cls(name, _header(*own[-1]) if own else "", _unparsed(given), _unparsed(helpers))
 
     @property
     def is_method(self) -> bool:
@@ -125,12 +119,10 @@ def _functions(statement: ast.stmt) -> list[ast.FunctionDef | ast.AsyncFunctionD
 
 
 def _is_stub(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    def is_filler(each: ast.stmt) -> bool:
-        if isinstance(each, ast.Expr):
-            return isinstance(each.value, ast.Constant)
-        return isinstance(each, ast.Pass | _IMPORT) or ast.unparse(each).startswith("raise NotImplemented")
-
-    return all(map(is_filler, function.body))
+    """Return whether the body has only docstrings, `...`, `pass`, imports and `raise NotImplementedError`."""
+    nodes = [each.value if isinstance(each, ast.Expr) else each for each in function.body]
+    code = [each for each in nodes if not isinstance(each, ast.Constant | ast.Pass | _IMPORT)]
+    return all(ast.unparse(each).startswith("raise NotImplemented") for each in code)
 
 
 def _given(module: ast.Module, name: str) -> Iterator[ast.stmt]:
@@ -145,14 +137,10 @@ def _given(module: ast.Module, name: str) -> Iterator[ast.stmt]:
 
 
 def _header(owner: ast.stmt, stub: ast.FunctionDef | ast.AsyncFunctionDef) -> str:
-    """Return the statement's text with the stub last in it, up to where the stub's body begins."""
-    bare = copy(stub)
-    bare.body = [ast.Pass()]
+    """Empty the stub and move it to the end of its owner. Return the text up to where the stub's body begins."""
+    stub.body = [ast.Pass()]
     if isinstance(owner, ast.ClassDef):
-        owner = copy(owner)
-        owner.body = [each for each in owner.body if each is not stub] + [bare]
-    else:
-        owner = bare
+        owner.body = [each for each in owner.body if each is not stub] + [stub]
     return ast.unparse(owner).rpartition("\n")[0]
 
 

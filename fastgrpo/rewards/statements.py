@@ -4,13 +4,13 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-Reader = Callable[[str], list[str]]
-"""The values of one kind in a piece of text."""
+Reader = Callable[[str], list[str]]  # finds the values of one kind in a piece of text
 
 CUE = re.compile(r"\b(final )?answer\*{0,2}(?: is\b:?| ?[:=])(?:\*\*(?=\s))?\s*", re.IGNORECASE)
 NUMBER = re.compile(
     r"(?<![\w.])[-+]?(?:\d{1,3}(?:,\d{3})++(?!\d)|\d++|(?=\.\d))(?:\.\d++)?(?:[eE][-+]?\d++)?(?:/\d++)?"
 )
+HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might)\b", re.IGNORECASE)
 DECORATION = " *`\"'$.!:;()[]"
 
 _OTHER_CUES = re.compile(
@@ -27,7 +27,6 @@ _EQUALS = re.compile(r"=|≈|\b(?:is|are|equals?|be|gets?|gives)\b")
 _PASSIVE = re.compile(r"\b[a-z]+e[dn] (?:by|in)(?= [A-Z])")
 _NAMES = re.compile(rf"{_EQUALS.pattern}|:(?= |\*)|\b(?:was|were|called|say|choose|select|pick|[Ii]t's)\b")
 _REASON = re.compile(r"\b(?:because|since|which)\b")
-_HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|could|might)\b", re.IGNORECASE)
 _DENIAL = re.compile(r"\b(?:not|no|never|neither|nor|than|incorrect|wrong)\b|n't\b", re.IGNORECASE)
 _YES_OR_NO = re.compile(r"\W*+(yes|no|true|false)\**[,:] \w+ \w", re.IGNORECASE)
 _BOLD = re.compile(r"\*\*(?!Step )([^*\n]{0,80}[^*\n:])\*\*(?!:)")
@@ -143,7 +142,7 @@ def short_answer(text: str, read: Reader) -> str | None:
         claims = [each for each in claims if each is chosen or not each.is_sum]
     last = max(position for position, each in enumerate(statements) if each is claims[-1])
     for position, each in enumerate(statements[last:], last):
-        if _HEDGE.search(each.clause):
+        if HEDGE.search(each.clause):
             claims += statements[max(position - 1, 0) : position + 1]
     values = [value for each in claims for value in each.values]
     return values[0] if only(value.lower() for value in values) else None
@@ -159,11 +158,7 @@ def options_of(question: str) -> dict[str, str]:
 
 
 def is_plain_claim(text: str) -> bool:
-    return not (_HEDGE.search(text) or _DENIAL.search(text))
-
-
-def hedges(text: str) -> bool:
-    return bool(_HEDGE.search(text))
+    return not (HEDGE.search(text) or _DENIAL.search(text))
 
 
 def named_label(text: str, labels: Sequence[str]) -> str | None:
@@ -255,7 +250,7 @@ def _parse_clause(clause: str, read: Reader) -> _Statement:
 
     is_numeric = read is numbers_in
     if is_numeric:
-        claim = claim if _HEDGE.search(claim) else _WORKING.sub("", claim)
+        claim = claim if HEDGE.search(claim) else _WORKING.sub("", claim)
         tail = _EQUALS.split(claim)[-1]
     elif read is _options_in and (CUE.search(claim) or _OPTION.match(claim)):
         tail = CUE.split(claim)[-1]  # an option's own text may hold an "is"

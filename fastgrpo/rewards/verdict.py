@@ -26,8 +26,9 @@ def read_scores(reply: dict[str, Any], count: int, material: str) -> list[float]
     found = [(text, value) for text, value in _objects(answer) if value.keys() >= set(ids)]
     if reason in ("length", "max_tokens", "content_filter", "error"):
         # What is cut off may be reasoning without tags, so only scores that are plainly the answer count.
-        has_reasoned = answer != content
-        found = [(text, value) for text, value in found[:1] if _stands_first(text, answer, alone=not has_reasoned)]
+        # They come first. Unless tagged reasoning has ended before them, nothing may follow them either.
+        end = rf"{_FENCE}\Z" if answer == content else ""
+        found = [(text, value) for text, value in found[:1] if re.match(_FENCE + re.escape(text) + end, answer)]
         if not found:
             remedy = ". Raise max_completion_tokens in request, or the server's limit" if reason == "length" else ""
             raise Failure(f"a reply that was cut off before its verdict (finish_reason {reason}){remedy}")
@@ -77,11 +78,6 @@ def _objects(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 value = scores
                 done = end
             yield text[brace.start() : end], value
-
-
-def _stands_first(verdict: str, answer: str, *, alone: bool) -> bool:
-    rest = rf"{_FENCE}\Z" if alone else ""
-    return bool(re.match(_FENCE + re.escape(verdict) + rest, answer))
 
 
 def _are_remarks(values: Iterable[Any]) -> bool:

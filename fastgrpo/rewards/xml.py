@@ -29,8 +29,7 @@ class Credit(NamedTuple):
 @dataclass(frozen=True)
 class Breakdown:
     tags: dict[str, Credit]
-    stray: float
-    """The share of the text that stands outside the innermost tags."""
+    stray: float  # the share of the text that stands outside the innermost tags
 
     @property
     def score(self) -> float:
@@ -50,8 +49,7 @@ class _Element:
     closings: int = 0
     start: int | None = None
     end: int | None = None
-    text: str = ""
-    """From the opening tag to the next tag of any kind."""
+    text: str = ""  # from the opening tag to the next tag of any kind
 
     def span(self) -> range:
         return range(0) if self.start is None or self.end is None else range(self.start, self.end)

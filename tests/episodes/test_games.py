@@ -78,7 +78,7 @@ def test_rewards_add_up_and_a_win_is_apart_from_them(tiny):
     ],
 )
 def test_the_game_says_who_won_and_what_it_paid_on_the_way_does_not(rewards, info, threshold, is_won):
-    assert Move.read((None, rewards[-1], np.True_, 0, info)).wins(sum(rewards), threshold) is is_won
+    assert Move((None, rewards[-1], np.True_, 0, info)).wins(sum(rewards), threshold) is is_won
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_the_game_says_who_won_and_what_it_paid_on_the_way_does_not(rewards, inf
 )
 def test_an_odd_step_is_named_in_one_line(result, cause):
     with pytest.raises(RunError, match=cause) as raised:
-        Move.read(result).wins(1, 1)
+        Move(result).wins(1, 1)
     assert "\n" not in str(raised.value)
 
 

@@ -48,7 +48,10 @@ def python(code: str) -> str:
     result = sandbox.run(code, echo=True)
     if result.status is None:
         raise Hung("ran out of time")
-    output = _shortened((result.stdout + result.stderr).strip())
+    output = (result.stdout + result.stderr).strip()
+    if len(output) > _MOST_CHARACTERS:
+        half = _MOST_CHARACTERS // 2
+        output = f"{output[:half]}\n[...]\n{output[-half:]}"
     if result.status:
         raise RuntimeError(output or f"The program exited with status {result.status}.")
     return output or "The program printed nothing."
@@ -72,8 +75,3 @@ def _checked(value: Fraction | float) -> Fraction | float:
 
 def _bits(value: Fraction | float) -> int:
     return max(part.bit_length() for part in Fraction(value).as_integer_ratio())
-
-
-def _shortened(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
-    return text if len(text) <= 2 * half else f"{text[:half]}\n[...]\n{text[-half:]}"

@@ -5,10 +5,10 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastgrpo import sandbox
 from fastgrpo.config import TaskConfig
@@ -19,7 +19,7 @@ from fastgrpo.problems.episodes import built_in
 from fastgrpo.problems.episodes.games import load_game
 from fastgrpo.problems.episodes.threads import Lane, side_by_side
 from fastgrpo.problems.episodes.tools import Tool, methods_of, new_lane, schemas
-from fastgrpo.rewards.loading import describe, find_function
+from fastgrpo.rewards.loading import describe, load_function
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +32,7 @@ class EnvironmentFailed(Exception):
     """An instance raised, hung, or broke its contract."""
 
 
-@dataclass(frozen=True)
-class Instance:
+class Instance(NamedTuple):
     """A user's environment, and the thread on which it was made."""
 
     name: str | None
@@ -53,7 +52,7 @@ class Environment:
         references = named if isinstance(named, dict) else {None: named}
         self._factories: dict[str | None, Callable[[], Any]] = {}
         for name, reference in references.items():
-            self._factories[name] = find_function(reference, "environment_factory", modules)
+            self._factories[name] = load_function(reference, "environment_factory", modules, instantiate=False)
         if self.is_game:
             self._factories[None] = load_game(config, modules)
         self.has_instances = bool(self._factories)
@@ -63,8 +62,7 @@ class Environment:
         self._hung_seeds: set[int | None] = set()
         """The seeds that hung since the last call that returned. A group shares one, and is likely to hang as one."""
         self._can_close = True
-        self.failures_in_a_row = 0
-        """How many whole episodes have failed since the last that did not."""
+        self.failures_in_a_row = 0  # whole episodes that have failed since the last that did not
         self.gives_reward = self.is_game
         self._schemas = {name: self._describe(name) for name in self._factories} or {None: schemas(self.tools)}
 
@@ -74,9 +72,7 @@ class Environment:
     def each(self, calls: Sequence[Callable[[], T]], *, are_resets: bool = False) -> list[T]:
         """Make a call for each of several episodes: side by side, unless they need the global random generators."""
         needs_generators = (self.is_game or are_resets) and not self.is_remote
-        if self.config.tool_workers < 2 or needs_generators:
-            return [call() for call in calls]
-        return side_by_side(calls, self.config.tool_workers)
+        return side_by_side(calls, 0 if needs_generators else self.config.tool_workers)
 
     def name_for(self, problem: Problem) -> str | None:
         if not isinstance(self.config.environment_factory, dict):
@@ -160,7 +156,7 @@ def _load_tools(config: TaskConfig, modules: dict[str, ModuleType]) -> dict[str,
         sandbox.check()
     tools: dict[str, Tool] = {}
     for reference in config.tools:
-        tool = built_in.TOOLS.get(reference) or find_function(reference, "tools", modules)
+        tool = built_in.TOOLS.get(reference) or load_function(reference, "tools", modules, instantiate=False)
         if not inspect.isroutine(tool):
             raise UserError(f"task.tools: {reference} should be a function. A class goes in task.environment_factory.")
         if tools.setdefault(tool.__name__, tool) is not tool:

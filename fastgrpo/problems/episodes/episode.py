@@ -22,8 +22,7 @@ class Episode:
     """Call `reset`, then `step` until there is an `ending`, and then `finish`."""
 
     def __init__(self, environment: Environment, problem: Problem, seed: int) -> None:
-        self.problem = problem
-        """The problem as the environment poses it."""
+        self.problem = problem  # as the environment poses it
         self.ending: Ending | None = None
         self.error: str | None = None
         self.environment = environment
@@ -37,18 +36,16 @@ class Episode:
         self._success = False
 
     def reset(self) -> None:
-        try:
-            if self.environment.has_instances:
+        if self.environment.has_instances:
+            with self._ending_on_failure():
                 self._instance = self.environment.acquire(self.environment.name_for(self.problem))
                 self.problem = self._posed(self._first_observation(self._instance.target))
-        except EnvironmentFailed as error:
-            self._fail(error)
 
     def step(self, turn: Turn, *, is_last: bool = False) -> list[Message]:
         """Return what the model reads after this turn, which is nothing if the episode ends with it."""
         self._turns += 1
         replies: list[Message] = []
-        try:
+        with self._ending_on_failure():
             if turn.is_cut_off:
                 self.ending = "cut_off"
             elif turn.fault and not self._config.retry_malformed:
@@ -59,8 +56,6 @@ class Episode:
                 replies = self._move(turn.action)
             else:
                 self.ending = "finished"
-        except EnvironmentFailed as error:
-            self._fail(error)
         if is_last and not self.ending:
             self.ending = "max_turns"
         return [] if self.ending else replies
@@ -73,7 +68,11 @@ class Episode:
         if is_game:
             rewards["environment"] = None if self.error else self._reward
         elif with_reward and hasattr(target, "get_reward"):
-            rewards[type(target).__name__] = self._own_reward()
+            name = type(target).__name__
+            rewards[name] = None
+            if not self.error:
+                with self._ending_on_failure():
+                    rewards[name] = read_reward(self._call("get_reward"), "get_reward")
         if is_game or self.error:
             self.environment.release(target, is_broken=bool(self.error))
         has_tools = bool(self.problem.tools)
@@ -136,20 +135,12 @@ class Episode:
         return [result.message for result in results]
 
     def _move(self, action: str) -> list[Message]:
-        move = Move.read(self._call("step", action))
+        move = Move(self._call("step", action))
         self._reward += move.reward
-        if move.terminated or move.truncated:
+        if move.is_last:
             self.ending = "finished"
             self._success = move.wins(self._reward, self._config.success_reward)
-            return []
         return [{"role": "user", "content": move.text}]
-
-    def _own_reward(self) -> float | None:
-        try:
-            return None if self.error else read_reward(self._call("get_reward"), "get_reward")
-        except EnvironmentFailed as error:
-            self._fail(error)
-            return None
 
     def _call(self, method: str, /, *arguments: Any, **named: Any) -> Any:
         assert self._instance
@@ -159,9 +150,13 @@ class Episode:
         with self._generators.in_use() if is_alone else nullcontext():
             return self.environment.call(self._instance.lane, method, function, seed=self._seed)
 
-    def _fail(self, error: EnvironmentFailed) -> None:
-        self.ending = "environment"
-        self.error = str(error)
+    @contextmanager
+    def _ending_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except EnvironmentFailed as error:
+            self.ending = "environment"
+            self.error = str(error)
 
 
 @contextmanager

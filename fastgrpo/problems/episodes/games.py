@@ -12,24 +12,28 @@ import requests
 from fastgrpo.config import TaskConfig
 from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.problems.episodes.moves import SUCCESS_KEYS
-from fastgrpo.rewards.loading import find_function
+from fastgrpo.rewards.loading import load_function
 
 Step = tuple[str, float, bool, bool, dict[str, Any]]
+_LIBRARIES = {"textarena": "textarena.envs.registration", "openenv": "openenv.core.generic_client"}
 
 
 def load_game(config: TaskConfig, modules: dict[str, ModuleType]) -> Callable[[], Any]:
     """Return the function that makes an instance of `task.environment`."""
     reference = config.environment or ""
     kind, _, name = reference.partition(":")
-    if kind == "textarena":
-        registry = _import_extra("textarena", "textarena.envs.registration").ENV_REGISTRY
-        if name not in registry:
-            raise UserError(f"task.environment: TextArena has no game '{name}'. {suggest(name, registry)}")
-        return partial(TextArena, name, **config.params)
+    if kind not in _LIBRARIES:
+        return partial(load_function(reference, "environment", modules, instantiate=False), **config.params)
+    try:
+        library = import_module(_LIBRARIES[kind])
+    except ImportError as error:
+        remedy = f"Install the {kind} extra."
+        raise UserError(f"task.environment needs {kind}, which did not import: {error}. {remedy}") from error
     if kind == "openenv":
-        _import_extra("openenv", "openenv.core.generic_client")
         return partial(OpenEnv, name.rstrip("/"), **config.params)
-    return partial(find_function(reference, "environment", modules), **config.params)
+    if name not in library.ENV_REGISTRY:
+        raise UserError(f"task.environment: TextArena has no game '{name}'. {suggest(name, library.ENV_REGISTRY)}")
+    return partial(TextArena, name, **config.params)
 
 
 class TextArena:
@@ -68,7 +72,7 @@ class OpenEnv:
     def __init__(self, url: str, action: str | None = None, observation: str | None = None) -> None:
         self._action = action or _only_action_field(url)
         self._observation = observation
-        self._client = import_module("openenv.core.generic_client").GenericEnvClient(url).sync()
+        self._client = import_module(_LIBRARIES["openenv"]).GenericEnvClient(url).sync()
         self._client.connect()
 
     def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
@@ -111,12 +115,3 @@ def _only_action_field(url: str) -> str | None:
     schema = reply.json()["action"]
     fields = schema.get("required") or [name for name in schema["properties"] if name != "metadata"]
     return fields[0] if len(fields) == 1 else None
-
-
-def _import_extra(name: str, module: str) -> ModuleType:
-    try:
-        return import_module(module)
-    except ImportError as error:
-        raise UserError(
-            f"task.environment needs {name}, which did not import: {error}. Install the {name} extra."
-        ) from error

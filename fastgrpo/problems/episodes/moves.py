@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -15,32 +14,23 @@ SUCCESS_KEYS = ("success", "is_success", "won")
 _ROUNDING = 1e-6
 
 
-@dataclass(frozen=True)
 class Move:
-    """What one step gave."""
+    """What one step gave. Raises `RunError` if that breaks Gymnasium's contract."""
 
-    text: str
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: Mapping[str, Any]
-
-    @classmethod
-    def read(cls, result: Any) -> "Move":
+    def __init__(self, result: Any) -> None:
         if not (isinstance(result, tuple | list) and len(result) == 5):
             wanted = "(text, reward, terminated, truncated, info)"
             raise RunError(f"The environment's step should return {wanted}, not {_shown(result)}.")
         text, reward, terminated, truncated, info = result
-        terminated = _flag(terminated, "terminated")
-        truncated = _flag(truncated, "truncated")
+        self.terminated = _flag(terminated, "terminated")
+        self.is_last = _flag(truncated, "truncated") or self.terminated
         if not isinstance(info, Mapping | None):
             raise RunError(f"The environment's step gave the info {_shown(info)}, not a dict.")
-        if terminated or truncated:
-            text = ""  # nobody reads it
-        if not isinstance(text, str):
+        if not (self.is_last or isinstance(text, str)):  # nobody reads the last one
             raise RunError(f"The environment's step gave the observation {_shown(text)}, not text.")
-        info = info or {}
-        return cls(_with_suffix(text, info), read_reward(reward, "step") or 0.0, terminated, truncated, info)
+        self.info: Mapping[str, Any] = info or {}
+        self.text = "" if self.is_last else _with_suffix(text, self.info)
+        self.reward = read_reward(reward, "step") or 0.0
 
     def wins(self, total: float, success_reward: float) -> bool:
         """Return whether a game that ends with this move is won. `total` is the sum of all its rewards."""

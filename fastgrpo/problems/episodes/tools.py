@@ -23,11 +23,9 @@ _NEEDS_MAIN_THREAD = ("only works in main thread", "can only be used in that sam
 @dataclass(frozen=True)
 class ToolResult:
     name: str
-    content: str
-    """What the model reads."""
+    content: str  # what the model reads
     failure: Failure | None = None
-    cause: str = ""
-    """What the user is told of a failure."""
+    cause: str = ""  # what the user is told of a failure
 
     @classmethod
     def failed(cls, name: str, failure: Failure, error: str, cause: str = "") -> "ToolResult":
@@ -64,23 +62,21 @@ def run_calls(
     calls: Sequence[Mapping[str, Any]], tools: Mapping[str, Tool], lanes: Mapping[str, Lane], config: TaskConfig
 ) -> list[ToolResult]:
     """Run a turn's calls side by side, unless one is in `lanes`: an environment's methods must keep their order."""
-
-    def run(call: Mapping[str, Any]) -> ToolResult:
-        name = call["name"]
-        if name not in tools:
-            return ToolResult.failed(name, "unknown", f"Tool {name} not found.")
-        return _run(name, tools[name], call["arguments"], lanes.get(name) or new_lane(config))
-
-    if len(calls) == 1 or config.tool_workers < 2 or any(call["name"] in lanes for call in calls):
-        return [run(call) for call in calls]
-    return side_by_side([partial(run, call) for call in calls], config.tool_workers)
+    runs = [partial(_run, call, tools, lanes, config) for call in calls]
+    is_serial = len(calls) == 1 or any(call["name"] in lanes for call in calls)
+    return side_by_side(runs, 0 if is_serial else config.tool_workers)
 
 
 def new_lane(config: TaskConfig) -> Lane:
     return Lane(config.tool_seconds, inline=not config.tool_workers)
 
 
-def _run(name: str, tool: Tool, arguments: Mapping[str, Any], lane: Lane) -> ToolResult:
+def _run(call: Mapping[str, Any], tools: Mapping[str, Tool], lanes: Mapping[str, Lane], task: TaskConfig) -> ToolResult:
+    name = call["name"]
+    if name not in tools:
+        return ToolResult.failed(name, "unknown", f"Tool {name} not found.")
+    tool, arguments = tools[name], call["arguments"]
+    lane = lanes.get(name) or new_lane(task)
     try:
         inspect.signature(tool).bind(**arguments)
     except TypeError as error:
