@@ -14,33 +14,25 @@ from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder, has_weights
 
-OR_START_ANEW = "add --restart (restart=True in Python) to set that run aside, or choose another --output."
-
 # These say how a run is carried out and watched, not what it learns.
 _FREE_SECTIONS = ("eval", "tracking", "hub")
+_SAMPLER_KEYS = ("backend", "gpu_memory_utilization", "standby", "vllm", "vllm_server")
 _FREE_KEYS = {
-    "model.backend",
-    "model.gpu_memory_utilization",
-    "model.gradient_checkpointing",
-    "model.share_prompts",
-    "model.standby",
-    "model.trust_remote_code",
-    "model.vllm",
-    "model.vllm_server",
-    "task.max_concurrent",
-    "task.tool_seconds",
-    "task.tool_workers",
-    "train.keep_checkpoints",
-    "train.kl_every",
-    "train.micro_batch_tokens",
-    "train.save_every",
-    "train.save_minutes",
+    "model": (*_SAMPLER_KEYS, "gradient_checkpointing", "share_prompts", "trust_remote_code"),
+    "task": ("max_concurrent", "tool_seconds", "tool_workers"),
+    "train": ("keep_checkpoints", "kl_every", "micro_batch_tokens", "save_every", "save_minutes"),
 }
 _LENGTH_KEYS = ("train.steps", "train.epochs")  # `find_start` checks these, since a run may be extended
 _JUDGE = "fastgrpo.rewards.judge:Judge"
 _FREE_JUDGE_ARGS = ("api_key_env", "seconds", "retries", "concurrency")
 _TASK_PATH_KEYS = (*PROBLEM_KEYS, "eval_data", "rewards", "transform", "extract", "match", "solution_writer", "tools")
 _PATH_KEYS = ("warm_start.episodes", *(f"task.{key}" for key in _TASK_PATH_KEYS))
+
+
+def refusal(problem_and_remedy: str) -> UserError:
+    """Return the error for a run that cannot go on as asked. It also says how to start a new one."""
+    anew = "add --restart (restart=True in Python) to set that run aside, or choose another --output."
+    return UserError(f"{problem_and_remedy}, {anew}")
 
 
 def has_begun(folder: RunFolder) -> bool:
@@ -54,7 +46,7 @@ def settled(folder: RunFolder, config: Config, *, restart: bool = False) -> Conf
     if restart or not has_begun(folder):
         is_mixed = config.model.cpu_dtype == "bfloat16-mixed" and not hardware.has_nvidia_gpu()
     else:
-        stored = _flatten(folder.stored())
+        stored = _fixed_values(folder.stored())
         is_mixed = stored.get("model.dtype") == "bfloat16-mixed"
         for key in ("sampler_correction", "format_when_wrong"):
             if getattr(config.train, key) is None:
@@ -68,19 +60,15 @@ def check_unchanged(folder: RunFolder, config: Config) -> None:
     """Refuse a config that would make the run in `folder` a different one."""
     if not has_begun(folder):
         return
-    saved = _flatten(folder.stored())
+    saved = _fixed_values(folder.stored())
     as_stored = yaml_files.dump(settled(folder, config).resolved())  # so that both have been through YAML
     has_digests = folder.digests() is not None
-    differences = ""
-    for key, value in _flatten(yaml_files.parse(as_stored, "")).items():
-        must_match = key in saved and key not in _FREE_KEYS and key not in _LENGTH_KEYS
-        if must_match and _differs(key, saved[key], value, has_digests):
-            differences += f"\n  {key}: {_to_json(saved[key])} there, {_to_json(value)} now"
-    if differences:
-        raise UserError(
-            f"{folder.path} holds a run with other settings:{differences}\n"
-            f"Use its settings to go on with it, {OR_START_ANEW}"
-        )
+    lines = ""
+    for key, value in _fixed_values(yaml_files.parse(as_stored, "")).items():
+        if key in saved and key not in _LENGTH_KEYS and _differs(key, saved[key], value, has_digests):
+            lines += f"\n  {key}: {json.dumps(saved[key], default=str)} there, {json.dumps(value, default=str)} now"
+    if lines:
+        raise refusal(f"{folder.path} holds a run with other settings:{lines}\nUse its settings to go on with it")
 
 
 def check_digests(folder: RunFolder, config: Config, digests: Digests) -> None:
@@ -88,47 +76,37 @@ def check_digests(folder: RunFolder, config: Config, digests: Digests) -> None:
     recorded = folder.digests() if has_begun(folder) else None
     if recorded is None:
         return
+    since = f"since the run in {folder.path}"
     tasks = recorded.changed_data(digests)
     if tasks:
         before = _data_of(folder.load_config(), tasks[0])
         now = _data_of(config, tasks[0])
         places = f" It read {before}, and this is {now}." if before != now else ""
-        raise UserError(
-            f"The data of {', '.join(tasks)} has changed since the run in {folder.path} began.{places} "
-            f"Restore the data, {OR_START_ANEW}"
-        )
+        raise refusal(f"The data of {', '.join(tasks)} has changed {since} began.{places} Restore the data")
+    model = config.model.name
     if (recorded.start, recorded.teacher) != (digests.start, digests.teacher):
-        start = config.model.adapter or config.model.name
-        name = start if recorded.start != digests.start else config.teacher.model
-        raise UserError(
-            f"The weights in {name} have changed since the run in {folder.path} "
-            f"started from them. Restore them, {OR_START_ANEW}"
-        )
+        name = config.teacher.model if recorded.start == digests.start else (config.model.adapter or model)
+        raise refusal(f"The weights in {name} have changed {since} started from them. Restore them")
     if recorded.base and digests.base and recorded.base != digests.base:
-        raise UserError(
-            f"The config, tokenizer or weights in {config.model.name} have changed since the run in {folder.path} "
-            f"began on them. Restore them, {OR_START_ANEW}"
-        )
+        raise refusal(f"The config, tokenizer or weights in {model} have changed {since} began on them. Restore them")
     is_finished = has_weights(folder.path) and (folder.evaluation.exists() or not folder.stored()["eval"]["size"])
     functions = recorded.changed_rewards(digests) if is_finished else []
     if functions:
-        raise UserError(
-            f"The code of {', '.join(functions)} has changed since the run in {folder.path} finished, so its results "
-            f"are those of the old code. Undo the change, {OR_START_ANEW}"
-        )
+        change = f"The code of {', '.join(functions)} has changed {since} finished"
+        raise refusal(f"{change}, so its results are those of the old code. Undo the change")
 
 
 def _data_of(config: Config, title: str) -> str | None:
     return next(part.data for part in config.task.parts if part.title == title)
 
 
-def _flatten(config: dict[str, Any]) -> dict[str, Any]:
-    """Return the values that shape a run, by dotted key."""
-    flat = {}
+def _fixed_values(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the values that shape what a run learns, by dotted key."""
+    values = {}
     for name, section in config.items():
         if isinstance(section, dict) and name not in _FREE_SECTIONS:
-            flat.update({f"{name}.{key}": value for key, value in section.items()})
-    return flat
+            values |= {f"{name}.{key}": section[key] for key in section if key not in _FREE_KEYS.get(name, ())}
+    return values
 
 
 def _differs(key: str, saved: Any, wanted: Any, has_digests: bool) -> bool:
@@ -142,23 +120,15 @@ def _differs(key: str, saved: Any, wanted: Any, has_digests: bool) -> bool:
 
 
 def _comparable(value: Any, has_digests: bool) -> str:
-    """Return the value as text, without the folders of its paths."""
-    text = _to_json(_without_free_args(value))
+    """Return the value as text, without the folders of its paths or a judge's free arguments."""
+    text = json.dumps(json.loads(json.dumps(value, default=str), object_hook=_without_free_args))
     if has_digests:  # they tell whether a function from Python has changed, better than the hash in its name does
         text = re.sub(r'(<python>:(?!dataset#)[^"#]*)#[^"]*', r"\1", text)
     return re.sub(r'"/[^"]*/', '"', text)
 
 
-def _without_free_args(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_free_args(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    if value.get("function") == _JUDGE:
-        args = value.get("args") or {}
-        return value | {"args": {name: args[name] for name in args if name not in _FREE_JUDGE_ARGS}}
-    return {key: _without_free_args(each) for key, each in value.items()}
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, default=str)
+def _without_free_args(entry: dict[str, Any]) -> dict[str, Any]:
+    if entry.get("function") == _JUDGE:
+        args = entry.get("args") or {}
+        entry["args"] = {name: args[name] for name in args if name not in _FREE_JUDGE_ARGS}
+    return entry

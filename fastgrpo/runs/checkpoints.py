@@ -1,7 +1,6 @@
 """The checkpoints folder. Each entry appears whole or not at all, and carries checksums that show damage."""
 
 import json
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,6 @@ from fastgrpo.core.disk import discard, flush_to_disk, staged
 from fastgrpo.runs.folder import STEP, RunFolder
 
 PLACE = "place.json"
-
-Save = Callable[[Path], None]
 
 
 @dataclass(frozen=True)
@@ -41,10 +38,7 @@ class Checkpoint:
         if not checksums:
             return f"{manifest.CHECKPOINT} is missing or cannot be read"
         damaged = checksums.keys() - manifest.unchanged(self.path, checksums)
-        if not damaged:
-            return None
-        name = min(damaged)
-        return f"{name} is not as it was written" if (self.path / name).is_file() else f"{name} is missing"
+        return f"{min(damaged)} is missing, or not as it was written" if damaged else None
 
 
 @dataclass(frozen=True)
@@ -56,25 +50,33 @@ class Checkpoints:
     """
 
     run: RunFolder
-    prefix: str = "checkpoint"
-    """How the folders' names begin. A warm start uses "warm"."""
+    prefix: str = "checkpoint"  # of the folders' names; a warm start uses "warm"
 
     def newest_first(self) -> list[Checkpoint]:
-        return self._numbered(self.prefix)
+        found = []
+        for path in self.run.checkpoints.glob(f"{self.prefix}-*"):
+            number = path.name.removeprefix(f"{self.prefix}-")
+            if number.isascii() and number.isdigit():
+                found.append(Checkpoint(int(number), path))
+        return sorted(found, key=lambda checkpoint: -checkpoint.step)
 
-    def add(self, step: int, save: Save) -> None:
+    def add(self, step: int, save: Callable[[Path], None]) -> None:
         # A checkpoint must never be ahead of its logs.
         for log in (*self.run.logs, self.run.warm_metrics, self.run.examples):
             if log.exists():
                 flush_to_disk(log)
-        _write(self.run.checkpoints / f"{self.prefix}-{step}", save)
+        self.run.checkpoints.mkdir(parents=True, exist_ok=True)
+        with staged(self.run.checkpoints / f"{self.prefix}-{step}") as folder:
+            folder.mkdir()
+            save(folder)
+            manifest.write(folder / manifest.CHECKPOINT)
 
-    def add_best(self, step: int, save: Save) -> None:
+    def add_best(self, step: int, save: Callable[[Path], None]) -> None:
         def save_with_step(folder: Path) -> None:
             save(folder)
             (folder / STEP).write_text(f"{step}\n")
 
-        _write(self.run.checkpoints / f".best-{step}", save_with_step)
+        Checkpoints(self.run, ".best").add(step, save_with_step)
         self._choose_best(step)
 
     def rotate(self, keep: int, spared: Path | None = None) -> None:
@@ -107,13 +109,13 @@ class Checkpoints:
 
     def _drop_former_bests(self) -> None:
         current = self._best_step() or 0
-        earlier_steps = [each.step for each in self._numbered("checkpoint") if each.step < current]
+        earlier_steps = [each.step for each in Checkpoints(self.run).newest_first() if each.step < current]
         needed = {self._former_best(step) for step in earlier_steps}
-        for best in set(self._numbered(".best")) - needed:
+        for best in set(Checkpoints(self.run, ".best").newest_first()) - needed:
             self._remove(best.path)
 
     def _former_best(self, step: int) -> Checkpoint | None:
-        return next((best for best in self._numbered(".best") if best.step <= step), None)
+        return next((best for best in Checkpoints(self.run, ".best").newest_first() if best.step <= step), None)
 
     def _best_step(self) -> int | None:
         try:
@@ -129,19 +131,3 @@ class Checkpoints:
         if saved:
             self.run.keep([path for path in folder.iterdir() if path.name not in (*saved, manifest.CHECKPOINT)])
         discard(folder)
-
-    def _numbered(self, prefix: str) -> list[Checkpoint]:
-        found = []
-        for path in self.run.checkpoints.glob(f"{prefix}-*"):
-            number = path.name.removeprefix(f"{prefix}-")
-            if re.fullmatch(r"[0-9]+", number):
-                found.append(Checkpoint(int(number), path))
-        return sorted(found, key=lambda checkpoint: -checkpoint.step)
-
-
-def _write(path: Path, save: Save) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with staged(path) as folder:
-        folder.mkdir()
-        save(folder)
-        manifest.write(folder / manifest.CHECKPOINT)

@@ -18,34 +18,29 @@ _SETTINGS = ["config.json", "generation_config.json"]
 _SETTINGS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"]
 _IGNORED_KEYS = ("transformers_version", "_name_or_path")  # they say who saved the model, and not what it is
 _CUSTOM_DATASET_LENGTH = 64  # only the digest of a user's own ProceduralDataset is this long, and only it covers code
+_OTHER_SCHEME = "The code of %s may have changed since the run began: another version of fastgrpo hashed it."
 
 
 @dataclass(frozen=True)
 class Digests:
-    data: dict[str, str]
-    """By task: the data's digest, `@SCHEME:` for all code digests, and that of the writer of worked solutions."""
-    rewards: dict[str, str]
-    """By function, the task's other functions included."""
-    start: str | None = None
-    """Of the trained weights that the run started from."""
-    teacher: str | None = None
-    """Of the teacher's weights, if a run trained them."""
-    base: str | None = None
-    """Of the base model's weights, config and tokenizer, if they are local files."""
+    data: dict[str, str]  # by task: the data's digest, `@SCHEME:` for all code digests, and the solution writer's
+    rewards: dict[str, str]  # by function, the task's other functions included
+    start: str | None = None  # of the trained weights that the run started from
+    teacher: str | None = None  # of the teacher's weights, if a run trained them
+    base: str | None = None  # of the base model's weights, config and tokenizer, if they are local files
 
     def changed_data(self, now: "Digests") -> list[str]:
         """Return the tasks whose data has changed. Code that was hashed by another scheme only gets a warning."""
-        names = _different(self.data, now.data)
-        if self._scheme() == now._scheme():
-            return names
         changed = []
-        for name in names:
+        for name in _different(self.data, now.data):
             data, _, code = now.data[name].partition("@")
-            has_writer = not code.endswith(":")
-            if len(data) != _CUSTOM_DATASET_LENGTH and not self.data[name].startswith(data):
+            is_custom = len(data) == _CUSTOM_DATASET_LENGTH
+            has_other_rows = not is_custom and not self.data[name].startswith(data)
+            has_code = is_custom or not code.endswith(":")
+            if has_other_rows or self._scheme() == now._scheme():
                 changed.append(name)
-            elif len(data) == _CUSTOM_DATASET_LENGTH or has_writer:
-                _warn_of_scheme(name)
+            elif has_code:
+                log.warning(_OTHER_SCHEME, name)
         return changed
 
     def changed_rewards(self, now: "Digests") -> list[str]:
@@ -54,7 +49,7 @@ class Digests:
         if self._scheme() == now._scheme():
             return names
         for name in names:
-            _warn_of_scheme(name)
+            log.warning(_OTHER_SCHEME, name)
         return []
 
     def _scheme(self) -> str:
@@ -67,25 +62,17 @@ def _different(before: dict[str, str], now: dict[str, str]) -> list[str]:
     return [name for name, digest in now.items() if before.get(name, digest) != digest]
 
 
-def _warn_of_scheme(name: str) -> None:
-    log.warning("The code of %s may have changed since the run began: another version of fastgrpo hashed it.", name)
-
-
 def base_digest(model: str) -> str | None:
     """Hash a local model's weights and settings. Return None for a model on the Hub, whose revision says as much."""
     path = Path(model)
     if path.is_file():
-        return _digest([path])
+        return files_digest([path])
     files = list(path.glob("*.safetensors")) or list(path.glob("pytorch_model*.bin"))
     settings = [path / name for name in _SETTINGS if (path / name).is_file()]
-    return _digest([*files, *settings]) if files else None
+    return files_digest([*files, *settings]) if files else None
 
 
-def weights_digest(folder: Path) -> str:
-    return _digest([*folder.glob("*.safetensors"), *folder.glob("adapter_model.bin")])
-
-
-def _digest(files: Iterable[Path]) -> str:
+def files_digest(files: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for file in sorted(files):
         status = file.stat()
@@ -96,15 +83,10 @@ def _digest(files: Iterable[Path]) -> str:
 @cache
 def _file_digest(file: Path, size: int, changed_at: int) -> str:
     """Hash a file once for each `size` and `changed_at`, since reading a model takes seconds."""
-    if file.name.endswith("config.json"):
+    if file.name.endswith("config.json"):  # it counts by its values, whatever their layout
         with suppress(ValueError, AttributeError):  # loading the model will say what is wrong with it
-            return _config_values(file)
+            values = json.loads(file.read_bytes())
+            if file.name == "generation_config.json":  # of which a run reads only where to stop
+                return json.dumps([values.get("eos_token_id"), values.get("stop_strings")])
+            return json.dumps({key: value for key, value in values.items() if key not in _IGNORED_KEYS}, sort_keys=True)
     return file_digest(file)
-
-
-def _config_values(file: Path) -> str:
-    """Return a config's values in a fixed layout. Of the settings for generation, a run reads only where to stop."""
-    values = json.loads(file.read_bytes())
-    if file.name == "generation_config.json":
-        return json.dumps([values.get("eos_token_id"), values.get("stop_strings")])
-    return json.dumps({key: value for key, value in values.items() if key not in _IGNORED_KEYS}, sort_keys=True)

@@ -26,8 +26,7 @@ from fastgrpo.runs.digests import Digests
 log = logging.getLogger(__name__)
 
 _LIBRARIES = ("fastgrpo", "torch", "transformers", "trl", "peft", "reasoning_gym", "bitsandbytes", "unsloth", "vllm")
-# What makes a folder loadable: as an adapter, or as a whole model.
-MARKERS = ("adapter_config.json", "config.json")
+MARKERS = ("adapter_config.json", "config.json")  # they make a folder loadable, as an adapter or as a whole model
 STEP = "step.txt"
 _SAVED = ("README.md", STEP, *manifest.ADAPTER_FILES, *manifest.MODEL_FILES, *manifest.TOKENIZER_FILES)
 SET_ASIDE = "set-aside-"
@@ -166,7 +165,7 @@ class RunFolder:
         saved = set(chain.from_iterable(self.path.glob(name) for name in names))
         files = [*self._evaluation_files(), *sorted(saved, key=_is_marker, reverse=True)]
         if has_weights(self.path):
-            self._archive(files)
+            self.archive(files)
             return
         # A kill may have left a part of the weights. Any other file may be the user's.
         ours = {STEP}.union(*(manifest.unchanged(self.path, checksums) for checksums in checkpoints))
@@ -177,16 +176,13 @@ class RunFolder:
 
     def withdraw_evaluation(self) -> None:
         if self.evaluation.exists():
-            self._archive(self._evaluation_files())
-
-    def withdraw_best(self) -> None:
-        self._archive([file for file in self.best.rglob("*") if file.is_file()])
+            self.archive(self._evaluation_files())
 
     def _evaluation_files(self) -> list[Path]:
         """Return the evaluation's files. eval.json is last: without it, the others count as unfinished."""
         return [path for path in (self.report, self.suite, self.eval_problems, self.evaluation) if path.exists()]
 
-    def _archive(self, files: Sequence[Path]) -> None:
+    def archive(self, files: Sequence[Path]) -> None:
         """Set the files aside with a copy of the config. They are copied first, so a kill cannot part them."""
         archive = self._unused_set_aside()
         with staged(archive) as folder:
@@ -222,9 +218,8 @@ class RunFolder:
 
     def remove_leftovers(self) -> None:
         """Delete the partial files of writes that a kill cut short."""
-        for folder in (self.path, self.checkpoints):
-            for path in folder.glob(f"{PARTIAL}*"):
-                delete(path)
+        for path in (*self.path.glob(f"{PARTIAL}*"), *self.checkpoints.glob(f"{PARTIAL}*")):
+            delete(path)
 
 
 def in_stored_precision(config: Config) -> Config:

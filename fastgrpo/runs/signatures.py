@@ -18,11 +18,9 @@ _HARMLESS = ("calculator", "fastgrpo.rewards.xml:XMLReward")
 
 @dataclass(frozen=True)
 class Code:
-    key: str
-    """The config key that names it."""
+    key: str  # the config key that names it
     reference: str
-    arguments: str = ""
-    """Arguments count as code, since a judge's can send a key anywhere."""
+    arguments: str = ""  # they count as code, since a judge's can send a key anywhere
 
     @property
     def file(self) -> Path | None:
@@ -66,16 +64,13 @@ def signatures_of(code: Code) -> set[str]:
         return set()
     identities = [code.reference]
     if code.file and code.file.is_file():
-        identities.append(f"{_digests_around(code.file)}:{code.name}")
+        # The file may import the modules and packages beside it.
+        files = [code.file, *sorted(code.file.parent.glob("*.py")), *sorted(code.file.parent.glob("*/*.py"))]
+        digests = [file_digest(file) for file in files if file.is_file() and os.access(file, os.R_OK)]
+        identities.append(f"{digests}:{code.name}")
     key = _key_file().read_bytes()
     messages = [json.dumps([code.key, identity, code.arguments]).encode() for identity in identities]
     return {hmac.digest(key, message, "sha256").hex()[:32] for message in messages}
-
-
-def _digests_around(file: Path) -> list[str]:
-    """Return the digests of the file, and of the modules and packages beside it, which it may import."""
-    files = [file, *sorted(file.parent.glob("*.py")), *sorted(file.parent.glob("*/*.py"))]
-    return [file_digest(each) for each in files if each.is_file() and os.access(each, os.R_OK)]
 
 
 def _task_code(task: TaskConfig) -> list[Code]:

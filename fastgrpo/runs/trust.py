@@ -14,8 +14,7 @@ from fastgrpo.runs.signatures import MODEL_CODE, Code, code_of, signatures_of
 from fastgrpo.runs.weights import Weights
 
 TASK_KEYS = tuple(f"task.{key}" for key in TaskConfig.model_fields)
-SCORING_KEYS = ("task.rewards", "task.tests_column", "task.environment", "eval.suite")
-"""The keys whose code is not run by a command that only answers prompts."""
+SCORING_KEYS = ("task.rewards", "task.tests_column", "task.environment", "eval.suite")  # answering runs none of these
 
 
 def check_run(run: RunFolder, config: Config, exempt: Collection[str] = ()) -> None:

@@ -14,7 +14,7 @@ from fastgrpo.config import Config
 from fastgrpo.core.disk import PARTIAL
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import read_records, read_text
-from fastgrpo.runs.digests import base_digest, weights_digest
+from fastgrpo.runs.digests import base_digest, files_digest
 from fastgrpo.runs.folder import MARKERS, SET_ASIDE, STEP, RunFolder, has_weights
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Weights:
         log.warning("%s was trained on other weights than those in %s.", self.path, model)
 
     def digest(self) -> str:
-        return weights_digest(self.path)
+        return files_digest([*self.path.glob("*.safetensors"), *self.path.glob("adapter_model.bin")])
 
     def base(self, option: str) -> str:
         """Return the model that training started from. If that is unknown, advise the user to give `option`."""
@@ -132,12 +132,11 @@ class Weights:
 
 
 def check_starting_adapter(config: Config) -> None:
-    if not config.model.adapter:
-        return
-    adapter = Weights(Path(config.model.adapter))
-    if not adapter.is_adapter:
-        raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
-    adapter.check_base(config.model.name)
+    if config.model.adapter:
+        adapter = Weights(Path(config.model.adapter))
+        if not adapter.is_adapter:
+            raise UserError(f"model.adapter: there is no adapter_config.json in {config.model.adapter}.")
+        adapter.check_base(config.model.name)
 
 
 def _has_collapsed(run: RunFolder, step: int) -> bool:
