@@ -18,8 +18,7 @@ from types import CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
-SCHEME = 2
-"""Runs store this number. Raise it whenever unchanged code would get another digest."""
+SCHEME = 2  # Runs store this number. Raise it whenever unchanged code would get another digest.
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parent.parent))
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)

@@ -52,9 +52,8 @@ def explaining_disk_errors(folder: Path, then: str) -> Iterator[None]:
 
 
 def moved_error(folder: Path, then: str) -> RunError:
-    return RunError(
-        f"{folder} was moved, renamed or deleted while it was in use. Put it back, or give its new place. {then}"
-    )
+    remedy = "Put it back, or give its new place."
+    return RunError(f"{folder} was moved, renamed or deleted while it was in use. {remedy} {then}")
 
 
 def error_chain(error: BaseException | None) -> Iterator[BaseException]:
@@ -157,13 +156,9 @@ def delete(path: Path) -> None:
 
 def _truncate(path: Path) -> None:
     """Empty the file, unless a link still needs its content, or a reader that could crash without it."""
-    with suppress(OSError):
-        descriptor = os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        try:
-            if os.fstat(descriptor).st_nlink <= 1 and not _is_open_elsewhere(descriptor):
-                os.ftruncate(descriptor, 0)
-        finally:
-            os.close(descriptor)
+    with suppress(OSError), os.fdopen(os.open(path, os.O_WRONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "wb") as file:
+        if os.fstat(file.fileno()).st_nlink <= 1 and not _is_open_elsewhere(file.fileno()):
+            file.truncate(0)
 
 
 def _is_open_elsewhere(descriptor: int) -> bool:

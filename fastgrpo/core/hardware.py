@@ -14,8 +14,7 @@ from pathlib import Path
 
 GIB = 2**30
 TORCH_INDEX = "https://download.pytorch.org/whl/"
-DEFAULT_BUILD = "cu130"
-"""The torch on PyPI, and the only one that our vLLM runs on."""
+DEFAULT_BUILD = "cu130"  # the torch on PyPI, and the only one that our vLLM runs on
 
 # torch's CUDA builds, best first: the oldest driver, and the lowest and highest compute capability.
 TORCH_BUILDS = {DEFAULT_BUILD: (580, (7, 5), (12, 9)), "cu126": (525, (5, 0), (9, 0)), "cu129": (525, (7, 5), (12, 9))}
@@ -30,8 +29,7 @@ class Gpu:
     name: str
     driver: str
     capability: tuple[int, int] | None
-    memory: int | None
-    """The size in bytes. nvidia-smi gives none for memory that is shared with the CPU."""
+    memory: int | None  # in bytes; nvidia-smi gives none for memory that is shared with the CPU
     free_memory: int | None
 
     @property
@@ -70,9 +68,10 @@ def gpus_are_hidden() -> bool:
 
 def nvidia_smi(*arguments: str) -> str:
     """Return what nvidia-smi prints, a complaint included, or nothing where there is no such program."""
-    command = ["nvidia-smi", *arguments]
     try:
-        answer = subprocess.run(command, capture_output=True, errors="replace", timeout=30, check=False)
+        answer = subprocess.run(
+            ["nvidia-smi", *arguments], capture_output=True, errors="replace", timeout=30, check=False
+        )
     except subprocess.TimeoutExpired:
         return "nvidia-smi did not answer."
     except OSError:

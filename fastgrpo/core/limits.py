@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, NoReturn, TypeVar
 
@@ -19,7 +20,6 @@ from fastgrpo.core.parking import parking
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Job = tuple[Callable[[], Any], Future[Any]]
 
 REPORT_SECONDS = 60.0
 GRACE_SECONDS = 10.0  # schedulers commonly follow SIGTERM with SIGKILL after 30 s
@@ -143,7 +143,7 @@ class TimedThread:
     """Makes calls one after the other. After one that did not return, it makes no more."""
 
     def __init__(self) -> None:
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=_work, args=[self._jobs], daemon=True)
         self._thread.start()
         weakref.finalize(self, self._jobs.put, None)
@@ -153,7 +153,7 @@ class TimedThread:
         future: Future[T] = Future()
         with parking(self._thread, seconds + _FROZEN_SECONDS) as cpu_seconds:
             try:
-                self._jobs.put((function, future))
+                self._jobs.put(partial(_fulfil, future, partial(_without_exit, function)))
                 wait_for(future, seconds, cpu_seconds)
             except BaseException:
                 # A thread cannot be killed. This ends a loop in Python, which would otherwise slow training for good.
@@ -163,31 +163,28 @@ class TimedThread:
         return future
 
 
-def _work(jobs: SimpleQueue[_Job | None]) -> None:
+def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
     with suppress(Terminated):
         while job := jobs.get():
-            function, future = job
-            try:
-                future.set_result(_without_exit(function))
-            except Terminated:
-                raise
-            except BaseException as error:
-                future.set_exception(error)
-            del job, function, future  # they may hold this thread's owner, which could then never be collected
+            job()
+            del job  # it may hold this thread's owner, which could then never be collected
+
+
+def _fulfil(future: Future[T], function: Callable[[], T]) -> None:
+    """Give the future the function's result or error. `Terminated` ends the thread instead."""
+    try:
+        future.set_result(function())
+    except Terminated:
+        raise
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def start_thread(function: Callable[[], T], name: str | None = None) -> Future[T]:
     """Call the function on a thread of its own, which does not keep the process from exiting if it hangs."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name=name, daemon=True).start()
+    threading.Thread(target=_fulfil, args=[future, function], name=name, daemon=True).start()
     return future
 
 

@@ -25,6 +25,5 @@ def import_from(folder: Path, name: str) -> ModuleType:
 
 
 def _allow_imports_from(folder: Path) -> None:
-    # Last, so that a user's file never hides a library that is imported later.
     if str(folder) not in sys.path:
-        sys.path.append(str(folder))
+        sys.path.append(str(folder))  # last, so that a user's file never hides a library that is imported later

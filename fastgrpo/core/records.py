@@ -10,8 +10,7 @@ Tokens = tuple[int, ...]
 Message = dict[str, Any]
 Chat = tuple[Message, ...]
 Ending = Literal["finished", "cut_off", "max_turns", "tokens", "tool_output", "malformed", "environment"]
-Failure = Literal["malformed", "unknown", "raised", "timeout"]
-"""What can go wrong with a tool call."""
+Failure = Literal["malformed", "unknown", "raised", "timeout"]  # what can go wrong with a tool call
 ENDINGS: tuple[Ending, ...] = get_args(Ending)
 FAILURES: tuple[Failure, ...] = get_args(Failure)
 SYSTEM_ROLES = ("system", "developer")
@@ -23,24 +22,16 @@ class Problem:
     task: str
     question: str
     answer: str | None
-    level: int | None = None
-    """Its place in the task's curriculum."""
-    reference: Any = field(default=None, repr=False, compare=False)
-    """Whatever the task needs to judge an answer."""
+    level: int | None = None  # its place in the task's curriculum
+    reference: Any = field(default=None, repr=False, compare=False)  # whatever the task needs to judge an answer
+    # The conversation, where the prompt is one. `question` then only stands for it in records.
     messages: Chat = field(default=(), repr=False, compare=False)
-    """The conversation, where the prompt is one. `question` then only stands for it in records."""
-    columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """What reward functions receive by name."""
-    solution: str | None = field(default=None, repr=False, compare=False)
-    """A worked solution, where the data has one."""
-    shots: tuple["Problem", ...] = field(default=(), repr=False, compare=False)
-    """Solved problems that the prompt shows first."""
-    tools: tuple[Mapping[str, Any], ...] = field(default=(), repr=False, compare=False)
-    """The schemas of the tools that the model may call."""
-    seed: int | None = None
-    """The seed from which an environment made the problem."""
-    recording: Chat = field(default=(), repr=False, compare=False)
-    """The turns that answered it, where the data has them."""
+    columns: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)  # reward functions' arguments
+    solution: str | None = field(default=None, repr=False, compare=False)  # a worked solution, where the data has one
+    shots: tuple["Problem", ...] = field(default=(), repr=False, compare=False)  # solved problems, shown first
+    tools: tuple[Mapping[str, Any], ...] = field(default=(), repr=False, compare=False)  # the schemas of its tools
+    seed: int | None = None  # the seed from which an environment made the problem
+    recording: Chat = field(default=(), repr=False, compare=False)  # the turns that answered it, if the data has them
 
     @property
     def chat(self) -> Chat:
@@ -51,10 +42,8 @@ class Problem:
 class Prompt:
     problem: Problem
     ids: Tokens
-    opening: str
-    """The tag that the prompt leaves open, which the completion continues."""
-    hint: str = ""
-    """The start of a worked solution, which follows the opening. Its tokens are the last of `ids`."""
+    opening: str  # the tag that the prompt leaves open, which the completion continues
+    hint: str = ""  # The start of a worked solution, which follows the opening. Its tokens are the last of `ids`.
 
 
 @dataclass(frozen=True)
@@ -70,16 +59,13 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
-    trained: bool = True
-    """Sample the weights as they are now. With false, sample the base model."""
-    is_corrected: bool = False
-    """Whether an update corrects for the sampler's rounding, so that it may round more for speed."""
-    budgets: tuple[int, ...] = ()
-    """For each prompt, a limit of its own, no higher than `max_tokens`."""
+    trained: bool = True  # Sample the weights as they are now. With false, sample the base model.
+    is_corrected: bool = False  # whether an update corrects the sampler's rounding, so it may round more for speed
+    budgets: tuple[int, ...] = ()  # for each prompt, a limit of its own, no higher than `max_tokens`
+    # Where a sampler may keep what it has computed, for later calls whose prompts go on from these.
     memory: dict[str, Any] | None = field(default=None, compare=False)
-    """Where a sampler may keep what it has computed, for later calls whose prompts go on from these."""
+    # Gets a completion's ids each time that they grow, unless vLLM samples.
     on_tokens: Callable[[Tokens], None] | None = field(default=None, compare=False)
-    """Gets a completion's ids each time that they grow, unless vLLM samples."""
 
     def budget(self, prompt_number: int) -> int:
         return self.budgets[prompt_number] if self.budgets else self.max_tokens
@@ -89,8 +75,7 @@ class Sampling:
 class Completion:
     """What a sampler returns for one turn."""
 
-    ids: Tokens
-    """Includes the token that ended it."""
+    ids: Tokens  # includes the token that ended it
     logprobs: tuple[float, ...]
     truncated: bool
 
@@ -100,12 +85,9 @@ class Turn:
     """What the model wrote in one turn of an episode, as the environment needs it."""
 
     message: Message
-    text: str
-    """What is scored if the episode ends here. Empty for a tool call, whose arguments are no answer."""
-    action: str
-    """The move that it makes in a game."""
-    fault: str | None = None
-    """Why its tool call cannot be read."""
+    text: str  # What is scored if the episode ends here. Empty for a tool call, whose arguments are no answer.
+    action: str  # the move that it makes in a game
+    fault: str | None = None  # why its tool call cannot be read
     is_cut_off: bool = False
 
     @property
@@ -119,34 +101,25 @@ class Outcome:
 
     ending: Ending
     turns: int
-    calls: int | None
-    """None where there are no tools."""
+    calls: int | None  # None where there are no tools
     failures: Mapping[Failure, int]
-    rewards: Mapping[str, float | None]
-    """The environment's own rewards."""
-    success: bool | None
-    """Whether a game was won."""
+    rewards: Mapping[str, float | None]  # the environment's own rewards
+    success: bool | None  # whether a game was won
     error: str | None = None
-    instance: Any = field(default=None, repr=False, compare=False)
-    """An environment in TRL's form, until the reward functions have read it."""
+    instance: Any = field(default=None, repr=False, compare=False)  # a TRL environment, until the rewards read it
 
 
 @dataclass(frozen=True)
 class Score:
-    answer: str | None = None
-    """The answer as extracted from the text."""
-    correct: bool | None = None
-    """None where the task has no notion of a right answer."""
-    lenient: bool | None = None
-    """Whether the text states the right answer, wherever it does so."""
+    answer: str | None = None  # the answer as extracted from the text
+    correct: bool | None = None  # None where the task has no notion of a right answer
+    lenient: bool | None = None  # whether the text states the right answer, wherever it does so
     format: float = 1.0
-    rewards: Mapping[str, float | None] = field(default_factory=dict)
-    """Each reward before its weight. None: it does not apply to this trajectory."""
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # before weighting; None if it does not apply
     reward: float | None = None
     gym_score: float | None = None
     error: str | None = None
-    extra: Mapping[str, Any] = field(default_factory=dict)
-    """What reward functions noted with `log_extra`."""
+    extra: Mapping[str, Any] = field(default_factory=dict)  # what reward functions noted with `log_extra`
 
 
 @dataclass(frozen=True)
@@ -154,21 +127,15 @@ class Trajectory:
     """One episode: the prompt, the model's turns and the environment's replies, as one sequence of tokens."""
 
     ids: Tokens = ()
-    mask: tuple[bool, ...] = ()
-    """For each token, whether the model sampled it."""
-    logprobs: tuple[float, ...] = ()
-    """For each token, its log-prob as the sampler saw it; 0 outside the mask."""
-    text: str = ""
-    """The model's last turn, which is what is scored. It starts with the prompt's opening and hint."""
+    mask: tuple[bool, ...] = ()  # for each token, whether the model sampled it
+    logprobs: tuple[float, ...] = ()  # for each token, its log-prob as the sampler saw it; 0 outside the mask
+    text: str = ""  # The model's last turn, which is what is scored. It starts with the prompt's opening and hint.
     truncated: bool = False
     score: Score = field(default_factory=Score)
     advantage: float = 0.0
-    prompt: Chat = ()
-    """In an episode: the problem's messages, as the environment posed them."""
-    messages: Chat = ()
-    """In an episode: every turn and reply after the prompt."""
-    outcome: Outcome | None = None
-    """None for a single turn."""
+    prompt: Chat = ()  # in an episode: the problem's messages, as the environment posed them
+    messages: Chat = ()  # in an episode: every turn and reply after the prompt
+    outcome: Outcome | None = None  # None for a single turn
 
     @property
     def is_void(self) -> bool:
@@ -209,8 +176,7 @@ class Group:
 
     problem: Problem
     trajectories: tuple[Trajectory, ...]
-    hint: str = ""
-    """The start of a worked solution that each of them was given."""
+    hint: str = ""  # the start of a worked solution that each of them was given
 
     @property
     def has_signal(self) -> bool:
@@ -233,13 +199,10 @@ class Row:
     """One sequence of an update. Rows with the same ids and mask are equal, so a learner computes them once."""
 
     ids: Tokens
-    mask: tuple[bool, ...]
-    """For each token, whether it is trained on. Never the first, which nothing predicts."""
+    mask: tuple[bool, ...]  # For each token, whether it is trained on. Never the first, which nothing predicts.
     advantages: tuple[float, ...] = field(default=(), compare=False)
-    sampled_logprobs: tuple[float, ...] = field(default=(), compare=False)
-    """Like `advantages`, it has a value for each token."""
-    weight: float = field(default=1.0, compare=False)
-    """What the sum of its tokens' losses counts for in the batch's loss."""
+    sampled_logprobs: tuple[float, ...] = field(default=(), compare=False)  # for each token, like `advantages`
+    weight: float = field(default=1.0, compare=False)  # the factor on its summed token losses in the batch's loss
 
     @cached_property
     def targets(self) -> Tokens:

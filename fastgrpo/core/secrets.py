@@ -198,8 +198,10 @@ def _hide(text: str, secrets: Iterable[str]) -> str:
 def _replace_shapes(text: str, stand_in: Callable[[str], str]) -> str:
     def replace(found: re.Match[str]) -> str:
         secret = found["secret"]
-        name = found.groupdict().get("name")
-        if _STAND_IN.fullmatch(secret) or (name and not _is_secret_in_query(name, secret)):
+        name = found.groupdict().get("name")  # only a URL's query has one
+        has_secret_name = name and _QUERY_NAME.search(_words(name)) and not _HARMLESS_NAME.search(_words(name))
+        is_secret = not name or has_secret_name or _is_secret(name, secret)
+        if _STAND_IN.fullmatch(secret) or not is_secret:
             return found[0]
         before, _, after = found[0].rpartition(secret)
         return before + stand_in(secret) + after
@@ -207,8 +209,3 @@ def _replace_shapes(text: str, stand_in: Callable[[str], str]) -> str:
     for shape in _SHAPES:
         text = shape.sub(replace, text)
     return text
-
-
-def _is_secret_in_query(name: str, value: str) -> bool:
-    words = _words(name)
-    return _is_secret(name, value) or bool(_QUERY_NAME.search(words) and not _HARMLESS_NAME.search(words))

@@ -17,7 +17,13 @@ def default_folder(task: TaskConfig) -> RunFolder:
     first = _OUTPUTS / task.title
     if not task.data or objects.is_object(task.data):
         return RunFolder(first)
-    taken = _data_by_folder(task.title)
+    taken = {}  # the data of each run that has a default folder for this title
+    for path in sorted(_OUTPUTS.glob("*")):
+        if re.fullmatch(rf"{re.escape(task.title)}(-\d+)?", path.name) and RunFolder(path).was_started:
+            stored = RunFolder(path).load_config().task
+            if stored.data and stored.title == task.title:
+                taken[path] = stored.data
+
     own = [path for path, data in taken.items() if data == task.data]
     own += [path for path, data in taken.items() if is_same_data(data, task.data)]
     if own:
@@ -26,14 +32,3 @@ def default_folder(task: TaskConfig) -> RunFolder:
         return RunFolder(first)
     others = (_OUTPUTS / f"{task.title}-{number}" for number in count(2))
     return RunFolder(next(path for path in others if not os.path.lexists(path)))
-
-
-def _data_by_folder(title: str) -> dict[Path, str]:
-    """Return the data of each run that has a default folder for this title."""
-    found = {}
-    for path in sorted(_OUTPUTS.glob("*")):
-        if re.fullmatch(rf"{re.escape(title)}(-\d+)?", path.name) and RunFolder(path).was_started:
-            task = RunFolder(path).load_config().task
-            if task.data and task.title == title:
-                found[path] = task.data
-    return found

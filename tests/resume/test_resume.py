@@ -7,6 +7,7 @@ from peft import AutoPeftModelForCausalLM
 
 import fastgrpo
 from fastgrpo import UserError
+from fastgrpo.runs.checkpoints import Checkpoint
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.weights import Weights
 from tests.resume.rig import Crash, During, Steps, checkpoint_names, crash, files, interrupt, outcome, weights
@@ -165,6 +166,17 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, output, undist
     assert "checkpoint-4 is damaged: adapter_model.safetensors" in capfd.readouterr().err
     assert steps.run == [3, 4, 5, 6]
     assert outcome(output) == outcome(undisturbed)
+
+
+def test_a_run_ends_early_only_at_its_last_checkpoint_which_is_checksummed_once(train, output, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        train(During(3, interrupt))
+    with pytest.raises(UserError, match="--steps 6 or more, or --steps 3 to end it"):
+        train(train__steps=2)
+    checked, damage = [], Checkpoint.damage
+    monkeypatch.setattr(Checkpoint, "damage", lambda checkpoint: checked.append(checkpoint.step) or damage(checkpoint))
+    assert len(train(train__steps=3).metrics) == 3
+    assert checked == [3]
 
 
 def test_with_every_checkpoint_damaged_nothing_is_touched(train, finished):
