@@ -102,7 +102,7 @@ def _data_of(config: Config, title: str) -> str | None:
 
 def _fixed_values(config: dict[str, Any]) -> dict[str, Any]:
     """Return the values that shape what a run learns, by dotted key."""
-    values = {}
+    values: dict[str, Any] = {}
     for name, section in config.items():
         if isinstance(section, dict) and name not in _FREE_SECTIONS:
             values |= {f"{name}.{key}": section[key] for key in section if key not in _FREE_KEYS.get(name, ())}
