@@ -13,7 +13,6 @@ from fastgrpo.core.public import without_paths
 from fastgrpo.core.secrets import redacted
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.evaluation.results import EvalResult, TaskResult
-from fastgrpo.runs.folder import STEP
 from fastgrpo.runs.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -31,11 +30,13 @@ def model_card(config: Config, repo: str, steps: int, evaluation: EvalResult | N
     metadata["library_name"] = "transformers" if is_whole else "peft"
     metadata["pipeline_tag"] = "text-generation"
     metadata["tags"] = sorted({"fastgrpo", "grpo", config.train.algorithm})
+    step = Weights(run).step
+    kept = "" if step in (None, steps) else f"These are the weights of step {step}, which did best in validation. "
     blocks = [
         f"---\n{yaml_files.dump(metadata)}---",
         f"# {_escape(repo.rpartition('/')[2])}",
         f"{'A full fine-tune of' if is_whole else 'A LoRA adapter for'} {_escape(base)}, trained on "
-        f"{_escape(config.task.title)} with fastgrpo: {_training(config, steps)}. {_kept_step(run, steps)}"
+        f"{_escape(config.task.title)} with fastgrpo: {_training(config, steps)}. {kept}"
         "`config.yaml` holds every setting, the prompt's included, and `metrics.jsonl` every step.",
     ]
     if is_local and not is_whole:
@@ -60,13 +61,6 @@ def _training(config: Config, steps: int) -> str:
         hints = ", with hints from worked solutions" if rollout.hints else ""
         phases.append(f"{steps} steps of {method}, {batches}{teacher}{hints}")
     return ", then ".join(phases)
-
-
-def _kept_step(run: Path, steps: int) -> str:
-    """Return a sentence that names the weights' step, if it is not the run's last."""
-    file = run / STEP
-    step = int(file.read_text("utf-8")) if file.is_file() else steps
-    return "" if step == steps else f"These are the weights of step {step}, which did best in validation. "
 
 
 def save_card(path: Path, card: str) -> None:

@@ -24,11 +24,9 @@ class History:
     def __init__(self, prompts_per_step: int) -> None:
         self.short = max(3, math.ceil(_SHORT_PROBLEMS / prompts_per_step))
         self.long = max(10, math.ceil(_LONG_PROBLEMS / prompts_per_step))
-        self.batches: list[Metrics] = []
-        """The steps that sampled. Later updates on the same batch say nothing new about rollouts."""
+        self.batches: list[Metrics] = []  # the steps that sampled: a later update says nothing new about rollouts
         self.losses: deque[float] = deque(maxlen=21)
-        self.kl = 0.0
-        """The latest measurement."""
+        self.kl = 0.0  # the latest measurement
         self._level_since = 0
 
     def add(self, metrics: Mapping[str, float | None]) -> None:

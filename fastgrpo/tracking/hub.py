@@ -40,8 +40,7 @@ def check(config: Config) -> None:
             log.warning("Nothing is pushed to the Hub, because hub.repo is not set.")
         return
     with _explaining_refusals("hub.repo", hub.repo):
-        account = _account("hub.repo")
-        name = hub.repo if "/" in hub.repo else f"{account['name']}/{hub.repo}"
+        _, name = _log_in("hub.repo", hub.repo)
         if hf.HfApi().repo_exists(name):  # or else it is created before the first step
             _check_privacy(hub, name)
             hf.HfApi().auth_check(name, write=True)
@@ -51,8 +50,7 @@ def check(config: Config) -> None:
 def check_space(space: str) -> None:
     """Refuse a Trackio Space that this login can neither create nor write to. Trackio would only log locally."""
     with _explaining_refusals("tracking.space", space):
-        account = _account("tracking.space")
-        name = space if "/" in space else f"{account['name']}/{space}"
+        account, name = _log_in("tracking.space", space)
         if hf.HfApi().repo_exists(name, repo_type="space"):
             hf.HfApi().auth_check(name, repo_type="space", write=True)
             return
@@ -69,8 +67,8 @@ def check_space(space: str) -> None:
     )
 
 
-def _account(key: str) -> dict[str, Any]:
-    """Return the account that is logged in, if it may write. `key` is the setting that needs it."""
+def _log_in(key: str, repo: str) -> tuple[dict[str, Any], str]:
+    """Return the account, if it may write, and the repository's OWNER/NAME. `key` is the setting that names it."""
     if hf.is_offline_mode():
         raise UserError(f"{key}: HF_HUB_OFFLINE forbids an upload. Unset one of the two.")
     if not hf.get_token():
@@ -78,7 +76,7 @@ def _account(key: str) -> dict[str, Any]:
     account = hf.HfApi().whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise UserError(f"{key}: your token may only read. Log in with one that may write.")
-    return account
+    return account, repo if "/" in repo else f"{account['name']}/{repo}"
 
 
 def _check_privacy(hub: HubConfig, name: str) -> None:

@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import yaml_files
+from fastgrpo.core.disk import staged
 from fastgrpo.core.public import public, public_rollouts, public_settings, without_paths
 from fastgrpo.core.secrets import without_known
+from fastgrpo.core.textfiles import append_records, write_text
 
 _LINES_AT_ONCE = 1000
 _PATH_KEY = re.compile(r"(_path|_file|_dir)$")
@@ -19,15 +21,15 @@ def make_public(folder: Path) -> None:
     """Take secrets, local paths and the text of errors out of every file that can hold them."""
     for file in sorted(folder.iterdir()):
         if file.name == "config.yaml":
-            _replace(file, [yaml_files.dump(public_settings(yaml_files.read_mapping(file)))])
+            write_text(file, yaml_files.dump(public_settings(yaml_files.read_mapping(file))))
         elif file.name == "rollouts.jsonl":
-            _replace(file, _public_lines(file))
+            _change_rollouts(file)
         elif file.name == "eval.json":
             _change_json(file, public)
         elif file.name.endswith("config.json"):
             _change_json(file, _public_model_config)
         elif file.suffix == ".md":
-            _replace(file, [public(file.read_text("utf-8"))])
+            write_text(file, public(file.read_text("utf-8")))
         elif file.name == "training_args.bin":  # a pickle, with the script's paths
             file.unlink()
 
@@ -43,22 +45,16 @@ def _public_model_config(config: dict[str, Any]) -> dict[str, Any]:
     return shown
 
 
-def _public_lines(file: Path) -> Iterator[str]:
-    with file.open(encoding="utf-8") as lines:
+def _change_rollouts(file: Path) -> None:
+    with staged(file) as new, file.open(encoding="utf-8") as lines:
+        new.touch()
         records = (json.loads(line) for line in lines if line.endswith("\n"))
         while some := list(islice(records, _LINES_AT_ONCE)):
-            yield from (json.dumps(record) + "\n" for record in public_rollouts(some))
+            append_records(new, public_rollouts(some))
 
 
 def _change_json(file: Path, change: Callable[[Any], Any]) -> None:
     content = json.loads(file.read_bytes())
     changed = change(content)
     if changed != content:
-        _replace(file, [json.dumps(changed, indent=2) + "\n"])
-
-
-def _replace(file: Path, texts: Iterable[str]) -> None:
-    new = file.with_name(f"{file.name}.public")
-    with new.open("w", encoding="utf-8") as stream:
-        stream.writelines(texts)
-    new.replace(file)
+        write_text(file, json.dumps(changed, indent=2) + "\n")

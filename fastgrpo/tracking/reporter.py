@@ -2,9 +2,8 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, replace
-from typing import Self
 
 from fastgrpo.config import Config
 from fastgrpo.core.public import FAILED, INTERRUPTED
@@ -22,7 +21,7 @@ from fastgrpo.tracking.trackers import Tracker
 log = logging.getLogger(__name__)
 
 
-class Reporter(Monitor):
+class Reporter(Monitor, AbstractContextManager["Reporter"]):
     """Raises alerts, feeds the tracker and pushes. On exit it reports what ended the run, and closes the tracker."""
 
     def __init__(self, config: Config, folder: RunFolder) -> None:
@@ -38,13 +37,8 @@ class Reporter(Monitor):
         self._repository = Repository(config, self._folder) if config.hub.repo else None
         self._tracker = Tracker(config, self._folder.path)
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if not self._has_begun:
-            return
-        if error:
+        if error and self._has_begun:
             self._record_stop(error)
         self._tracker.close(failed=error is not None)
 
@@ -137,13 +131,12 @@ def _flatten(prefix: str, groups: Mapping[str, Mapping[str, float]]) -> dict[str
 
 
 def _evaluation_metrics(tasks: Mapping[str, TaskResult]) -> dict[str, float]:
-    metrics: dict[str, float] = {}
+    columns = {}
     for name, task in tasks.items():
-        columns = dict(task.policies)
+        columns |= {f"{name}/{policy}": means for policy, means in task.policies.items()}
         for column, gains in task.gains.items():
-            columns[column.replace(" ", "_")] = {key: gain.value for key, gain in gains.items()}
-        metrics |= _flatten(f"eval/{name}", columns)
-    return metrics
+            columns[f"{name}/{column.replace(' ', '_')}"] = {key: gain.value for key, gain in gains.items()}
+    return _flatten("eval", columns)
 
 
 def _outcome(name: str, task: TaskResult) -> str:

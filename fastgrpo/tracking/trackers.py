@@ -9,7 +9,7 @@ import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -55,15 +55,20 @@ def hiding_command_line() -> Iterator[None]:
         sys.orig_argv = command
 
 
-@dataclass(frozen=True)
 class _TrackedRun:
-    tracking: TrackingConfig
-    folder: Path
-    id: str
-    name: str
-    settings: dict[str, Any]
-    is_resumed: bool
-    last_step: int
+    """What a client is told of the run. The folder keeps the id, so that a resumed run goes on under it."""
+
+    def __init__(self, config: Config, folder: Path, last_step: int) -> None:
+        id_file = folder / "tracker_id"
+        self.is_resumed = id_file.is_file()
+        if not self.is_resumed:
+            write_text(id_file, secrets.token_hex(8) + "\n")
+        self.id = id_file.read_text("utf-8").strip()
+        self.name = config.tracking.run_name or f"{folder.name}-{self.id[:6]}"
+        self.settings = public_settings(config.resolved())
+        self.tracking = config.tracking
+        self.folder = folder
+        self.last_step = last_step
 
 
 class _Trackio:
@@ -183,7 +188,9 @@ class Tracker:
     def open(self, step: int) -> None:
         """Start the tracker's run, or go on with the one that this folder began."""
         if self._tool:
-            self._attempt(self._start, self._warm_steps + step)
+            client = {"trackio": _Trackio, "wandb": _Wandb, "tensorboard": _TensorBoard}[self._tool]
+            last_step = self._warm_steps + step
+            self._client = self._attempt(lambda: client(_TrackedRun(self._config, self._folder, last_step)))
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         finite = only_finite(metrics)
@@ -199,20 +206,9 @@ class Tracker:
         if self._client:
             self._attempt(self._client.close, failed)
 
-    def _start(self, step: int) -> None:
-        id_file = self._folder / "tracker_id"
-        is_resumed = id_file.is_file()
-        if not is_resumed:
-            write_text(id_file, secrets.token_hex(8) + "\n")
-        run_id = id_file.read_text("utf-8").strip()
-        name = self._config.tracking.run_name or f"{self._folder.name}-{run_id[:6]}"
-        settings = public_settings(self._config.resolved())
-        run = _TrackedRun(self._config.tracking, self._folder, run_id, name, settings, is_resumed, step)
-        self._client = {"trackio": _Trackio, "wandb": _Wandb, "tensorboard": _TensorBoard}[str(self._tool)](run)
-
-    def _attempt(self, call: Callable[..., None], *arguments: object) -> None:
+    def _attempt(self, call: Callable[..., Any], *arguments: object) -> Any:
         try:
-            call(*arguments)
+            return call(*arguments)
         except Exception as error:
             if not self._has_warned:
                 log.warning("%s failed, and the run goes on; its folder has every figure: %s", self._tool, error)
