@@ -29,7 +29,6 @@ _FEW_POINTS = 20  # up to this many are drawn as they are; more get a moving mea
 class Line:
     """One run's part of a chart. Points are percentages of the plot, from its top left corner."""
 
-    run: int
     raw: list[Point]
     smooth: list[Point]
     held_out: list[tuple[Point, str]]
@@ -52,14 +51,11 @@ def draw_curves(metrics: Records, validation: Records = ()) -> str:
 
 def make_charts(runs: Sequence[tuple[Records, Records]]) -> list[Chart]:
     """Return a chart for each metric, with a line for each run's metrics and dots for its validations."""
-    keys: dict[str, None] = {}
-    steps = []
-    for metrics, _ in runs:
-        keys |= dict.fromkeys(chain(*metrics))
-        steps += [step for step, _ in _points(metrics, "step")]
-    titles = {key: _titles(key) for key in [*_MAIN, *keys]}
+    records = list(chain.from_iterable(metrics for metrics, _ in runs))
+    last_step = max((record["step"] for record in records), default=1)
+    titles = {key: _titles(key) for key in dict.fromkeys(chain(_MAIN, *records))}
     charted = [(key, title) for key, title in titles.items() if title][:_MAX_CHARTS]
-    return [_chart(key, *title, runs, max(steps, default=1)) for key, title in charted]
+    return [_chart(key, *title, runs, max(last_step, 1)) for key, title in charted]
 
 
 def _titles(key: str) -> tuple[str, str] | None:
@@ -90,7 +86,7 @@ def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Record
 
     def place(point: Point) -> Point:
         height = (point[1] - ticks[0]) / (ticks[-1] - ticks[0])
-        return round(100 * point[0] / max(steps, 1), 2), round(100 - 100 * height, 2)
+        return round(100 * point[0] / steps, 2), round(100 - 100 * height, 2)
 
     def text(value: float) -> str:
         if is_rate:
@@ -98,11 +94,11 @@ def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Record
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     lines = []
-    for run, (points, dots) in enumerate(series):
+    for points, dots in series:
         smooth = _moving_mean(points)
         marks = [(place(dot), f"Validation at step {dot[0]:.0f}: {text(dot[1])}") for dot in dots]
         latest = text(smooth[-1][1]) if smooth else ""
-        lines.append(Line(run, list(map(place, points)), list(map(place, smooth)), marks, latest))
+        lines.append(Line(list(map(place, points)), list(map(place, smooth)), marks, latest))
     whole_steps = [step for step in _ticks(0, steps) if step <= steps and step == int(step)]
     x_ticks = [(place((step, 0))[0], f"{step:,.0f}") for step in whole_steps]
     y_ticks = [(place((0, tick))[1], text(tick)) for tick in ticks]
@@ -125,19 +121,16 @@ def _held_out(validation: Records, key: str) -> list[Point]:
     return means
 
 
-def _mean(points: Sequence[Point]) -> Point:
-    return fmean(step for step, _ in points), fmean(value for _, value in points)
-
-
 def _thin(points: list[Point]) -> list[Point]:
     stride = math.ceil(len(points) / _MAX_POINTS) or 1
-    return [_mean(points[at : at + stride]) for at in range(0, len(points), stride)]
+    chunks = (zip(*points[at : at + stride], strict=True) for at in range(0, len(points), stride))
+    return [(fmean(steps), fmean(values)) for steps, values in chunks]
 
 
 def _moving_mean(points: list[Point]) -> list[Point]:
     reach = 0 if len(points) <= _FEW_POINTS else len(points) // _FEW_POINTS
-    windows = [points[max(0, at - reach) : at + reach + 1] for at in range(len(points))]
-    return [(step, _mean(window)[1]) for (step, _), window in zip(points, windows, strict=True)]
+    values = [value for _, value in points]
+    return [(step, fmean(values[max(0, at - reach) : at + reach + 1])) for at, (step, _) in enumerate(points)]
 
 
 def _ticks(low: float, high: float) -> list[float]:

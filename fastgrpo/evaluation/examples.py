@@ -15,36 +15,13 @@ from fastgrpo.runs.folder import RunFolder
 _EXAMPLES_SHOWN = 8
 _ROLLOUTS_READ = 64  # at each end of a file that may be large
 
-
-@dataclass(frozen=True)
-class Answer:
-    heading: str
-    task: str
-    question: str
-    reference: str | None
-    text: str
-    truncated: bool
-    turns: list[tuple[str, str]]
-    """An episode's messages, as roles and texts."""
-    correct: bool | None
-    reward: float | None
-    lenient: bool | None
-    ending: str | None
-
-    @property
-    def is_right(self) -> bool | None:
-        return self.correct if self.lenient is None else self.lenient
-
-
-Row = tuple[Answer, ...]
-"""The answers that stand side by side."""
+Row = tuple[dict[str, Any], ...]  # the answers that stand side by side
 
 
 @dataclass(frozen=True)
 class Examples:
     caption: str
-    counts: dict[str, int]
-    """How many of all the problems changed in each way."""
+    counts: dict[str, int]  # how many of all the problems changed in each way
     rows: list[Row]
 
 
@@ -55,14 +32,14 @@ def choose_examples(run: RunFolder) -> Examples:
 
 def _from_evaluation(run: RunFolder) -> Examples:
     """Take the first few problems of each kind of change, so that losses show beside gains."""
-    answers: dict[str, list[Answer]] = defaultdict(list)
+    answers: dict[str, list[dict[str, Any]]] = defaultdict(list)
     records = read_lines(run.eval_problems, ProblemLine)
     first_samples = (record | record["samples"][0] | {"samples": None} for record in records)
     for record in public_rollouts(first_samples):
         answers[record["policy"]].append(_answer(record["policy"], record["question"], record))
     rows: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))  # by kind, then by task
     for row in zip(*answers.values(), strict=False):
-        rows[_kind_of_change(row)][row[0].task].append(row)
+        rows[_kind_of_change(row)][row[0]["task"]].append(row)
     by_kind = {kind: _interleave(rows[kind].values()) for kind in sorted(rows)}
     counts = {kind: len(rows) for kind, rows in by_kind.items()}
     caption = "Evaluation problems: the first few of each kind, by their first sample."
@@ -71,15 +48,15 @@ def _from_evaluation(run: RunFolder) -> Examples:
 
 def _kind_of_change(row: Row) -> str:
     before, after = row[0], row[-1]
-    if before.correct is None or after.correct is None:
-        gain = (after.reward or 0.0) - (before.reward or 0.0)
+    if before["correct"] is None or after["correct"] is None:
+        gain = (after["reward"] or 0.0) - (before["reward"] or 0.0)
         if gain > 0:
             return "reward up"
         return "reward down" if gain < 0 else "same reward"
-    verdict = "right" if after.is_right else "wrong"
+    verdict = "right" if after["is_right"] else "wrong"
     if len(row) == 1:
         return verdict
-    return f"still {verdict}" if before.is_right == after.is_right else f"now {verdict}"
+    return f"still {verdict}" if before["is_right"] == after["is_right"] else f"now {verdict}"
 
 
 def _interleave(lists: Iterable[list[Row]]) -> list[Row]:
@@ -98,13 +75,14 @@ def _from_rollouts(run: RunFolder) -> Examples:
     return Examples(caption, {}, list(zip(*columns, strict=False))[: _EXAMPLES_SHOWN // 2])
 
 
-def _answer(heading: str, question: str, record: dict[str, Any]) -> Answer:
+def _answer(heading: str, question: str, record: dict[str, Any]) -> dict[str, Any]:
+    """Return a sample's record, with what the template needs besides."""
     text = record["completion"]
     if record.get("continued") and "messages" not in record:
         text += f" [the token limit] {record['continued'].removeprefix(text)}"
-    score = {key: record.get(key) for key in ("correct", "reward", "lenient", "ending")}
+    is_right = record["correct"] if record.get("lenient") is None else record["lenient"]
     turns = turns_of(record.get("messages", []), question)
-    return Answer(heading, record["task"], question, record.get("answer"), text, record["truncated"], turns, **score)
+    return record | {"heading": heading, "question": question, "text": text, "turns": turns, "is_right": is_right}
 
 
 def turns_of(messages: Sequence[Message], question: str) -> list[tuple[str, str]]:

@@ -7,7 +7,6 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fastgrpo.config import Config
 from fastgrpo.core.records import Group, Prompt, Sampling, Tokens, Trajectory
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.rollouts.metrics import is_right
@@ -26,8 +25,7 @@ class Continued(Trajectory):
     """A trajectory that was cut off and then given room. Its `text` is still what the run's limit allowed."""
 
     longer_text: str = ""
-    is_out_of_room: bool = False
-    """Whether it was still going when the room ran out."""
+    is_out_of_room: bool = False  # it was still going when the room ran out
 
 
 @dataclass
@@ -36,8 +34,7 @@ class _Unfinished:
 
     prompt: Prompt
     trajectory: Trajectory
-    ids: Tokens
-    """All that the model has written in its last turn."""
+    ids: Tokens  # all that the model has written in its last turn
     text: str
     has_ended: bool = False
     is_right: bool = False
@@ -58,11 +55,6 @@ class _Unfinished:
         return Continued(**fields, longer_text=self.text, is_out_of_room=not (self.has_ended or self.is_stuck))
 
 
-def _longest_completion(config: Config) -> int:
-    """Return the most tokens in a completion that is given room, if the context holds them."""
-    return config.rollout.max_tokens + config.rollout.room_to_finish
-
-
 def with_room_to_finish(
     worker: RolloutWorker, prompts: Sequence[Prompt], groups: Sequence[Group], sampling: Sampling
 ) -> list[Group]:
@@ -73,7 +65,10 @@ def with_room_to_finish(
         has_more_context = renderer.episode_limit(prompt) > worker.renderer.episode_limit(prompt)
         for trajectory in group.trajectories:
             rest = _Unfinished(prompt, trajectory, trajectory.sampled_ids, trajectory.text)
-            if _needs_room(trajectory, has_more_context) and not rest.is_stuck:
+            has_skill_to_read = trajectory.score.correct is not None
+            filled_context = trajectory.outcome and trajectory.outcome.ending == "tokens"
+            could_go_on = has_more_context if filled_context else _is_cut_off(trajectory)
+            if has_skill_to_read and could_go_on and not rest.is_stuck:
                 rests[id(trajectory)] = rest
     if not rests:
         return list(groups)
@@ -81,7 +76,8 @@ def with_room_to_finish(
     assert isinstance(worker.scorer, TaskScorer)
     judging = replace(worker, renderer=renderer, scorer=replace(worker.scorer, calls_rewards=False))
     finish = _replay_episodes if groups[0].trajectories[0].outcome else _continue_completions
-    sampling = replace(sampling, samples=1, seed=derive_seed(sampling.seed, "room"))
+    longest = renderer.config.rollout.max_tokens + renderer.config.rollout.room_to_finish
+    sampling = replace(sampling, samples=1, max_tokens=longest, seed=derive_seed(sampling.seed, "room"))
     finish(judging, list(rests.values()), sampling)
     finished = []
     for group in groups:
@@ -90,36 +86,28 @@ def with_room_to_finish(
     return finished
 
 
-def _needs_room(trajectory: Trajectory, has_more_context: bool) -> bool:
-    if trajectory.score.correct is None:  # there is no skill to read
-        return False
-    if trajectory.outcome and trajectory.outcome.ending == "tokens":
-        return has_more_context
-    return _is_cut_off(trajectory)
-
-
 def _is_cut_off(trajectory: Trajectory) -> bool:
     return trajectory.outcome.ending in ("cut_off", "tokens") if trajectory.outcome else trajectory.truncated
 
 
 def _continue_completions(worker: RolloutWorker, rests: Sequence[_Unfinished], sampling: Sampling) -> None:
     """Continue each completion from its last token, in rounds that double its length."""
-    renderer = worker.renderer
 
     def budget(rest: _Unfinished) -> int:
         if rest.has_ended or rest.is_stuck:
             return 0
-        in_context = renderer.episode_limit(rest.prompt) - len(rest.prompt.ids)
-        room = min(_longest_completion(renderer.config), in_context) - len(rest.ids)
+        in_context = worker.renderer.episode_limit(rest.prompt) - len(rest.prompt.ids)
+        room = min(sampling.max_tokens, in_context) - len(rest.ids)
         return min(room, max(len(rest.ids), _MIN_ROUND))
 
+    this_round = sampling
     while live := [rest for rest in rests if budget(rest) > 0]:
         budgets = tuple(map(budget, live))
-        sampling = replace(sampling, max_tokens=max(budgets), budgets=budgets, seed=derive_seed(sampling.seed))
-        sampled = worker.sampler.sample([rest.prompt.ids + rest.ids for rest in live], sampling)
+        this_round = replace(sampling, max_tokens=max(budgets), budgets=budgets, seed=derive_seed(this_round.seed))
+        sampled = worker.sampler.sample([rest.prompt.ids + rest.ids for rest in live], this_round)
         for rest, (more,) in zip(live, sampled, strict=True):
             rest.ids += more.ids
-            rest.text = rest.prompt.opening + renderer.decode(rest.ids)
+            rest.text = rest.prompt.opening + worker.renderer.decode(rest.ids)
             # The sampler misses a stop text that began before this round.
             rest.has_ended = not more.truncated or rest.text.endswith(sampling.stop_texts)
     unscored = [Group(rest.prompt.problem, (Trajectory(text=rest.text),)) for rest in rests]
@@ -129,7 +117,6 @@ def _continue_completions(worker: RolloutWorker, rests: Sequence[_Unfinished], s
 
 def _replay_episodes(worker: RolloutWorker, rests: Sequence[_Unfinished], sampling: Sampling) -> None:
     """Play each episode anew with longer turns. It cannot be continued, because its environment is gone."""
-    sampling = replace(sampling, max_tokens=_longest_completion(worker.renderer.config))
     for rest, group in zip(rests, worker.rollout([rest.prompt for rest in rests], sampling), strict=True):
         (again,) = group.trajectories
         rest.ids, rest.text = again.sampled_ids, again.text

@@ -5,18 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 from fastgrpo.core.errors import UserError
 
 
-class Shape(BaseModel):
-    """What the readers of a file count on in each of its lines."""
-
-    model_config = ConfigDict(strict=True)
-
-
-class StepLine(Shape):
+# Each model is what the readers of a file count on in its lines.
+class StepLine(BaseModel):
     step: int
     seconds: float | None = None
 
@@ -30,7 +25,7 @@ class AlertLine(StepLine):
     text: str
 
 
-class PromptLine(Shape):
+class PromptLine(BaseModel):
     """A line of rollouts.jsonl or examples.jsonl."""
 
     prompt: str
@@ -38,22 +33,22 @@ class PromptLine(Shape):
     answer: str | None = None
 
 
-class _Function(Shape):
+class _Function(BaseModel):
     name: str
     arguments: Any
 
 
-class _Call(Shape):
+class _Call(BaseModel):
     function: _Function
 
 
-class _Message(Shape):
+class _Message(BaseModel):
     role: str
     content: str | None
     tool_calls: list[_Call] | None = None
 
 
-class _Completion(Shape):
+class _Completion(BaseModel):
     completion: str
     truncated: bool
     correct: bool | None
@@ -62,12 +57,10 @@ class _Completion(Shape):
     messages: list[_Message] = []
 
 
-class RolloutLine(_Completion):
+class RolloutLine(_Completion, PromptLine):
     step: int
     group: int
     task: str
-    prompt: str
-    answer: str | None = None
     hint: str | None = None
 
 
@@ -83,7 +76,7 @@ class _Sample(_Completion):
     continued: str | None = None
 
 
-class ProblemLine(Shape):
+class ProblemLine(BaseModel):
     """A line of eval_problems.jsonl."""
 
     task: str
@@ -93,23 +86,19 @@ class ProblemLine(Shape):
     samples: list[_Sample] = Field(min_length=1)
 
 
-def read_lines(path: Path, shape: type[Shape]) -> Iterator[dict[str, Any]]:
+def read_lines(path: Path, shape: type[BaseModel]) -> Iterator[dict[str, Any]]:
     """Yield the file's records, less a last line that a run is still writing. A missing file has none."""
     if not path.exists():
         return
     try:
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
+                place = f"{path}, line {number}"
                 if line.endswith(b"\n"):
-                    yield _parse(line, shape, f"{path}, line {number}")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-
-
-def _parse(line: bytes, shape: type[Shape], place: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-        shape.model_validate(record)
+                    record = json.loads(line)
+                    shape.model_validate(record, strict=True)
+                    yield record
     except (ValueError, RecursionError):
         raise UserError(f"{place} is damaged, or fastgrpo did not write it.") from None
-    return record
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error

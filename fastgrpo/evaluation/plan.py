@@ -33,11 +33,9 @@ _TAGGED_ANSWER = {"prompt.style": "answer", "prompt.system": None, "task.extract
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    weights: Weights | None
-    """The trained adapter or model. None for a bare model."""
+    weights: Weights | None  # None for a bare model
     suite: Suite | None
-    revision: str | None = None
-    """The Hub commit of the base that the weights were trained on. None if the user names a base."""
+    revision: str | None = None  # the Hub commit of the base that the weights trained on, unless the user names a base
 
     @contextmanager
     def open_eval_sets(self) -> Iterator[tuple[Mapping[str, Task], list[EvalSet]]]:

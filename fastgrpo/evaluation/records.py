@@ -75,8 +75,7 @@ def _from_sample(sample: dict[str, Any]) -> Trajectory:
     if "ending" in sample:
         counts = sample.get("turns", 0), sample.get("calls"), sample.get("failures", {})  # older runs lack them
         outcome = Outcome(sample["ending"], *counts, rewards={}, success=None)
-    trajectory = Trajectory(text=sample["completion"], truncated=sample["truncated"], score=score, outcome=outcome)
-    if "continued" not in sample:
-        return trajectory
-    is_out_of_room = bool(sample.get("out_of_room"))
-    return Continued(**vars(trajectory), longer_text=sample["continued"], is_out_of_room=is_out_of_room)
+    fields = {"text": sample["completion"], "truncated": sample["truncated"], "score": score, "outcome": outcome}
+    if "continued" in sample:
+        return Continued(**fields, longer_text=sample["continued"], is_out_of_room=bool(sample.get("out_of_room")))
+    return Trajectory(**fields)

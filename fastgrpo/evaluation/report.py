@@ -6,7 +6,6 @@ The page is made to be passed on, so it holds no secret, local path or text of a
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,28 +15,57 @@ from fastgrpo.core.errors import UserError
 from fastgrpo.core.public import FAILED, INTERRUPTED, public, without_paths
 from fastgrpo.core.secrets import redacted, withheld
 from fastgrpo.core.textfiles import write_text
-from fastgrpo.evaluation.curves import Records, make_charts
-from fastgrpo.evaluation.examples import Examples, choose_examples
+from fastgrpo.evaluation.curves import make_charts
+from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.lines import AlertLine, StepLine, ValidationLine, read_lines
 from fastgrpo.evaluation.results import EvalResult, render
 from fastgrpo.runs.folder import RunFolder, has_weights
 
 
-@dataclass(frozen=True)
 class _Run:
-    name: str
-    settings: dict[str, str]
-    facts: list[str]
-    metrics: list[dict[str, Any]]
-    validation: list[dict[str, Any]]
-    alerts: list[str]
-    result: EvalResult | None
-    examples: Examples
-    suite: EvalResult | None
+    """What the page shows of one folder."""
+
+    def __init__(self, folder: RunFolder, name: str) -> None:
+        is_evaluation = folder.eval_settings.is_file() and not folder.config.is_file()
+        self.name = f"evaluation {name}" if is_evaluation else name
+        file = folder.eval_settings if is_evaluation else folder.config
+        self.settings, code_changes = read_settings(file) if file.is_file() else ({}, [])
+        self.result = EvalResult.load(folder.evaluation) if folder.evaluation.is_file() else None
+        self.suite = EvalResult.load(folder.suite) if folder.suite.is_file() else None
+        self.metrics = list(read_lines(folder.metrics, StepLine))
+        self.validation = list(read_lines(folder.validation, ValidationLine))
+        facts = self._training_facts(folder) if self.metrics or folder.is_run else [self.settings.get("weights")]
+        self.facts = public([fact for fact in (self.settings.get("model.name"), *facts) if fact])
+        self.alerts = [_alert_line(each) for each in read_lines(folder.alerts, AlertLine) if each["level"] != "info"]
+        self.alerts += code_changes
+        self.examples = choose_examples(folder)
+
+    def _training_facts(self, folder: RunFolder) -> list[str | None]:
+        """Return the phrases that describe a run under the title. Those that do not apply are empty."""
+        settings = self.settings
+        done = self.metrics[-1]["step"] if self.metrics else 0
+        planned = settings.get("train.steps")
+        is_finished = planned is None or has_weights(folder.path) or self.result
+        warm = list(read_lines(folder.warm_metrics, StepLine))
+        seconds = sum(record.get("seconds") or 0 for record in warm + self.metrics)
+        best = [record["step"] for record in self.validation if record.get("best")]
+        return [
+            settings.get("task.label") or settings.get("task.name") or Path(settings.get("task.data", "")).name,
+            f"a warm start of {len(warm)} steps" if warm else "",
+            settings.get("train.algorithm"),
+            f"{done} steps" if is_finished else f"unfinished: {done} of {planned} steps",
+            f"{seconds:.0f} s of training" if seconds < 120 else f"{seconds / 60:.1f} min of training",
+            f"best validation at step {best[-1]}" if best else "",
+        ]
+
+
+def _alert_line(alert: Mapping[str, Any]) -> str:
+    quotes_error = alert.get("kind") == "stopped" and alert["text"] != INTERRUPTED
+    return f"Step {alert['step']}: {FAILED if quotes_error else public(alert['text'])}"
 
 
 def write_report(runs: Sequence[RunFolder], path: Path) -> None:
-    read = [_read(folder, name) for folder, name in zip(runs, _names(runs), strict=True)]
+    read = [_Run(folder, name) for folder, name in zip(runs, _names(runs), strict=True)]
     settings, differences = {}, {}
     for key in dict.fromkeys(chain.from_iterable(run.settings for run in read)):
         values = [run.settings.get(key, "") for run in read]
@@ -85,48 +113,6 @@ def _names(runs: Sequence[RunFolder]) -> list[str]:
     if common in Path.home().parents:
         return [without_paths(str(path), parts=2) for path in paths]
     return [str(path.relative_to(common)) for path in paths]
-
-
-def _read(folder: RunFolder, name: str) -> _Run:
-    file = folder.config
-    if folder.eval_settings.is_file() and not file.is_file():
-        file = folder.eval_settings
-        name = f"evaluation {name}"
-    settings, code_changes = read_settings(file) if file.is_file() else ({}, [])
-    result = EvalResult.load(folder.evaluation) if folder.evaluation.is_file() else None
-    suite = EvalResult.load(folder.suite) if folder.suite.is_file() else None
-    metrics = list(read_lines(folder.metrics, StepLine))
-    validation = list(read_lines(folder.validation, ValidationLine))
-    facts = [settings.get("model.name", ""), *_facts(folder, settings, metrics, validation)]
-    facts = public([fact for fact in facts if fact])
-    alerts = [_alert_line(alert) for alert in read_lines(folder.alerts, AlertLine) if alert["level"] != "info"]
-    examples = choose_examples(folder)
-    return _Run(name, settings, facts, metrics, validation, alerts + code_changes, result, examples, suite)
-
-
-def _alert_line(alert: Mapping[str, Any]) -> str:
-    quotes_error = alert.get("kind") == "stopped" and alert["text"] != INTERRUPTED
-    return f"Step {alert['step']}: {FAILED if quotes_error else public(alert['text'])}"
-
-
-def _facts(folder: RunFolder, settings: Mapping[str, str], metrics: Records, validation: Records) -> list[str]:
-    """Return the phrases that describe a run under the title. Those that do not apply are empty."""
-    if not (metrics or folder.is_run):
-        return [settings.get("weights", "")]
-    done = metrics[-1]["step"] if metrics else 0
-    planned = settings.get("train.steps")
-    is_finished = planned is None or has_weights(folder.path) or folder.evaluation.is_file()
-    warm = list(read_lines(folder.warm_metrics, StepLine))
-    seconds = sum(record.get("seconds") or 0 for record in (*warm, *metrics))
-    best = [record["step"] for record in validation if record.get("best")]
-    return [
-        settings.get("task.label") or settings.get("task.name") or Path(settings.get("task.data", "")).name,
-        f"a warm start of {len(warm)} steps" if warm else "",
-        settings.get("train.algorithm", ""),
-        f"{done} steps" if is_finished else f"unfinished: {done} of {planned} steps",
-        f"{seconds:.0f} s of training" if seconds < 120 else f"{seconds / 60:.1f} min of training",
-        f"best validation at step {best[-1]}" if best else "",
-    ]
 
 
 def read_settings(file: Path) -> tuple[dict[str, str], list[str]]:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from pydantic import TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 from tabulate import tabulate
 
 from fastgrpo.core.errors import UserError
@@ -66,31 +66,21 @@ class Gain:
 
 @dataclass(frozen=True)
 class TaskResult:
-    n: int
-    """Problems evaluated."""
+    n: int  # problems evaluated
     base: Metrics
-    trained: Metrics | None
-    """None for a bare model."""
+    trained: Metrics | None  # None for a bare model
     gain: dict[str, Gain]
-    ci95: dict[str, dict[str, Interval]]
-    """Wilson intervals of the rates: by policy, then by metric."""
-    commonest_answer_rate: float | None
-    """The accuracy of always guessing the commonest answer."""
-    training_overlap: int | None
-    """How many of the problems the run, or one that it started from, trained on. None where that is unknown."""
-    too_long: int
-    """Problems left out because their prompts do not fit."""
+    ci95: dict[str, dict[str, Interval]]  # Wilson intervals of the rates: by policy, then by metric
+    commonest_answer_rate: float | None  # the accuracy of always guessing the commonest answer
+    training_overlap: int | None  # problems that the run, or one that it started from, trained on; None if unknown
+    too_long: int  # problems left out because their prompts do not fit
     scorer_errors: int
     category: str | None
-    warm: Metrics | None = None
-    """The model at the end of the warm start, if the run had one."""
-    gain_over_warm: dict[str, Gain] = field(default_factory=dict)
-    """What the steps after the warm start added."""
+    warm: Metrics | None = None  # the model at the end of the warm start, if the run had one
+    gain_over_warm: dict[str, Gain] = field(default_factory=dict)  # what the steps after the warm start added
     starts_from_adapter: bool = False
-    held_out_by_seed: bool = False
-    """Whether an environment made the problems, so that only their seeds are known to be new."""
-    out_of_room: int = 0
-    """Completions that were still going when their room to finish ran out."""
+    held_out_by_seed: bool = False  # an environment made the problems, so only their seeds are known to be new
+    out_of_room: int = 0  # completions that were still going when their room to finish ran out
 
     def __post_init__(self) -> None:
         if not (self.base and self.policies.keys() <= self.ci95.keys()):
@@ -121,15 +111,11 @@ class TaskResult:
         metrics: dict[str, float] = {}
         for means in self.policies.values():
             metrics |= {metric: mean for metric, mean in means.items() if mean or not metric.startswith(_MISHAPS)}
-        shown = [metric for metric in metrics if metric not in _UNSHOWN and not self._is_repeat(metric)]
+        for repeat, original in (("accuracy", SKILL), ("reward", "accuracy")):  # a row that repeats another is hidden
+            if all(means.get(repeat) == means.get(original) for means in self.policies.values()):
+                metrics.pop(repeat, None)
+        shown = [metric for metric in metrics if metric not in _UNSHOWN]
         return sorted(shown, key=lambda metric: (metric != self.headline, not is_rate(metric)))
-
-    def _is_repeat(self, metric: str) -> bool:
-        """Return whether strict accuracy equals skill for every policy, or the reward equals accuracy."""
-        original = {"accuracy": SKILL, "reward": "accuracy"}.get(metric)
-        if original is None:
-            return False
-        return all(means.get(metric) == means.get(original) for means in self.policies.values())
 
     def label(self, metric: str) -> str:
         return label(metric, self.base)
@@ -138,17 +124,19 @@ class TaskResult:
         """Return a cell for each of `columns`. It is empty where the metric was not measured."""
         cells = []
         for policy, means in self.policies.items():
-            cells.append(_mean_cell(means[metric], self.ci95[policy].get(metric)) if metric in means else Cell())
+            if metric in means and metric in self.ci95[policy]:  # a rate
+                low, high = self.ci95[policy][metric]
+                cells.append(Cell(f"{means[metric]:.1%}", f"[{100 * low:.1f}, {100 * high:.1f}]"))
+            else:
+                cells.append(Cell(f"{means[metric]:.3f}" if metric in means else ""))
         for gains in self.gains.values():
             gain = gains.get(metric)
             cells.append(gain_cell(metric, gain.value, gain.ci95) if gain else Cell())
         return cells
 
     def table(self) -> Table:
-        table = Table(["", *self.columns])
-        for metric in self.shown_metrics:
-            table.add_row(self.label(metric), *self.cells(metric))
-        return table
+        rows = [[Cell(self.label(metric)), *self.cells(metric)] for metric in self.shown_metrics]
+        return Table(["", *self.columns], rows)
 
     def notes(self) -> list[str]:
         lines = []
@@ -178,19 +166,11 @@ class TaskResult:
 
 @dataclass(frozen=True)
 class EvalResult:
-    tasks: dict[str, TaskResult]
-    categories: dict[str, dict[str, Metrics]] = field(default_factory=dict)
-    """Means over a suite's tasks: by category, then by policy."""
-    skipped: list[str] = field(default_factory=list)
-    """A suite's tasks whose prompts are too long for the model."""
-    step: int | None = None
-    """The step whose weights "trained" is. 0 is the weights that GRPO began with."""
-    last_step: int | None = None
-    """The last step that the run took."""
-
-    def __post_init__(self) -> None:
-        if not self.tasks:
-            raise ValueError("there is no task")
+    tasks: Annotated[dict[str, TaskResult], Field(min_length=1)]
+    categories: dict[str, dict[str, Metrics]] = field(default_factory=dict)  # a suite's means: by category and policy
+    skipped: list[str] = field(default_factory=list)  # a suite's tasks whose prompts are too long for the model
+    step: int | None = None  # the step whose weights "trained" is; 0 is the weights that GRPO began with
+    last_step: int | None = None  # the last step that the run took
 
     @classmethod
     def load(cls, path: Path) -> "EvalResult":
@@ -202,11 +182,9 @@ class EvalResult:
     def to_json(self) -> str:
         content = asdict(self)
         for task in content["tasks"].values():
-            if task["warm"] is None:
-                del task["warm"], task["gain_over_warm"]
-            for flag in ("starts_from_adapter", "held_out_by_seed", "out_of_room"):
-                if not task[flag]:
-                    del task[flag]
+            for optional in ("warm", "gain_over_warm", "starts_from_adapter", "held_out_by_seed", "out_of_room"):
+                if not task[optional]:
+                    del task[optional]
         return json.dumps({key: value for key, value in content.items() if value is not None})
 
     def save(self, path: Path) -> None:
@@ -220,8 +198,7 @@ class EvalResult:
             for name, task in self.tasks.items():
                 heading = f"{name}: {task.n} problems, 95% intervals in brackets"
                 blocks.append("\n".join([heading, str(task.table()), *task.notes()]))
-        text = "\n\n".join(blocks)
-        return f"{text}\n{self.step_note()}".rstrip()
+        return ("\n\n".join(blocks) + f"\n{self.step_note()}").rstrip()
 
     def _repr_html_(self) -> str:
         return render("result.html", result=self)
@@ -317,13 +294,6 @@ def label(metric: str, beside: Collection[str] = ()) -> str:
 
 def _arrows(task: TaskResult, metric: str) -> str:
     return " -> ".join(f"{means[metric]:.0%}" for means in task.policies.values())
-
-
-def _mean_cell(value: float, interval: Interval | None) -> Cell:
-    """Show a rate as a percentage with its interval, or another mean as a plain number."""
-    if interval is None:
-        return Cell(f"{value:.3f}")
-    return Cell(f"{value:.1%}", f"[{100 * interval[0]:.1f}, {100 * interval[1]:.1f}]")
 
 
 def gain_cell(metric: str, value: float, interval: Interval) -> Cell:

@@ -7,7 +7,7 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
@@ -29,10 +29,6 @@ from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.lock import locked
 from fastgrpo.runs.weights import Weights
 
-if TYPE_CHECKING:
-    from fastgrpo.backends.tokenizer import Tokenizer
-
-
 log = logging.getLogger(__name__)
 
 _RESUMING = "The same command then goes on from the results that were saved."
@@ -51,14 +47,14 @@ def run_evaluation(plan: Plan, output: Path | None = None) -> EvalResult:
 
     with disk.explaining_disk_errors(parent, _RESUMING), plan.open_eval_sets() as (tasks, asked):
         tokenizer = backends.load_tokenizer(config.model, weights.path if weights else None)
-        config, eval_sets = _fit_context(config, tokenizer, asked)
+        config, eval_sets = _fit_context(Renderer(config, tokenizer), asked, tokenizer.max_positions)
         skipped = [eval_set.name for eval_set in asked if eval_set not in eval_sets]
         digests = digests_of(config, tasks)
         if run and not plan.suite:
             _warn_of_changes(run, config, digests)
         training = TrainingPrompts.of_run(run, tasks) if run else None
         settings = _deciding_settings(plan, config, revision, digests)
-        folder = RunFolder(parent / _fingerprint(settings, config, weights, eval_sets))
+        folder = RunFolder(parent / _fingerprint(settings, config, eval_sets))
 
         def load_policies() -> Generator[tuple[str, RolloutWorker], None, None]:
             for model_config, adapter, names in _models(config, weights):
@@ -89,9 +85,9 @@ def evaluate_run_suite(folder: RunFolder, config: Config) -> bool:
     return True
 
 
-def _fit_context(config: Config, tokenizer: "Tokenizer", eval_sets: list[EvalSet]) -> tuple[Config, list[EvalSet]]:
-    """Refuse prompts that are too long. A suite instead gets the context that it needs, up to the model's."""
-    renderer = Renderer(config, tokenizer)
+def _fit_context(renderer: Renderer, eval_sets: list[EvalSet], positions: int | None) -> tuple[Config, list[EvalSet]]:
+    """Refuse prompts that are too long. A suite instead gets the context it needs, up to the model's `positions`."""
+    config = renderer.config
     if config.model.max_seq_length != UNLIMITED:
         for eval_set in eval_sets:
             renderer.render_fitting(eval_set.problems)
@@ -108,7 +104,7 @@ def _fit_context(config: Config, tokenizer: "Tokenizer", eval_sets: list[EvalSet
     for reason in refusals:
         log.warning("%s The task is left out.", reason)
     # The backend adds the room to finish.
-    context = min(max(lengths) + config.rollout.max_tokens, tokenizer.max_positions or UNLIMITED)
+    context = min(max(lengths) + config.rollout.max_tokens, positions or UNLIMITED)
     return config.updated("model", max_seq_length=context), kept
 
 
@@ -138,22 +134,18 @@ def _deciding_settings(plan: Plan, config: Config, revision: str | None, digests
     return settings
 
 
-def _fingerprint(settings: Mapping[str, Any], config: Config, weights: Weights | None, sets: Sequence[EvalSet]) -> str:
+def _fingerprint(settings: Mapping[str, Any], config: Config, eval_sets: Sequence[EvalSet]) -> str:
     """Name the evaluation's folder. The name differs whenever the results could, so resuming there is safe."""
-    stamps = _file_stamps(Path(config.model.name))
-    if weights:
-        stamps += _file_stamps(weights.path)
+    models = [Path(name) for name in (config.model.name, settings["weights"]) if name]
+    stamps = []  # in place of a local model's content, which is too large to hash
+    for model in models:
+        for file in sorted(model.iterdir()) if model.is_dir() else [model]:
+            if file.suffix.lower() in _MODEL_SUFFIXES and file.is_file():
+                stamps.append((str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns))
     problems = []
-    for eval_set in sets:
+    for eval_set in eval_sets:
         problems.append((eval_set.name, [(problem.question, problem.answer) for problem in eval_set.problems]))
     return hashlib.sha256(json.dumps([settings, stamps, problems]).encode()).hexdigest()[:12]
-
-
-def _file_stamps(model: Path) -> list[tuple[str, int, int]]:
-    """Return the path, size and time of each file of a local model, which is too large to hash."""
-    files = sorted(model.iterdir()) if model.is_dir() else [model]
-    files = [file for file in files if file.suffix.lower() in _MODEL_SUFFIXES and file.is_file()]
-    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def _prepare_folder(folder: RunFolder, settings: Mapping[str, Any]) -> None:

@@ -82,9 +82,8 @@ class Suite(Section):
         # reasoning-gym's files give a prompt either by name or in full.
         named = gym_instructions() if prompt else {}
         if self.system_prompt_id and self.system_prompt_id not in named:
-            raise UserError(
-                f"Unknown system_prompt_id '{self.system_prompt_id}'. {suggest(self.system_prompt_id, named)}"
-            )
+            advice = suggest(self.system_prompt_id, named)
+            raise UserError(f"Unknown system_prompt_id '{self.system_prompt_id}'. {advice}")
         settings = {
             "rollout.max_tokens": self.max_tokens,
             "eval.temperature": self.temperature,
@@ -120,7 +119,10 @@ class Suite(Section):
             if self.held_out and task.config.name not in SLOW_TASKS:
                 self._draw(task, size)
             else:
-                _try_generator(task, size)
+                try:
+                    task.first_items(1)
+                except GeneratorError:  # one failure may be bad luck
+                    task.first_items(min(size, 8))
             yield task.name, (category, size)
 
     def _entries(self, gym: Gym, extract: str | None = None) -> list[tuple[str, GymTask, int]]:
@@ -143,14 +145,6 @@ class Suite(Section):
 
     def _draw(self, task: GymTask, size: int) -> list[Problem]:
         return task.held_out("eval", size) if self.held_out else task.first_items(size)
-
-
-def _try_generator(task: GymTask, size: int) -> None:
-    """Make one problem or, if that fails, a few."""
-    try:
-        task.first_items(1)
-    except GeneratorError:
-        task.first_items(min(size, 8))
 
 
 def load_suite(reference: str | Path) -> Suite:

@@ -3,7 +3,7 @@
 The problem is always the unit of an interval, because samples of one problem are not independent.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -28,23 +28,19 @@ class EvalSet:
 
 
 def summarise(
-    eval_sets: Sequence[EvalSet],
-    policies: Mapping[str, Mapping[str, list[Group]]],
-    training: TrainingPrompts | None,
+    eval_sets: Sequence[EvalSet], policies: Mapping[str, Mapping[str, list[Group]]], training: TrainingPrompts | None
 ) -> EvalResult:
     """Compare the policies. `policies` has each task's groups for "base", and for any "warm" and "trained"."""
     tasks = {}
-    by_category: dict[str, list[TaskResult]] = {}
     for eval_set in eval_sets:
         groups = {policy: by_task[eval_set.name] for policy, by_task in policies.items()}
         tasks[eval_set.name] = _task_result(eval_set, groups, training)
-        if eval_set.category:
-            by_category.setdefault(eval_set.category, []).append(tasks[eval_set.name])
-    categories: dict[str, dict[str, Metrics]] = {category: {} for category in by_category}
-    for category, members in by_category.items():
+    categories: dict[str, dict[str, Metrics]] = defaultdict(dict)
+    for category in dict.fromkeys(each.category for each in eval_sets if each.category):
+        members = [task for task in tasks.values() if task.category == category]
         for policy in policies:
-            categories[category][policy] = means([task.policies[policy] for task in members])
-    return EvalResult(tasks, categories)
+            categories[category][policy] = means(task.policies[policy] for task in members)
+    return EvalResult(tasks, dict(categories))
 
 
 def problem_metrics(groups: Sequence[Group]) -> list[Metrics]:

@@ -72,8 +72,8 @@ def test_examples_show_losses_beside_gains(tmp_path):
     run = make_run(tmp_path / "run", STEPS, outcomes(*[0] * 30, 1, 1), outcomes(*[1] * 29, 0, 0, 1))
     chosen = choose_examples(run)
     assert chosen.counts == {"now right": 29, "now wrong": 1, "still right": 1, "still wrong": 1}
-    assert len({(base.correct, trained.correct) for base, trained in chosen.rows}) == 4
-    assert all(base.question == trained.question for base, trained in chosen.rows)
+    assert len({(base["correct"], trained["correct"]) for base, trained in chosen.rows}) == 4
+    assert all(base["question"] == trained["question"] for base, trained in chosen.rows)
 
 
 def test_an_answer_that_lacks_only_its_tags_is_marked(tmp_path):

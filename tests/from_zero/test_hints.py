@@ -89,7 +89,7 @@ def test_a_run_records_its_hints_and_evaluates_without_them(train):
     assert len(evaluated) == 8
     assert not any("2 * " in text for text in evaluated)
     run.output.joinpath("eval.json").unlink()
-    shown = [answer.text for row in choose_examples(RunFolder(run.output)).rows for answer in row]
+    shown = [answer["text"] for row in choose_examples(RunFolder(run.output)).rows for answer in row]
     assert shown
     assert not any("2 * " in text for text in shown)
 
