@@ -52,7 +52,7 @@ def draw_curves(metrics: Records, validation: Records = ()) -> str:
 def make_charts(runs: Sequence[tuple[Records, Records]]) -> list[Chart]:
     """Return a chart for each metric, with a line for each run's metrics and dots for its validations."""
     records = list(chain.from_iterable(metrics for metrics, _ in runs))
-    last_step = max((record["step"] for record in records), default=1)
+    last_step = max((step for step, _ in _points(records, "step")), default=1)
     titles = {key: _titles(key) for key in dict.fromkeys(chain(_MAIN, *records))}
     charted = [(key, title) for key, title in titles.items() if title][:_MAX_CHARTS]
     return [_chart(key, *title, runs, max(last_step, 1)) for key, title in charted]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from fastgrpo.core.errors import UserError
 
 
-# Each model is what the readers of a file count on in its lines.
+# Each model below lists what the readers of a file count on in its lines.
 class StepLine(BaseModel):
     step: int
     seconds: float | None = None

@@ -131,7 +131,7 @@ def _flatten(prefix: str, groups: Mapping[str, Mapping[str, float]]) -> dict[str
 
 
 def _evaluation_metrics(tasks: Mapping[str, TaskResult]) -> dict[str, float]:
-    columns = {}
+    columns: dict[str, Metrics] = {}
     for name, task in tasks.items():
         columns |= {f"{name}/{policy}": means for policy, means in task.policies.items()}
         for column, gains in task.gains.items():
