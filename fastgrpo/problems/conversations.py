@@ -23,10 +23,7 @@ _LISTED_TOOL = re.compile(r"""["']name["']: *["']([^"']+)""")
 
 class Conversation(NamedTuple):
     chat: Chat
-    reply: str | None
-    """The text of the final assistant turn, which is not part of `chat`."""
-    recording: Chat = ()
-    """All that follows `chat`: the reply, and any tool calls and results before it."""
+    recording: Chat  # all that follows `chat`: the reply, and any tool calls and results before it
 
 
 def is_conversation(cell: Any) -> bool:
@@ -39,12 +36,12 @@ def read_conversation(cell: Any) -> Conversation:
     recording = after_prompt(chat)
     uses_tools = any(message["role"] == "tool" or message.get("tool_calls") for message in recording)
     if uses_tools and len(recording) < len(chat):
-        return Conversation(chat[: -len(recording)], _reply(chat), recording)
+        return Conversation(chat[: -len(recording)], recording)
     has_reply = len(chat) > 1 and chat[-1]["role"] == "assistant"
     prompt = chat[:-1] if has_reply else chat
     if prompt[-1]["role"] != "user":
         raise ValueError(f"the conversation should end with the user's turn or its reply, not '{prompt[-1]['role']}'")
-    return Conversation(prompt, _reply(chat), chat[len(prompt) :])
+    return Conversation(prompt, chat[len(prompt) :])
 
 
 def read_messages(cell: Any) -> Chat:
@@ -54,7 +51,9 @@ def read_messages(cell: Any) -> Chat:
     chat: list[Message] = []
     for given in cell:
         for message in _messages(given):
-            if chat and _continues_turn(chat[-1], message):
+            # Some data gives each call of a turn a message of its own.
+            are_replies = chat and chat[-1]["role"] == message["role"] == "assistant"
+            if are_replies and "tool_calls" in message and is_muted(chat[-1]) == is_muted(message):
                 message = _joined(chat.pop(), message)
             chat.append(message)
     return tuple(chat)
@@ -66,11 +65,10 @@ def after_prompt(chat: Chat) -> Chat:
     return chat[last + 1 :]
 
 
-def final_reply(cell: Any, *, even_muted: bool = False) -> str | None:
-    """Return the text of a conversation's last message, if that is the assistant's and is to be taught."""
-    with suppress(ValueError):
-        return _reply(read_messages(cell), even_muted)
-    return None
+def final_reply(chat: Chat, *, even_muted: bool) -> str | None:
+    """Return the text of the last message, if that is the assistant's and is to be taught."""
+    is_reply = chat and chat[-1]["role"] == "assistant"
+    return chat[-1]["content"] if is_reply and (even_muted or not is_muted(chat[-1])) else None
 
 
 def with_system(chat: Chat, system: Any) -> Chat:
@@ -93,7 +91,7 @@ def with_row_tools(problem: Problem) -> Problem:
         return problem
     known = {tool["function"]["name"] for tool in problem.tools}
     known |= set(_LISTED_TOOL.findall(problem.chat[0]["content"]))  # Hermes' data has them in the system message too
-    further = [{"type": "function", "function": _schema(each)} for each in functions if each["name"] not in known]
+    further = [_schema(each) for each in functions if each["name"] not in known]
     return replace(problem, tools=(*problem.tools, *further))
 
 
@@ -113,11 +111,6 @@ def encodable(text: str) -> str:
     except UnicodeEncodeError:
         raise ValueError("the prompt holds half of a character, which no tokenizer can read") from None
     return text
-
-
-def _reply(chat: Chat, even_muted: bool = False) -> str | None:
-    last = chat[-1]
-    return last["content"] if last["role"] == "assistant" and (even_muted or not is_muted(last)) else None
 
 
 def _is_message(message: Any) -> bool:
@@ -231,17 +224,9 @@ def _tool_call(call: Any) -> dict[str, Any]:
 def _schema(function: dict[str, Any]) -> dict[str, Any]:
     """Return a function's schema with the keys that chat templates count on."""
     parameters = _data(function.get("parameters") or function.get("input_schema"))
-    return {
-        "name": function["name"],
-        "description": function.get("description", ""),
-        "parameters": parameters or {"type": "object", "properties": {}},
-    }
-
-
-def _continues_turn(earlier: Message, later: Message) -> bool:
-    """Return whether the later message holds calls of the same turn, as where each call has its own message."""
-    are_replies = earlier["role"] == later["role"] == "assistant"
-    return are_replies and "tool_calls" in later and is_muted(earlier) == is_muted(later)
+    schema = {"name": function["name"], "description": function.get("description", "")}
+    schema["parameters"] = parameters or {"type": "object", "properties": {}}
+    return {"type": "function", "function": schema}
 
 
 def _joined(earlier: Message, later: Message) -> Message:

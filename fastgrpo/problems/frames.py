@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from fastgrpo.core.textfiles import write_text
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.task import Task
 
+_BLANK = Problem("", "", None)
 _SAMPLE = 256  # training rows that must share a system message or tools
 
 
@@ -21,17 +22,20 @@ class Frame:
     system: Chat = ()
     shots: tuple[Problem, ...] = ()
     tools: tuple[Mapping[str, Any], ...] = ()
-    around_question: tuple[str, ...] | None = ("", "")
-    """The texts that other columns put before and after the question. None if they differ by row."""
+    around_question: tuple[str, ...] | None = ("", "")  # texts from other columns; None if they differ by row
     has_options: bool | None = None
 
     @classmethod
     def of(cls, task: Task) -> "Frame":
         """Return the task's frame without the user's secrets, since a frame is stored and exported."""
-        if isinstance(task, TableTask):
-            frame = _frame_of_table(task)
-        else:
-            frame = cls(tools=task.with_tools(Problem("", "", None)).tools)
+        frame = cls()
+        if not isinstance(task, TableTask):
+            frame = cls(tools=task.with_tools(_BLANK).tools)
+        elif task.epoch_size:
+            sample = task.training_sample(_SAMPLE)
+            first = sample[0]
+            tools = first.tools if all(each.tools == first.tools for each in sample) else ()
+            frame = cls(shared_system(sample), first.shots, tools, task.rows.around_question, task.rows.shows_options)
         return _from_record(without_known(frame.record()))
 
     def record(self) -> dict[str, Any]:
@@ -39,19 +43,9 @@ class Frame:
         return vars(self) | {"shots": shots}
 
 
-def _frame_of_table(task: TableTask) -> Frame:
-    problems = task.training_sample(_SAMPLE)
-    if not problems:
-        return Frame()
-    first = problems[0]
-    tools = first.tools if all(each.tools == first.tools for each in problems) else ()
-    return Frame(shared_system(problems), first.shots, tools, task.rows.around_question, task.rows.shows_options)
-
-
 def save_frames(tasks: Iterable[Task], file: Path) -> None:
     """Store the tasks' frames with the run, whose export then needs neither its data nor its code."""
-    records = [Frame.of(task).record() for task in tasks]
-    write_text(file, json.dumps(records, default=str) + "\n")
+    write_text(file, json.dumps([Frame.of(task).record() for task in tasks], default=str) + "\n")
 
 
 def load_frames(file: Path) -> list[Frame]:
@@ -62,8 +56,6 @@ def load_frames(file: Path) -> list[Frame]:
 
 
 def _from_record(record: Mapping[str, Any]) -> Frame:
-    shots = []
-    for shot in record["shots"]:
-        shots.append(Problem("", "", None, messages=tuple(shot["messages"]), solution=shot["solution"]))
+    shots = [replace(_BLANK, messages=tuple(shot["messages"]), solution=shot["solution"]) for shot in record["shots"]]
     around = record["around_question"] and tuple(record["around_question"])
     return Frame(tuple(record["system"]), tuple(shots), tuple(record["tools"]), around, record["has_options"])

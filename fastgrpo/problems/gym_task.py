@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from importlib.metadata import version
@@ -59,8 +59,7 @@ class Curriculum:
 
     levels: int
     level: int = 0
-    recent: list[int] = field(default_factory=list)
-    """For each of the latest groups at this level: 1 if all right, -1 if all wrong, else 0."""
+    recent: list[int] = field(default_factory=list)  # this level's latest groups: 1 all right, -1 all wrong, else 0
 
     def observe(self, verdicts: list[bool]) -> None:
         all_right, all_wrong = all(verdicts), not any(verdicts)
@@ -78,27 +77,20 @@ class ItemStream:
     """A source's items in order, generated in the background before they are asked for."""
 
     def __init__(self, gym: Gym, source: Source, position: int = 0, *, read_ahead: bool = True) -> None:
-        self.position = position
-        """The index of the next item."""
-        self.failures = 0
-        """Items that were skipped because their generator hung or raised."""
+        self.position = position  # the index of the next item
+        self.failures = 0  # items that were skipped because their generator hung or raised
         self._gym = gym
         self._source = source
-        self._start = self._requested = position
         self._ahead = _BLOCKS_AHEAD if read_ahead else 0
-        self._thread = ThreadPoolExecutor(1)
-        self._blocks: deque[tuple[range, Future[list[Item | Failure]]]] = deque()
-        self._ready: deque[Item | Failure] = deque()
+        self._items = self._generate()
 
     def __next__(self) -> Item:
         failed = timeouts = 0
         # A source that has worked before may only be unlucky, so it gets longer, unless there is another to turn to.
         is_patient = self.position > self.failures and not self._source.hasty
         while True:
-            if not self._ready:
-                self._refill()
+            item = next(self._items)
             self.position += 1
-            item = self._ready.popleft()
             if not isinstance(item, Failure):
                 return item
             self.failures += 1
@@ -110,29 +102,32 @@ class ItemStream:
             if self.failures == 1:
                 log.warning("A problem of %s is skipped, as later ones may be: %s.", self._source.task, item.reason)
 
-    def _refill(self) -> None:
-        while len(self._blocks) <= self._ahead:
-            # Blocks grow with use, because some generators take a second for each item.
-            size = min(_BLOCK, _FIRST_BLOCK + (self._requested - self._start) // 2)
-            indices = range(self._requested, self._requested + size)
-            self._blocks.append((indices, self._thread.submit(self._gym.attempt, self._source, indices)))
-            self._requested = indices.stop
-        _, block = self._blocks.popleft()
-        self._ready.extend(block.result())
+    def _generate(self) -> Generator[Item | Failure, None, None]:
+        thread = ThreadPoolExecutor(1)
+        blocks: deque[Future[list[Item | Failure]]] = deque()
+        first = start = self.position
+        try:
+            while True:
+                # Blocks grow with use, because some generators take a second for each item.
+                size = min(_BLOCK, _FIRST_BLOCK + (start - first) // 2)
+                blocks.append(thread.submit(self._gym.attempt, self._source, range(start, start + size)))
+                start += size
+                if len(blocks) > self._ahead:
+                    yield from blocks.popleft().result()
+        finally:
+            thread.shutdown(wait=False, cancel_futures=True)
 
     def pause(self) -> None:
         """Stop working ahead until more items are needed."""
-        while self._blocks and self._blocks[-1][1].cancel():
-            indices, _ = self._blocks.pop()
-            self._requested = indices.start
+        self._items.close()
+        self._items = self._generate()
 
 
 class GymTask(Task):
     def __init__(self, config: TaskConfig, gym: Gym, run_seed: int) -> None:
-        super().__init__(config)
+        super().__init__(config, run_seed)
         gym.check(config.name, config.params)
         self._gym = gym
-        self._run_seed = run_seed
         self._levels = gym.levels(config.name, config.params) if config.curriculum else [config.params]
         if not self._levels:
             raise UserError(f"{config.name} has no levels. Set task.curriculum=false.")
@@ -142,15 +137,14 @@ class GymTask(Task):
         held_source = Source(config.name, config.params, derive_seed(config.seed, "held out"))
         self._held_stream = ItemStream(gym, held_source, read_ahead=False)
         self._held: dict[str, dict[str, Problem]] = {"eval": {}, "validation": {}}
-        self._digest = f"reasoning-gym {version('reasoning-gym')}"
-        if gym.is_custom(config.name):
-            self._digest = self._check_custom_dataset()
+        is_custom = gym.is_custom(config.name)
+        self._digest = self._check_custom_dataset() if is_custom else f"reasoning-gym {version('reasoning-gym')}"
 
     def _check_custom_dataset(self) -> str:
         """Check a user's own dataset on a few items, and return a hash of those and of its code."""
-        first, again = self.first_items(_SAMPLES), self.first_items(_SAMPLES)
+        first = self.first_items(_SAMPLES)
         samples = [(problem.question, problem.answer) for problem in first]
-        if samples != [(problem.question, problem.answer) for problem in again]:
+        if samples != [(problem.question, problem.answer) for problem in self.first_items(_SAMPLES)]:
             raise UserError(
                 f"{self.name} makes other problems from the same seed, so none could be held out or resumed. "
                 "Draw from `random.Random(self.seed + idx)`."
@@ -253,7 +247,7 @@ class GymTask(Task):
 
     def _open(self, level: int, position: int) -> None:
         # reasoning-gym makes item i from seed + i, so neighbouring seeds would give the same problems.
-        seed = derive_seed(self.config.seed, self._run_seed, level)
+        seed = derive_seed(self.config.seed, self.run_seed, level)
         if level in self._streams:
             self._streams[level].pause()
         source = Source(self.config.name, self._levels[level], seed, hasty=level > 0)

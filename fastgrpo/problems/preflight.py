@@ -6,7 +6,6 @@ Each is a warning and not a refusal, because each has exceptions that only the u
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -14,7 +13,7 @@ from itertools import islice
 from fastgrpo.config import Config
 from fastgrpo.config.task import MATCHES
 from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.core.records import SYSTEM_ROLES, Problem, Trajectory
+from fastgrpo.core.records import SYSTEM_ROLES, Problem
 from fastgrpo.problems.episodes.episode import opened
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.tables.table import plain, unpacked
@@ -54,23 +53,20 @@ def check(task: Task, config: Config, steps: int) -> None:
         doubts += unreadable_answer(task, problem, config)
     doubts += _layout_conflicts(task, config, problem)
     if problem and task.config.rewards:
-        perfect = example_completion(problem.answer or "42", config.prompt.style, task.config.extract)
-        with _trial_trajectory(task, problem, perfect) as trajectory:
-            reads = task.rewards.dry_run(problem, trajectory, config.rollout.num_generations, steps)
-        doubts += _blind_rewards(task, config, problem, reads)
+        doubts += _blind_rewards(task, config, problem, _try_rewards(task, config, problem, steps))
     for doubt in doubts:
         log.warning("%s: %s", task.name, doubt)
 
 
-@contextmanager
-def _trial_trajectory(task: Task, problem: Problem, text: str) -> Iterator[Trajectory]:
-    """Yield the text as a completion, or as an episode of one turn whose environment the rewards can read."""
+def _try_rewards(task: Task, config: Config, problem: Problem, steps: int) -> Reads:
+    """Call the rewards on a perfect completion, or on an episode of that one turn, whose environment they can read."""
+    text = example_completion(problem.answer or "42", config.prompt.style, task.config.extract)
     if not task.environment:
-        yield made_up(text)
-        return
+        return task.rewards.dry_run(problem, made_up(text), config.rollout.num_generations, steps)
     with opened(task.environment, problem, problem.seed or 0) as (posed, outcome):
         messages = ({"role": "assistant", "content": text},)
-        yield replace(made_up(text), prompt=posed.chat, messages=messages, outcome=outcome)
+        episode = replace(made_up(text), prompt=posed.chat, messages=messages, outcome=outcome)
+        return task.rewards.dry_run(problem, episode, config.rollout.num_generations, steps)
 
 
 def check_lengths(task: Task, fits: Callable[[Problem], bool]) -> None:
@@ -115,7 +111,7 @@ def reference_doubts(task: TableTask) -> Iterator[str]:
         if (config.answer_pattern or config.extract or config.match != "auto") and not config.tests_column:
             yield "task.answer_pattern, task.extract and task.match have no effect without task.answer_column."
         return
-    if config.match not in MATCHES or config.match == "json" or rows.has_options:
+    if config.match not in MATCHES or config.match == "json" or rows.answers_name_options:
         return
     sample = {row: rows.answers(row)[0] for row in islice(rows.questions, _SAMPLE)}
 
@@ -256,7 +252,10 @@ def _blind_rewards(task: Task, config: Config, problem: Problem, reads: Reads) -
     answer_column = plain((task.config.answer_column or "answer").partition(".")[0])
     column = next((name for name in (answer_column, "solution") if name in problem.columns), None)
     cell = problem.columns.get(column or "")
-    right = problem.answer or _final_answer(cell)
+    right = problem.answer
+    if not right and isinstance(cell, str | int | float):
+        marked = _HASHES.search(str(cell))
+        right = (marked[1] if marked else last_box(str(cell)) or str(cell)).strip()
     wrong = "987654321" if last_number(right or "0") else "zzyzx"
     right_texts = _layouts(right or "0", task, config, problem)
     texts = right_texts + _layouts(wrong, task, config, problem)
@@ -277,14 +276,6 @@ def _blind_rewards(task: Task, config: Config, problem: Problem, reads: Reads) -
                 f"The reward '{name}' in task.rewards reads the answer, but in each layout that was tried pays the "
                 f"same for the right one ({right!r:.40}) as for a wrong one. {remedy} Try it with `fastgrpo score`."
             )
-
-
-def _final_answer(cell: object) -> str | None:
-    if not isinstance(cell, str | int | float):
-        return None
-    text = str(cell)
-    marked = _HASHES.search(text)
-    return (marked[1] if marked else last_box(text) or text).strip()
 
 
 def _layouts(answer: str, task: Task, config: Config, problem: Problem) -> list[str]:

@@ -1,20 +1,17 @@
-"""Episodes to imitate: recorded conversations, and games that a function plays."""
+"""Reads the recorded conversations that a warm start imitates."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from fastgrpo.config import Config, TaskConfig
-from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.core.records import Chat, Message, Problem, Turn
+from fastgrpo.core.errors import UserError
+from fastgrpo.core.records import Problem
 from fastgrpo.problems.conversations import read_messages, with_row_tools, with_system
-from fastgrpo.problems.episodes.episode import Episode
 from fastgrpo.problems.tables.damage import check_undamaged
 from fastgrpo.problems.tables.sources import read_table
 from fastgrpo.problems.tables.table import plain, unpacked
 from fastgrpo.problems.task import Task
-from fastgrpo.rewards.loading import blaming
-from fastgrpo.rewards.reading import example_completion
 
 log = logging.getLogger(__name__)
 
@@ -57,21 +54,3 @@ def _is_lost(row: Mapping[str, Any]) -> bool:
     if row.get("correct") is None and isinstance(row.get("advantage"), float):
         return row["advantage"] <= 0
     return str(row.get("correct")).lower() == "false" or row.get("truncated") is True
-
-
-def play(task: Task, problem: Problem, player: Callable[[Mapping[str, Any]], Any], config: Config) -> Chat | None:
-    """Play a game in which `player` makes every move. Return its turns, or None if it loses."""
-    assert task.environment and problem.seed is not None
-    episode = Episode(task.environment, problem, problem.seed)
-    messages: list[Message] = []
-    episode.reset()
-    while not episode.ending:
-        with blaming("task.solution_writer"):
-            move = player({"seed": problem.seed, "messages": [*problem.chat, *messages]})
-        if not isinstance(move, str | int | float):
-            raise RunError(f"task.solution_writer returned {move!r:.60}. In a game, return the next move as text.")
-        text = example_completion(str(move), config.prompt.style, None)
-        turn = Turn({"role": "assistant", "content": text}, text, str(move))
-        is_last = len(messages) == 2 * (config.rollout.max_turns - 1)  # each turn adds a move and a reply
-        messages += [turn.message, *episode.step(turn, is_last=is_last)]
-    return tuple(messages) if episode.finish().success else None

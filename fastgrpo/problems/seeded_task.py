@@ -4,7 +4,6 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from fastgrpo.config import TaskConfig
 from fastgrpo.core.records import Problem
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.problems.episodes.episode import posed
@@ -16,15 +15,12 @@ _REMAINDERS: dict[Split, int] = {"eval": 0, "validation": 1, "train": 2}
 class SeededTask(Task):
     """A seed's remainder by 3 decides its split, so no run ever trains on a held-out seed."""
 
-    def __init__(self, config: TaskConfig, run_seed: int) -> None:
-        super().__init__(config)
-        self._run_seed = run_seed
-        self._taken = 0
+    _taken = 0  # training problems so far
 
     def next_problem(self) -> Problem:
         number = self._taken % self.config.size if self.config.size else self._taken
         self._taken += 1
-        return self._problem("train", derive_seed(self.config.seed, self._run_seed) + number)
+        return self._problem("train", derive_seed(self.config.seed, self.run_seed) + number)
 
     def held_out(self, split: HeldOut, size: int) -> list[Problem]:
         return [self._problem(split, derive_seed(self.config.seed) + number) for number in range(size)]

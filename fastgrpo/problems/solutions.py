@@ -5,16 +5,14 @@ import pickle
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from fastgrpo.config import Config
 from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.core.records import Chat, Message, Problem, split_reasoning, with_reasoning
+from fastgrpo.core.records import Chat, Message, Problem, Turn, split_reasoning, with_reasoning
 from fastgrpo.gym import Item
-from fastgrpo.problems import recordings
 from fastgrpo.problems.conversations import after_prompt, is_conversation, read_messages, with_row_tools
-from fastgrpo.problems.episodes.episode import posed
+from fastgrpo.problems.episodes.episode import Episode, posed
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.task import Task
 from fastgrpo.problems.turn_weights import is_muted
@@ -33,32 +31,21 @@ class Solutions:
 
     def __init__(self, task: Task, config: Config) -> None:
         self._task = task
-        self._config = config
+        self._max_turns = config.rollout.max_turns
         self._style = config.prompt.style
-        self._source = config.warm_start.source
         self._is_bare = self._style == "none" and not task.extract  # the whole completion is read as the answer
         self._writer: Callable[[Columns], Any] | None = None
         if task.config.solution_writer:
             self._writer = load_function(task.config.solution_writer, "solution_writer")
         elif not (task.config.data or task.config.is_seeded):
             self._writer = WRITERS.get(task.config.name)
-
-    @cached_property
-    def exist(self) -> bool:
-        return self._writer is not None or (isinstance(self._task, TableTask) and self._task.has_solutions)
-
-    @property
-    def are_episodes(self) -> bool:
-        return self._task.environment is not None
-
-    @property
-    def come_from_data(self) -> bool:
-        return self._writer is None
-
-    @property
-    def come_from_teacher(self) -> bool:
-        """Whether a warm start asks the teacher instead."""
-        return self._source == "teacher" or (self._source == "auto" and not self.exist)
+        self.exist = self._writer is not None or (isinstance(task, TableTask) and task.has_solutions)
+        self.are_episodes = task.environment is not None
+        self.come_from_data = self._writer is None
+        source = config.warm_start.source
+        self.come_from_teacher = source == "teacher" or (source == "auto" and not self.exist)  # in a warm start
+        # In free text the user's rewards set the layout, and any right answer is read out of prose.
+        self.are_free_text = self._is_bare and (task.reads_prose or not task.has_verdicts)
 
     @property
     def have_room_for_working(self) -> bool:
@@ -66,11 +53,6 @@ class Solutions:
         if self._is_bare:
             return self._task.example().answer is None
         return self._style != "answer"
-
-    @cached_property
-    def are_free_text(self) -> bool:
-        """Whether the user's rewards set the layout, and any right answer is read out of prose."""
-        return self._is_bare and (self._task.reads_prose or not self._task.has_verdicts)
 
     def write(self, problems: Sequence[Problem]) -> list[str | None]:
         """Return each problem's solution, or None where it has none or the task's scorer finds it wrong."""
@@ -81,8 +63,7 @@ class Solutions:
         environment = self._task.environment
         assert environment
         if environment.is_game:
-            turns = recordings.play(self._task, problem, self._writer, self._config) if self._writer else None
-            return replace(problem, recording=turns) if turns else None
+            return self._play(problem) if self._writer else None
         if problem.seed is None:  # the environment's reset may add to the prompt
             problem = posed(environment, problem, seed)
         solution = self._call_writer(problem) if self._writer else problem.recording or self._solution(problem)
@@ -100,6 +81,23 @@ class Solutions:
                 return None
         return with_row_tools(replace(problem, recording=(*earlier, last)))
 
+    def _play(self, problem: Problem) -> Problem | None:
+        """Record a game in which the writer makes every move. Return None if it loses."""
+        assert self._writer and self._task.environment and problem.seed is not None
+        episode = Episode(self._task.environment, problem, problem.seed)
+        messages: list[Message] = []
+        episode.reset()
+        while not episode.ending:
+            with blaming("task.solution_writer"):
+                move = self._writer({"seed": problem.seed, "messages": [*problem.chat, *messages]})
+            if not isinstance(move, str | int | float):
+                raise RunError(f"task.solution_writer returned {move!r:.60}. In a game, return the next move as text.")
+            text = example_completion(str(move), self._style, None)
+            turn = Turn({"role": "assistant", "content": text}, text, str(move))
+            is_last = len(messages) == 2 * (self._max_turns - 1)  # each turn adds a move and a reply
+            messages += [turn.message, *episode.step(turn, is_last=is_last)]
+        return replace(problem, recording=tuple(messages)) if episode.finish().success and messages else None
+
     def verified(self, problems: Sequence[Problem], texts: Sequence[str | None]) -> list[str | None]:
         """Return the texts, with None in place of each that the task's scorer finds wrong."""
         verdicts = self._task.judge(problems, [text and self._answer(text) for text in texts])
@@ -112,7 +110,9 @@ class Solutions:
 
     def laid_out(self, problem: Problem, text: str, answer: str | None = None) -> str:
         """Return `text` as it is, if it has the layout. Otherwise it becomes the working, and the answer follows it."""
-        if answer is None and self._has_layout(problem, text):
+        if answer is None and self.are_free_text and self._is_right(problem, text):
+            return text
+        if answer is None and not self._is_bare and self._answer(text) and read_format(text, self._style) == 1:
             return text
         stated = self._task.extract(text) if self._task.extract else None
         answer = answer or stated or extract_answer(text) or problem.answer
@@ -125,11 +125,6 @@ class Solutions:
         if self._is_bare and not self.are_free_text:
             working = ""
         return example_completion(answer, self._style, self._task.config.extract, working)
-
-    def _has_layout(self, problem: Problem, text: str) -> bool:
-        if self._is_bare:
-            return self.are_free_text and self._is_right(problem, text)
-        return bool(self._answer(text)) and read_format(text, self._style) == 1
 
     def before_answer(self, solution: str) -> str:
         """Return the longest start of the solution in which its final answer cannot yet be read."""

@@ -39,7 +39,7 @@ class TableTask(Task):
     def __init__(
         self, config: TaskConfig, gym: Gym, run_seed: int, rows: Rows, test: Rows | None, prompt: PromptConfig
     ) -> None:
-        super().__init__(config)
+        super().__init__(config, run_seed)
         self.rows = rows
         self._matcher = Matcher(config.match, gym)
         if config.tests_column:
@@ -50,8 +50,7 @@ class TableTask(Task):
         self.reads_prose = bool(is_free_form) and config.match in MATCHES
         self._data = _DistinctPrompts(rows, config.seed)
         self._test = _DistinctPrompts(test, config.seed) if test else None
-        prompts = self._without_test_prompts()
-        final, validation, training = _split(prompts, config.held_out, has_test_set=bool(test))
+        final, validation, training = _split(self._without_test_prompts(), config.held_out, has_test_set=bool(test))
         self._held: dict[HeldOut, tuple[Rows, list[int]]] = {
             "eval": (self._test.rows, self._test.order) if self._test else (rows, final),
             "validation": (rows, validation),
@@ -63,13 +62,9 @@ class TableTask(Task):
         for row in shown:
             training.remove(row)
         self._training = self._data.with_copies(training)[: config.size]
-        self._run_seed = run_seed
+        self.epoch_size: int = len(self._training)
         self._taken = 0
         self._orders: dict[int, list[int]] = {}  # of the latest epoch alone
-
-    @property
-    def epoch_size(self) -> int:
-        return len(self._training)
 
     @property
     def has_solutions(self) -> bool:
@@ -93,7 +88,7 @@ class TableTask(Task):
             raise UserError(f"Every prompt of {self.name} is held out. {remedy}.")
         epoch, place = divmod(self._taken, len(self._training))
         if epoch not in self._orders:
-            shuffler = random.Random(derive_seed(self.config.seed, self._run_seed, epoch))
+            shuffler = random.Random(derive_seed(self.config.seed, self.run_seed, epoch))
             self._orders = {epoch: shuffler.sample(self._training, len(self._training))}
         self._taken += 1
         return self._problem(self.rows, self._orders[epoch][place])
@@ -192,15 +187,13 @@ class _DistinctPrompts:
 
     def __init__(self, rows: Rows, seed: int) -> None:
         self.rows = rows
-        self.firsts: dict[str, int] = {}
-        """The first row of each normalised prompt."""
+        self.firsts: dict[str, int] = {}  # the first row of each normalised prompt
         self._copies: dict[int, list[int]] = defaultdict(list)
         for row, question in progress(rows.questions.items(), "Comparing prompts", len(rows.questions)):
             first = self.firsts.setdefault(_normalise(question), row)
             if first != row:
                 self._copies[first].append(row)
-        self.order = _shuffled(self.firsts, seed)
-        """The first rows, in an order that depends on the prompts and the seed alone."""
+        self.order = _shuffled(self.firsts, seed)  # the first rows, in an order that the prompts and the seed decide
 
     def with_copies(self, firsts: Iterable[int]) -> list[int]:
         """Return the rows, each followed by those that repeat its prompt."""

@@ -17,21 +17,16 @@ Split = Literal["train", HeldOut]
 
 
 class Task(ABC):
-    def __init__(self, config: TaskConfig) -> None:
+    def __init__(self, config: TaskConfig, run_seed: int) -> None:
         self.config = config
+        self.run_seed = run_seed
         self.name = config.title
+        self.epoch_size = config.size  # the problems in one pass; None if they never run out
         modules: dict[str, ModuleType] = {}
         self.rewards = RewardFunctions(config, modules)
         self.environment = Environment(config, modules) if config.has_episodes else None
-        self.extract = load_extractor(config.extract) if config.extract else None
-        """Finds the answer in a completion. None leaves that to the prompt's style."""
-        self.reads_prose = False
-        """Whether `judge` also looks for the answer inside a longer text."""
-
-    @property
-    def epoch_size(self) -> int | None:
-        """The number of problems in one pass, or None if they never run out."""
-        return self.config.size
+        self.extract = load_extractor(config.extract) if config.extract else None  # None leaves it to the style
+        self.reads_prose = False  # whether `judge` also looks for the answer inside a longer text
 
     @property
     def has_verdicts(self) -> bool:

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 _WEIGHTS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask")
-_TEACHING = (*_WEIGHTS, "train", "training", "trainable")
-# `mask: 1` means "taught" to some programs and "not taught" to others. The rest mark spans of a turn.
-_UNREADABLE = ("mask", "train_detail", "training_detail")
 _TRUTH = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
-_OPPOSITE = {text: not truth for text, truth in _TRUTH.items()}
+# For each mark, whether each of its values asks for the turn to be taught.
+_MEANINGS: dict[str, dict[str, bool]] = {
+    **dict.fromkeys([*_WEIGHTS, "train", "training", "trainable"], _TRUTH),
+    "masked": {text: not truth for text, truth in _TRUTH.items()},
+    # `mask: 1` means "taught" to some programs and "not taught" to others. The rest mark spans of a turn.
+    **{key: {} for key in ("mask", "train_detail", "training_detail")},
+}
 
 
 def is_muted(turn: Mapping[str, Any]) -> bool:
@@ -30,15 +33,5 @@ def unreadable_mark(turn: Mapping[str, Any]) -> str | None:
 
 
 def _marks(turn: Mapping[str, Any]) -> dict[str, bool | None]:
-    """Return, for each of the turn's marks, whether it asks for the turn to be taught."""
-    marks: dict[str, bool | None] = {}
-    for key, value in turn.items():
-        if value is None:
-            continue
-        if key in _TEACHING:
-            marks[key] = _TRUTH.get(str(value).lower())
-        elif key == "masked":
-            marks[key] = _OPPOSITE.get(str(value).lower())
-        elif key in _UNREADABLE:
-            marks[key] = None
-    return marks
+    keys = [key for key, value in turn.items() if key in _MEANINGS and value is not None]
+    return {key: _MEANINGS[key].get(str(turn[key]).lower()) for key in keys}

@@ -1,5 +1,6 @@
 """A column of right answers, as the references that completions are matched with."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,12 +9,16 @@ from typing import Any
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.objects import plain_name
 from fastgrpo.core.errors import UserError
-from fastgrpo.problems.tables.cells import first_answers, has_decimal_commas, read_answers, reads_data, rows_to_check
+from fastgrpo.problems.tables.cells import first_answers, has_decimal_commas, is_plain, read_answers, reads_data
 from fastgrpo.problems.tables.quizzes import Quiz, by_label, by_text, several_labels
 from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import Table, unpacked
 from fastgrpo.rewards.matching import KeyPath, Reference, without_padding
 
+log = logging.getLogger(__name__)
+
+_LONGEST_ANSWER = 12  # words, of one that is matched unasked
+_LONGEST_REPLY = 3  # likewise, of a solution, which may as well be an example of good writing
 _SAMPLE = 1000  # rows
 _FEW = 2  # rows, which say nothing about their column
 _ABOUT_CASE = re.compile(
@@ -31,13 +36,13 @@ class Answers:
         self._config = config
         self._as_typed = config.model_copy(update={"match": "auto"})
         self._options = quiz.options if quiz else {}
-        self.reading = quiz.reading if quiz else None
-        """How the answers name the options of their rows, if they do."""
+        self.reading = quiz.reading if quiz else None  # how the answers name their rows' options, if they do
         may_be_padded = table.is_typed and reads_data(config) and not config.has_old_reader
         self._padding = _padding_of(cells) if may_be_padded else frozenset()
         if config.match == "auto" and not (self.reading or config.has_old_reader):
             _refuse_lists_of_numbers(cells, table)
-        rows = range(len(cells)) if self.reading else rows_to_check(cells, config)
+        any_can_fail = self.reading or config.answer_pattern or config.match in ("numeric", "choice", "json")
+        rows = [row for row, cell in enumerate(cells) if any_can_fail or not is_plain(cell)]
         where = ", for the accuracy reward" if config.rewards and not config.answer_column else ""
         checked = reader.each(self.texts, rows, "Reading answers", where)
         self._decimal_comma: bool = False
@@ -80,17 +85,23 @@ class Answers:
         return tuple(sorted(set(letters)))
 
 
-def keeps_accuracy(config: TaskConfig) -> bool:
-    """Return whether answers that no key names are matched beside the task's own rewards."""
+def keeps_accuracy(config: TaskConfig, column: str | None, cells: Sequence[Any], is_quiz: bool) -> bool:
+    """Return whether answers that no key names count beside the task's rewards. With no column, they are solutions."""
     names = {reward.name or plain_name(reward.function).rpartition(":")[2] for reward in config.rewards}
     has_its_own = not names.isdisjoint(["accuracy", "accuracy_reward"])
-    return not (config.has_old_reader or has_its_own or config.accuracy_weight == 0)
-
-
-def can_be_matched(cells: Sequence[Any], config: TaskConfig, most_words: int) -> bool:
-    """Return whether most cells hold short answers, and not essays or data that only a reward can read."""
-    if config.answer_pattern or config.match != "auto":
+    if config.has_old_reader or has_its_own or config.accuracy_weight == 0 or not (column or any(cells)):
+        return False
+    has_matching_keys = config.answer_pattern or config.match != "auto"
+    if is_quiz or has_matching_keys or _are_short(cells, config, _LONGEST_ANSWER if column else _LONGEST_REPLY):
+        log.info("Right answers earn the accuracy reward, beside task.rewards. task.accuracy_weight=0 ends that.")
         return True
+    if column:
+        log.info("The column '%s' holds no short answers, so only task.rewards judge by it.", column)
+    return False
+
+
+def _are_short(cells: Sequence[Any], config: TaskConfig, most_words: int) -> bool:
+    """Return whether most cells hold short answers, and not essays or data that only a reward can read."""
     rows = range(0, len(cells), len(cells) // _SAMPLE + 1)
     answers = first_answers(cells, [row for row in rows if not _is_data(unpacked(cells[row]))], config)
     return 2 * sum(len(text.split()) <= most_words for text in answers.values()) > len(rows)

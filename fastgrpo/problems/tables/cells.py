@@ -26,14 +26,8 @@ _PLAIN_NUMBER = re.compile(rf"-?[0-9]+\.[0-9]+|{_DECIMAL_COMMA.pattern}")
 _DECIMALS_OR_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[,.]\d{3}")
 
 
-def rows_to_check(cells: Sequence[Any], task: TaskConfig) -> Sequence[int]:
-    """Return the rows whose answer could be unusable, or could show how the column writes its numbers."""
-    if task.answer_pattern or task.match in ("numeric", "choice", "json"):
-        return range(len(cells))
-    return [row for row, cell in enumerate(cells) if not _is_plain(cell)]
-
-
-def _is_plain(cell: Any) -> bool:
+def is_plain(cell: Any) -> bool:
+    """Return whether the cell is sure to be a usable answer, and says nothing of how its column writes numbers."""
     if isinstance(cell, str):
         return bool(cell.strip()) and "," not in cell and "." not in cell
     return isinstance(cell, int)
@@ -84,7 +78,18 @@ def _read_answer(text: str, task: TaskConfig) -> str:
         text = _apply_pattern(text, task.answer_pattern)
     elif not (task.has_old_reader or task.match == "exact" or reads_data(task)):
         text = _marked_answer(text)
-    _check_comparable(text, task.match)
+    if task.match == "numeric" and not _PLAIN_NUMBER.fullmatch(text) and matching.number(text) is None:
+        raise ValueError(f"the answer {text!r:.60} is not a number. Set task.match=auto")
+    if task.match == "choice" and matching.choice(text) is None:
+        raise ValueError(
+            f"the answer {text!r:.60} is not an option's letter, which task.match=choice needs. "
+            "Give the options in a column named choices, or make the letter in task.transform"
+        )
+    if task.match == "json":
+        try:
+            matching.json_value(text)
+        except ValueError:
+            raise ValueError(f"the answer {text!r:.60} is not JSON, which task.match=json needs") from None
     return text
 
 
@@ -107,21 +112,6 @@ def _marked_answer(text: str) -> str:
     if "\\boxed" in text and not text.lstrip("$ ").startswith("\\boxed") and len(set(boxes(text))) == 1:
         return last_box(text) or text
     return text
-
-
-def _check_comparable(text: str, match: str) -> None:
-    if match == "numeric" and not _PLAIN_NUMBER.fullmatch(text) and matching.number(text) is None:
-        raise ValueError(f"the answer {text!r:.60} is not a number. Set task.match=auto")
-    if match == "choice" and matching.choice(text) is None:
-        raise ValueError(
-            f"the answer {text!r:.60} is not an option's letter, which task.match=choice needs. "
-            "Give the options in a column named choices, or make the letter in task.transform"
-        )
-    if match == "json":
-        try:
-            matching.json_value(text)
-        except ValueError:
-            raise ValueError(f"the answer {text!r:.60} is not JSON, which task.match=json needs") from None
 
 
 def has_decimal_commas(answers: Mapping[int, tuple[str, ...]], table: Table, *, expected: bool = False) -> bool:

@@ -77,20 +77,16 @@ def _texts(cell: Any) -> Iterator[str]:
 
 def _find_garbling(text: str) -> int | None:
     if text.isascii():  # Excel saves each letter that its code page lacks as a question mark
-        return 0 if _has_lost_its_letters(text) else None
+        lost = sum(map(len, re.findall(r"\?{3,}", text)))
+        is_all_lost = "??? ???" in text and _LOST_WORDS.fullmatch(text)
+        is_mostly_lost = lost >= 10 and lost > 2 * sum(map(str.isalpha, text))
+        return 0 if is_all_lost or is_mostly_lost else None
     found = _GARBLED.search(text)
     if found:
         return found.start()
     if any(_is_misread_utf8(text, page) for page in _CODE_PAGES):
         return next(place for place, character in enumerate(text) if not character.isascii())
     return None
-
-
-def _has_lost_its_letters(text: str) -> bool:
-    if "??? ???" in text and _LOST_WORDS.fullmatch(text):
-        return True
-    lost = sum(map(len, re.findall(r"\?{3,}", text)))
-    return lost >= 10 and lost > 2 * sum(map(str.isalpha, text))
 
 
 def _is_misread_utf8(text: str, code_page: str) -> bool:

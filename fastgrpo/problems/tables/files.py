@@ -1,7 +1,4 @@
-"""Reads data files, compressed or not.
-
-CSV and TSV are parsed in grids.py and workbooks in workbooks.py; JSON, Parquet and plain text here.
-"""
+"""Reads data files, compressed or not: JSON, Parquet and plain text here, CSV in grids.py, Excel in workbooks.py."""
 
 import bz2
 import gzip
@@ -23,9 +20,8 @@ from fastgrpo.config.references import COMPRESSIONS, TABLE_SUFFIXES
 from fastgrpo.core.console import progress
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import MAX_BYTES, decode, read_bytes, unfenced
-from fastgrpo.problems.tables.context import BEFORE
 from fastgrpo.problems.tables.grids import read_delimited
-from fastgrpo.problems.tables.table import PROMPT_COLUMNS, Table, check_rows, from_records, plain
+from fastgrpo.problems.tables.table import BEFORE, Table, check_rows, from_records, plain
 from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.problems.tables.workbooks import read_workbook
 
@@ -35,6 +31,7 @@ _NAME_THE_ENCODING = (
     "Save it as UTF-8 (in Excel, CSV UTF-8), or set task.encoding to its code page: "
     "cp1252 for Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic, gbk, shift_jis"
 )
+_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
 _RARER_PROMPT_COLUMNS = ("instruction", "question_stem", "ctx")
 _VALUE_START = re.compile(r"[^\s,\ufeff]")
 SPLIT_WORDS = {
@@ -44,13 +41,10 @@ SPLIT_WORDS = {
 }
 
 
-def usual_prompt_columns(task: TaskConfig) -> list[str]:
-    return list(PROMPT_COLUMNS if task.has_old_reader else PROMPT_COLUMNS + _RARER_PROMPT_COLUMNS)
-
-
 def prompt_columns_of(task: TaskConfig) -> list[str]:
     """Return the columns that the task's prompts could come from, by which a header is recognised."""
-    names = [task.prompt_column] if task.prompt_column else usual_prompt_columns(task)
+    usual = _PROMPT_COLUMNS if task.has_old_reader else _PROMPT_COLUMNS + _RARER_PROMPT_COLUMNS
+    names = [task.prompt_column] if task.prompt_column else list(usual)
     return names + (PromptTemplate(task.prompt_template).variables if task.prompt_template else [])
 
 

@@ -3,8 +3,8 @@
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from pathlib import Path, PurePath
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import TABLE_SUFFIXES, is_data_file
@@ -32,10 +32,19 @@ def contents_of(folder: Path, task: TaskConfig) -> tuple[dict[str, dict[str, Fil
     if task.has_old_reader:
         named = {name: _split_by_any_word(name) for name in files}
     else:
-        _refuse_other_spreadsheets(folder, others, files)
+        converted = {_stem(name) for name in files}
+        for name in others:
+            other = folder / name
+            if other.suffix.lower() in _OTHER_SPREADSHEETS and _stem(name) not in converted:
+                raise UserError(f"Cannot read the format of {other}. Save it as .xlsx or .csv, or move it away.")
         named = _splits_by_names(files, f"{task.split} {task.eval_split}")
-        if not (task.split or task.eval_split or task.eval_data):
-            _refuse_possible_test_sets(folder, named)
+        unnamed = [path for path, split in named.items() if split is None]
+        doubtful = [path for path in unnamed if "test" in _words(_stem(path))]
+        if doubtful and doubtful != unnamed and not (task.split or task.eval_split or task.eval_data):
+            raise UserError(
+                f"{folder / doubtful[0]} may be a test set. To hold it out, set task.eval_split=test. "
+                "To train on it, set task.split=train+test."
+            )
     splits: dict[str, dict[str, File]] = defaultdict(dict)
     for name, file in files.items():
         shard = _HUB_SHARD.fullmatch(name)
@@ -54,11 +63,14 @@ def _splits_by_names(paths: Collection[str], asked_for: str) -> dict[str, str | 
     """Return each path's split. A word such as dev may name a topic, unless the other files show that it does not."""
     stems = {path: _stem(path) for path in paths}
     by_word = {path: _split_by_any_word(stem) for path, stem in stems.items()}
-    splits = {path: _split_by_whole_name(stem) for path, stem in stems.items()}
-    missing = set(_words(asked_for)) - set(splits.values())
+    splits = {}
     namesakes = defaultdict(set)
     for path, stem in stems.items():
+        # The file's whole name gives its split, or else that of the nearest folder that names one.
+        named = [split_named(name) for name in reversed(stem.split("/"))]
+        splits[path] = next((split for split in named if split), None)
         namesakes[_topic(stem)].add(by_word[path])
+    missing = set(_words(asked_for)) - set(splits.values())
     names_training = _names_training(stems.values())
     for path, stem in stems.items():
         has_namesake = len(namesakes[_topic(stem)]) > 1
@@ -66,12 +78,6 @@ def _splits_by_names(paths: Collection[str], asked_for: str) -> dict[str, str | 
         if has_namesake or is_split or by_word[path] in missing:
             splits[path] = splits[path] or by_word[path]
     return splits
-
-
-def _split_by_whole_name(stem: str) -> str | None:
-    """Return the split that the file's name gives, or else that of its nearest folder with one."""
-    splits = [split_named(name) for name in stem.split("/")]
-    return next((split for split in reversed(splits) if split), None)
 
 
 def splits_of_sheets(names: Collection[str]) -> dict[str, str | None]:
@@ -82,16 +88,6 @@ def splits_of_sheets(names: Collection[str]) -> dict[str, str | None]:
 def _names_training(names: Iterable[str]) -> bool:
     # Where one name says train, the words of the others are splits too.
     return any("train" in _words(name) for name in names)
-
-
-def _refuse_possible_test_sets(folder: Path, named: Mapping[str, str | None]) -> None:
-    unnamed = [path for path, split in named.items() if split is None]
-    doubtful = [path for path in unnamed if "test" in _words(_stem(path))]
-    if doubtful and doubtful != unnamed:
-        raise UserError(
-            f"{folder / doubtful[0]} may be a test set. To hold it out, set task.eval_split=test. "
-            "To train on it, set task.split=train+test."
-        )
 
 
 def _split_by_any_word(path: str) -> str | None:
@@ -109,13 +105,6 @@ def _words(name: str) -> list[str]:
 
 def _stem(path: str) -> str:
     return path[: path.lower().rindex(format_of(path))]
-
-
-def _refuse_other_spreadsheets(folder: Path, others: list[str], files: Mapping[str, File]) -> None:
-    converted = {_stem(name) for name in files}
-    for name in others:
-        if PurePath(name).suffix.lower() in _OTHER_SPREADSHEETS and _stem(name) not in converted:
-            raise UserError(f"Cannot read the format of {folder / name}. Save it as .xlsx or .csv, or move it away.")
 
 
 def _walk(folder: File, prefix: str = "") -> Iterator[tuple[str, File]]:

@@ -13,8 +13,7 @@ from fastgrpo.problems.tables.table import OPTION_LISTS, UNNAMED, Table, plain
 
 log = logging.getLogger(__name__)
 
-Row = tuple[int, list[str]]
-"""The line that it starts on, and its cells."""
+Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
 _ONE_COLUMN = "\x1f"  # a separator that no file has
 _SEPARATORS = (_ONE_COLUMN, ",", ";", "\t", "|")
@@ -27,8 +26,7 @@ class _QuoteError(UserError):
 
 class Header(NamedTuple):
     line: int
-    separator: str
-    """Empty in a workbook."""
+    separator: str  # empty in a workbook
     names: list[str]
 
     @property

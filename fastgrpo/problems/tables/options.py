@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from itertools import takewhile
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
@@ -25,58 +25,33 @@ _ANY_LABEL = r"(?<!\w)\w\w?(?:\.\s+| ?[):\]]\s*)"
 class Options:
     """One row's options."""
 
-    texts: Mapping[str, str] = field(default_factory=dict)
-    """Each option's text, by the letter that the model sees."""
-    own_labels: Mapping[str, str] = field(default_factory=dict)
-    """The letter for each label of the data's that is no letter."""
+    texts: Mapping[str, str]  # by the letter that the model sees
+    own_labels: Mapping[str, str]  # the letter for each label of the data's that is no letter
 
-    def listing(self) -> str:
-        return "\n".join(f"{letter}. {text}" for letter, text in self.texts.items())
-
-    def are_lettered_in(self, prompt: str) -> bool:
-        """Return whether the prompt has each option after its letter."""
-        return self._are_in(prompt, rf"(?<!\w){_LABEL}")
-
-    def are_listed_in(self, prompt: str) -> bool:
-        """Return whether the prompt has each option after any label, in any order."""
-        return self._are_in(prompt, _ANY_LABEL)
-
-    def _are_in(self, prompt: str, label: str) -> bool:
+    def are_in(self, prompt: str, *, lettered: bool) -> bool:
+        """Return whether the prompt has each option after its letter or, if not `lettered`, after any label."""
         if not all(text in prompt for text in self.texts.values()):  # far quicker than the patterns
             return False
+        label = rf"(?<!\w){_LABEL}" if lettered else _ANY_LABEL
         patterns = [label.format(letter) + re.escape(text) for letter, text in self.texts.items()]
         return all(re.search(pattern, prompt, re.IGNORECASE) for pattern in patterns)
 
 
 @dataclass(frozen=True)
 class OptionColumns:
-    cells: Mapping[str, Sequence[Any]]
-    """One column of lists, or a column for each option, in order."""
-    first_number: int | None = None
-    """Where the names tell whether the options are counted from 0 or from 1."""
-    is_plainly_named: bool = True
-    """Columns named A and B may as well hold two matrices."""
-    readings: tuple[str, ...] = _IN_ANY_WAY
-    """How an answer could name one of them."""
-    others: tuple["OptionColumns", ...] = ()
-    """The columns in which the rows of other files have their options."""
-
-    @property
-    def names(self) -> list[str]:
-        return [name for layout in (self, *self.others) for name in layout.cells]
+    cells: Mapping[str, Sequence[Any]]  # one column of lists, or a column for each option, in order
+    first_number: int | None = None  # where the names tell whether the options are counted from 0 or from 1
+    is_plainly_named: bool = True  # columns named A and B may as well hold two matrices
+    readings: tuple[str, ...] = _IN_ANY_WAY  # how an answer could name one of them
 
     def of_row(self, row: int) -> Options:
-        """Read a row's options from the first layout that has any. Raises ValueError if they cannot be read."""
-        found = (layout._own_options(row) for layout in (self, *self.others))
-        return next((options for options in found if options.texts), Options())
-
-    def _own_options(self, row: int) -> Options:
+        """Read a row's options. Raises ValueError if they cannot be read."""
         cells = [column[row] for column in self.cells.values()]
         labels, parts = _parse_list(cells[0]) if len(cells) == 1 else ([], cells)
         texts = [_option_text(part) for part in parts]
         if labels and all(len(label) == 1 and label.upper() in ascii_uppercase for label in labels):
             pairs = sorted(zip(map(str.upper, labels), texts, strict=True), key=lambda pair: pair[0])
-            return Options(_tidy(pairs))
+            return Options(_tidy(pairs), {})
         letters = [letter_at(place) for place in range(len(texts))]
         return Options(_tidy(zip(letters, texts, strict=True)), dict(zip(labels, letters, strict=False)))
 
@@ -85,11 +60,10 @@ class OptionColumns:
         return self.is_plainly_named or all(name.isupper() for name in self.cells)
 
 
-def find_options(table: Table) -> OptionColumns | None:
+def find_options(table: Table) -> list[OptionColumns]:
+    """Return the likeliest layout of the options, and then those that the rows of other files may have."""
     layouts = [*_plain_lists(table), *_families(table), *_vague_lists(table)]
-    if not layouts:
-        return None
-    return replace(layouts[0], others=tuple(layout for layout in layouts[1:] if layout.could_be_options()))
+    return layouts[:1] + [layout for layout in layouts[1:] if layout.could_be_options()]
 
 
 def _plain_lists(table: Table) -> Iterator[OptionColumns]:

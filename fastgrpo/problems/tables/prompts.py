@@ -1,6 +1,8 @@
-"""Makes each row's prompt: from a template, or from its question with its context."""
+"""Makes each row's prompt: from a template, or from its question and what that needs, such as a passage to read."""
 
+import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -8,13 +10,22 @@ from typing import Any
 from fastgrpo.config.task import BUILT_IN_TOOLS
 from fastgrpo.core.errors import UserError
 from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
-from fastgrpo.problems.tables.context import context_columns, in_context, refuse_media, refuse_replies
-from fastgrpo.problems.tables.files import usual_prompt_columns
+from fastgrpo.problems.tables.files import prompt_columns_of
 from fastgrpo.problems.tables.reader import RowReader
-from fastgrpo.problems.tables.table import UNNAMED, unpacked
+from fastgrpo.problems.tables.table import BEFORE, UNNAMED, Table, plain, unpacked
 from fastgrpo.problems.tables.template import PromptTemplate
 
 log = logging.getLogger(__name__)
+
+# Beside any prompt but a question, these are as likely to be what the model should write.
+_BEFORE_A_QUESTION = (
+    *("article", "paragraph", "story", "document", "premise", "body", "narrative", "scenario", "dialogue"),
+    *("flores_passage", "table", "text", "problem"),
+)
+_AFTER = ("input",)
+_SAMPLE = 50  # rows
+_MEDIA = ("image", "images", "image_1", "image_path", "image_url", "audio", "video")
+_MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)\b|^data:", re.IGNORECASE)
 
 
 def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
@@ -35,7 +46,7 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
         return reader.each(fill, rows, "Filling task.prompt_template")
     named = [name for name in table.columns if not name.startswith(UNNAMED)]
     is_alone = required and len(named) == 1
-    column = config.prompt_column or table.find(named if is_alone else usual_prompt_columns(config))
+    column = config.prompt_column or table.find(named if is_alone else prompt_columns_of(config))
     first = unpacked(table.columns[column][0]) if column and column in table.columns else None
     if isinstance(first, Mapping) and "stem" in first:  # as ARC and CommonsenseQA are published
         column = f"{column}.stem"
@@ -52,7 +63,8 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
     system = table.find(["system", "system_prompt"]) if is_chat and not config.has_old_reader else None
     systems = reader.cells(system, "prompt_column") if system else None
     if context:
-        reader.around_question = _around_question(context)
+        is_constant = all(cell == other[0] for other in context.values() for cell in other)
+        reader.around_question = tuple(_in_context("\0", context, 0).split("\0")) if is_constant else None
     if not (is_chat or context or reader.faults) and _are_text_prompts(cells):
         return dict(enumerate(cells))
 
@@ -63,7 +75,7 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
         if systems and isinstance(prompt, Conversation):
             return prompt._replace(chat=with_system(prompt.chat, systems[row]))
         if context and isinstance(prompt, str):
-            return _read_prompt(in_context(prompt, {name: other[row] for name, other in context.items()}))
+            return _read_prompt(_in_context(prompt, context, row))
         return prompt
 
     return reader.each(read, rows, "Reading prompts", f", column '{column}'")
@@ -89,24 +101,37 @@ def _are_text_prompts(cells: Sequence[Any]) -> bool:
         return False
 
 
-def _around_question(context: Mapping[str, Sequence[Any]]) -> tuple[str, ...] | None:
-    if any(cell != cells[0] for cells in context.values() for cell in cells):
-        return None
-    return tuple(in_context("\0", {name: cells[0] for name, cells in context.items()}).split("\0"))
-
-
 def _context_of(reader: RowReader, column: str, is_chat: bool) -> dict[str, Sequence[Any]]:
-    """Return the other columns that the questions need."""
+    """Return the other columns that the questions need, in order."""
     config, table = reader.config, reader.table
     # A passage may be what the user's tools are to find.
     is_hidden = config.environment_factory or config.tests_column or set(config.tools) - set(BUILT_IN_TOOLS)
     if config.has_old_reader or is_hidden or table.find([column]) in reader.made:
         return {}
-    if not config.prompt_column:
-        refuse_media(table)
+    for name in _MEDIA:
+        if not config.prompt_column and any(map(_is_media, table.cells(name) or ())):
+            raise UserError(
+                f"Only text can be trained on, so the model would never see the column '{table.find([name])}' of "
+                f"{table.origin}. If the questions do not need it, name theirs as task.prompt_column."
+            )
+    if is_chat:
+        return {}
+
+    beside_a_question = _BEFORE_A_QUESTION if plain(column).startswith("question") else ()
+    # One that holds the question is the row written out for training, often with its answer.
+    texts = [name for name in beside_a_question if not _mostly_holds(table, name, column)]
     taken = {table.find([name]) for name in (column, config.answer_column, config.solution_column) if name}
-    names = [] if is_chat else [name for name in context_columns(table, column) if name not in taken]
-    refuse_replies(table, names, column, config.answer_column or "answer")
+    found = [table.find([name]) for name in [*BEFORE, *texts, *_AFTER]]
+    names = [name for name in found if name and name not in taken]
+
+    text = table.find(["text"]) or ""
+    order = list(table.columns)
+    follows_question = text in names and order.index(text) > order.index(table.find([column]) or text)
+    if follows_question and _mostly_holds(table, text, config.answer_column or "answer"):
+        raise UserError(
+            f"The column '{text}' of {table.origin} holds the answers, and could be a passage to read or a worked "
+            "reply. Rename it to passage or to solution, or say what the model sees with task.prompt_template."
+        )
     if names:
         log.info("Each prompt of %s is shown with its %s.", table.origin, " and ".join(names))
     return {name: reader.cells(name, "prompt_template") for name in names}
@@ -115,3 +140,45 @@ def _context_of(reader: RowReader, column: str, is_chat: bool) -> dict[str, Sequ
 def holds_conversations(cells: Sequence[Any]) -> bool:
     sample = list(islice(filter(None, cells), 20))
     return 2 * sum(is_conversation(unpacked(cell)) for cell in sample) > len(sample)
+
+
+def _in_context(question: str, context: Mapping[str, Sequence[Any]], row: int) -> str:
+    """Put the question among those of the row's cells that it does not hold already."""
+    before: list[str] = []
+    after: list[str] = []
+    for name, cells in context.items():
+        text = _as_text(cells[row])
+        # A short text, such as an input of 5, can be a part of the question by chance.
+        is_quoted = len(text) > 12 and " ".join(text.split()) in " ".join(question.split())
+        if text and text != question and not is_quoted:
+            side = after if plain(name) in _AFTER else before
+            side.append(text)
+    return "\n\n".join([*before, question, *after])
+
+
+def _mostly_holds(table: Table, name: str, other: str) -> bool:
+    """Return whether most of the column's texts have the other column's cell in them."""
+    rows = zip(table.cells(name) or (), table.cells(other) or (), strict=False)
+    pairs = islice(((_as_text(text), _as_text(part)) for text, part in rows if _as_text(text)), _SAMPLE)
+    found = ["".join(part.split()) in "".join(text.split()) for text, part in pairs]
+    return 2 * sum(found) > len(found)
+
+
+def _is_media(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(_MEDIA_FILE.search(cell))
+    if isinstance(cell, list | tuple):
+        return any(map(_is_media, cell))
+    return not isinstance(cell, int | float | None)
+
+
+def _as_text(cell: Any) -> str:
+    parts = unpacked(cell)
+    if parts is None or parts != parts:  # NaN
+        return ""
+    items = parts if isinstance(parts, list | tuple) else ()
+    if items and all(isinstance(item, str) and " " in item.strip() for item in items):  # paragraphs
+        return "\n\n".join(item.strip() for item in items)
+    if isinstance(parts, Mapping | list | tuple) and not isinstance(cell, str):
+        return json.dumps(parts, ensure_ascii=False, default=str)
+    return str(cell).strip()

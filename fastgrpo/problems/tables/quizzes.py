@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -23,28 +23,14 @@ _ANSWER_COLUMNS = (
 )
 _WHOLE_NUMBER = re.compile(r"(\d{1,4})(?:\.0)?")
 
-Reading = Callable[[Options, str], str | None]
-"""Gives the letter of the option that an answer names."""
+Reading = Callable[[Options, str], str | None]  # gives the letter of the option that an answer names
 
 
 @dataclass(frozen=True)
 class Quiz:
-    options: Mapping[int, Options]
-    """The options of each row that has any."""
+    options: Mapping[int, Options]  # of each row that has any
     answer_column: str | None
-    reading: Reading | None
-    """None if the answers are to be matched as they stand."""
-
-    def posed(self, row: int, prompt: str | Conversation) -> str | Conversation:
-        """Add the row's options to its prompt, unless it has them already."""
-        text = _last_text(prompt)
-        options = self.options[row]
-        if options.are_lettered_in(text):
-            return prompt
-        text = encodable(f"{text.rstrip()}\n\n{options.listing()}")
-        if isinstance(prompt, str):
-            return text
-        return prompt._replace(chat=(*prompt.chat[:-1], prompt.chat[-1] | {"content": text}))
+    reading: Reading | None  # None if the answers are to be matched as they stand
 
 
 def read_quiz(
@@ -58,13 +44,12 @@ def read_quiz(
     has_own_prompts = config.prompt_template and config.match != "choice"
     if config.has_old_reader or has_own_prompts or config.tests_column or config.environment_factory:
         return None
-    columns = None if has_options is False else find_options(table)
-    if not columns or table.find([config.answer_column or ""]) in columns.cells:
+    layouts = [] if has_options is False else find_options(table)
+    if not layouts or table.find([config.answer_column or ""]) in layouts[0].cells:
         return None
-    if has_options:
-        columns = replace(columns, is_plainly_named=True)
-    options = reader.each(columns.of_row, range(len(table)), "Reading options")
-    options = {row: each for row, each in options.items() if _can_be_lettered(each, _last_text(prompts[row]))}
+    columns = replace(layouts[0], is_plainly_named=True) if has_options else layouts[0]
+    options = reader.each(lambda row: _options_of(row, layouts, prompts[row]), range(len(table)), "Reading options")
+    options = {row: each for row, each in options.items() if each}
     if not options:
         return None
 
@@ -81,22 +66,39 @@ def read_quiz(
     if not is_quiz:
         return None
 
-    quiz = Quiz(options, column if reading else None, reading)
-    for name in columns.names:
+    names = [name for layout in layouts for name in layout.cells]
+    for name in names:
         reader.cells(name, "prompt_template")
     if not config.prompt_template:
-        log.info("Each prompt of %s is shown with its options, from %s.", table.origin, ", ".join(columns.names))
-        prompts |= reader.each(lambda row: quiz.posed(row, prompts[row]), list(options), "Posing")
-    return quiz
+        log.info("Each prompt of %s is shown with its options, from %s.", table.origin, ", ".join(names))
+        prompts |= reader.each(lambda row: _with_options(prompts[row], options[row]), list(options), "Posing")
+    return Quiz(options, column if reading else None, reading)
 
 
 def _last_text(prompt: str | Conversation) -> str:
     return prompt if isinstance(prompt, str) else prompt.chat[-1]["content"]
 
 
-def _can_be_lettered(options: Options, prompt: str) -> bool:
+def _options_of(row: int, layouts: Sequence[OptionColumns], prompt: str | Conversation) -> Options | None:
+    """Read the row's options from the first layout that has any."""
+    found = (layout.of_row(row) for layout in layouts)
+    options = next((each for each in found if each.texts), None)
+    if not options or len(options.texts) < 2:
+        return None
     # A prompt that lists them with labels of its own is left alone, and so is its answer.
-    return len(options.texts) > 1 and (options.are_lettered_in(prompt) or not options.are_listed_in(prompt))
+    text = _last_text(prompt)
+    return options if options.are_in(text, lettered=True) or not options.are_in(text, lettered=False) else None
+
+
+def _with_options(prompt: str | Conversation, options: Options) -> str | Conversation:
+    text = _last_text(prompt)
+    if options.are_in(text, lettered=True):
+        return prompt
+    listing = "\n".join(f"{letter}. {option}" for letter, option in options.texts.items())
+    text = encodable(f"{text.rstrip()}\n\n{listing}")
+    if isinstance(prompt, str):
+        return text
+    return prompt._replace(chat=(*prompt.chat[:-1], prompt.chat[-1] | {"content": text}))
 
 
 def by_label(options: Options, answer: str) -> str | None:

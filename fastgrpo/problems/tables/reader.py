@@ -26,12 +26,9 @@ class RowReader:
         self.table = table
         self.config = config
         self.faults: dict[int, str] = {}
-        self.used: set[str] = set()
-        """The columns that the prompts, answers and solutions come from."""
-        self.made: set[str] = set()
-        """The columns that `task.transform` wrote."""
-        self.around_question: tuple[str, ...] | None = ("", "")
-        """The texts that other columns put around every question. None if they differ by row."""
+        self.used: set[str] = set()  # the columns that the prompts, answers and solutions come from
+        self.made: set[str] = set()  # the columns that `task.transform` wrote
+        self.around_question: tuple[str, ...] | None = ("", "")  # texts from other columns; None if they vary
         self._read: dict[str, Sequence[Any]] = {}
         if config.transform:
             self.table = self._transformed(table, config.transform)
@@ -41,7 +38,11 @@ class RowReader:
         table = self.table
         cells = table.cells(name)
         if cells is None:
-            raise UserError(f"task.{key}: {table.origin} has no column '{name}'. {suggest(name, table.names())}")
+            names = list(table.columns)
+            for column, values in table.columns.items():
+                if isinstance(values[0], Mapping):
+                    names += [f"{column}.{part}" for part in values[0]]
+            raise UserError(f"task.{key}: {table.origin} has no column '{name}'. {suggest(name, names)}")
         self.used.add(table.find([name, name.partition(".")[0]]) or name)
         self._read[name] = cells
         return cells

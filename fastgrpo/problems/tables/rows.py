@@ -1,7 +1,6 @@
 """A table's rows as problems: transformed, and read for their prompts, answers and solutions."""
 
 import json
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -10,17 +9,12 @@ from fastgrpo.config import TaskConfig
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Chat, Problem, with_reasoning
 from fastgrpo.problems.conversations import Conversation, after_prompt, final_reply, read_messages, with_row_tools
-from fastgrpo.problems.tables.answers import Answers, can_be_matched, keeps_accuracy
+from fastgrpo.problems.tables.answers import Answers, keeps_accuracy
 from fastgrpo.problems.tables.prompts import holds_conversations, read_prompts
 from fastgrpo.problems.tables.quizzes import Quiz, read_quiz
 from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import Table, plain, unpacked
 from fastgrpo.rewards.code import Tests
-
-log = logging.getLogger(__name__)
-
-_LONGEST_ANSWER = 12  # words, of one that is matched unasked
-_LONGEST_REPLY = 3  # likewise, of a solution, which may as well be an example of good writing
 
 
 class Rows:
@@ -52,6 +46,7 @@ class Rows:
             reader, self._prompts, like._quiz if like else None, needs_answers=needs_answers, has_options=has_options
         )
         self.shows_options = self._quiz is not None
+        self.answers_name_options = bool(self._quiz and self._quiz.reading)
 
         self._recordings: Sequence[Any] = ()
         is_for_training = needs_prompts and not like
@@ -59,24 +54,21 @@ class Rows:
             self._recordings = reader.cells(config.solution_column, "solution_column")
             self._solutions: Sequence[Any] = self._final_replies(self._recordings)
         else:
-            self._solutions = self._replies()
+            even_muted = config.has_old_reader  # that reader knew no weights
+            self._solutions = [final_reply(self.recording(row), even_muted=even_muted) for row in range(len(table))]
 
         self._tests = self._read_tests(config.tests_column) if config.tests_column else {}
-        self.answer_cells = self._find_answers(like) if needs_answers else None
-        """The cells that the answers are read from. None if the task has no right answers."""
+        self.answer_cells = self._find_answers(like) if needs_answers else None  # None if nothing is right or wrong
         if needs_prompts and needs_answers and not config.has_old_reader:
             reader.find_damage()
         self._answers: Answers | None = None
         if self.answer_cells:
             self._answers = Answers(reader, self.answer_cells, self._quiz, like._answers if like else None)
-        self.has_options = bool(self._answers and self._answers.reading)
-        """Whether the answers name options that the rows have."""
 
         reader.check_faults()
         for row in reader.faults:
             self._prompts.pop(row, None)
-        self.questions = _questions(self._prompts)
-        """Each row's prompt as one text, which stands for it in records."""
+        self.questions = _questions(self._prompts)  # each row's prompt as one text, which stands for it in records
         if config.environment_factory and len(set(self.questions.values())) < len(self.questions):
             self.questions = {row: self._with_columns(row, text) for row, text in self.questions.items()}
 
@@ -87,7 +79,6 @@ class Rows:
         return [name for name in self.table.columns if name not in self._reader.used and plain(name) not in shown]
 
     def answers(self, row: int) -> tuple[str, ...]:
-        """Return the answers that the row accepts."""
         return self._answers.texts(row) if self._answers else ()
 
     def solution(self, row: int) -> str | None:
@@ -101,41 +92,27 @@ class Rows:
 
     def recording(self, row: int) -> Chat:
         """Return the turns that followed the row's prompt."""
-        if not self._recordings:
-            return getattr(self._prompts[row], "recording", ())
-        with suppress(ValueError):
-            return after_prompt(read_messages(unpacked(self._recordings[row])))
-        return ()
+        if self._recordings:
+            return after_prompt(_messages_in(self._recordings[row]))
+        return getattr(self._prompts.get(row), "recording", ())
 
     def problem(self, row: int) -> Problem:
         reference = self._answers.reference(row, self.questions[row]) if self._answers else None
+        prompt = self._prompts[row]
+        messages = prompt.chat if isinstance(prompt, Conversation) else ()
+        if self._config.environment_factory and not messages:
+            messages = ({"role": "user", "content": prompt},)
         problem = Problem(
             self._config.title,
             self.questions[row],
             reference.texts[0] if reference else None,
             reference=self._tests.get(row, reference),
-            messages=self._chat(row),
+            messages=messages,
             columns={name: cells[row] for name, cells in self._columns.items()},
             solution=self.solution(row),
             recording=self.recording(row),
         )
         return problem if self._config.has_old_reader else with_row_tools(problem)
-
-    def _replies(self) -> list[str | None]:
-        """Return the reply that came with each row's conversation."""
-        replies: list[str | None] = [None] * len(self.table)
-        for row, prompt in self._prompts.items():
-            if isinstance(prompt, Conversation):
-                replies[row] = prompt.reply
-                if self._config.has_old_reader and not prompt.reply:  # that reader knew no weights
-                    replies[row] = final_reply(prompt.recording, even_muted=True)
-        return replies
-
-    def _chat(self, row: int) -> Chat:
-        prompt = self._prompts[row]
-        if isinstance(prompt, Conversation):
-            return prompt.chat
-        return ({"role": "user", "content": prompt},) if self._config.environment_factory else ()
 
     def _with_columns(self, row: int, question: str) -> str:
         """Add the row's other columns to its question. An environment reads them, so they tell problems apart."""
@@ -160,9 +137,10 @@ class Rows:
         if config.tests_column or config.environment_factory:
             return None
         column = (self._quiz and self._quiz.answer_column) or table.find(["answer"])
+        cells = table.columns[column] if column else self._solutions
         if config.rewards:
-            answers_count = like.answer_cells if like else self._keeps_accuracy(column)
-            if not answers_count:
+            counts = like.answer_cells if like else keeps_accuracy(config, column, cells, self.answers_name_options)
+            if not counts:
                 return None
         if column:
             return self._reader.cells(column, "answer_column")
@@ -175,25 +153,17 @@ class Rows:
             f"task.answer_column to one of its columns: {', '.join(table.columns):.300}."
         )
 
-    def _keeps_accuracy(self, column: str | None) -> bool:
-        """Return whether the answers count beside the task's own rewards."""
-        config, table = self._config, self.table
-        if not (keeps_accuracy(config) and (column or any(self._solutions))):
-            return False
-        cells = table.columns[column] if column else self._solutions
-        most_words = _LONGEST_ANSWER if column else _LONGEST_REPLY
-        if (self._quiz and self._quiz.reading) or can_be_matched(cells, config, most_words):
-            log.info("Right answers earn the accuracy reward, beside task.rewards. task.accuracy_weight=0 ends that.")
-            return True
-        if column:
-            log.info("The column '%s' holds no short answers, so only task.rewards judge by it.", column)
-        return False
-
     def _final_replies(self, cells: Sequence[Any]) -> Sequence[Any]:
         """Return the final assistant turns of a column of conversations. Any other column stays as it is."""
         if not holds_conversations(cells):
             return cells
-        return [final_reply(unpacked(cell), even_muted=self._config.has_old_reader) for cell in cells]
+        return [final_reply(_messages_in(cell), even_muted=self._config.has_old_reader) for cell in cells]
+
+
+def _messages_in(cell: Any) -> Chat:
+    with suppress(ValueError):
+        return read_messages(unpacked(cell))
+    return ()
 
 
 def _questions(prompts: dict[int, Any]) -> dict[int, str]:

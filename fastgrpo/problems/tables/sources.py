@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,21 +24,15 @@ _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
 def read_table(task: TaskConfig) -> Table:
-    """Read the rows of `task.data`."""
-    return _Source(task, "data", task.data or "", "split", task.split, ["train"]).read()
+    return _Source(task, "data", task.data or "", task.data_config, "split", task.split, ["train"]).read()
 
 
 def read_test_table(task: TaskConfig) -> Table:
     """Read the rows that `task.eval_data` and `task.eval_split` name."""
     key = "eval_data" if task.eval_data else "data"
-    return _Source(task, key, getattr(task, key), "eval_split", task.eval_split, ["test", "train"]).read()
-
-
-def own_test_split(table: Table, task: TaskConfig) -> str | None:
-    """Return the name of the data's own test split, if no key says what to read or to hold out."""
-    if task.has_old_reader or task.split or task.held_out is not None or len(table.splits) < 2:
-        return None
-    return next((name for name in table.splits if split_named(str(name)) == "test"), None)
+    name = getattr(task, key)
+    data_config = task.data_config if name == task.data else None
+    return _Source(task, key, name, data_config, "eval_split", task.eval_split, ["test", "train"]).read()
 
 
 @dataclass(frozen=True)
@@ -47,14 +42,10 @@ class _Source:
     task: TaskConfig
     key: str
     name: str
+    data_config: str | None
     split_key: str
     split: str | None
-    usual_splits: list[str]
-    """Those to look for, in order, if `split` is not set."""
-
-    @property
-    def data_config(self) -> str | None:
-        return self.task.data_config if self.name == self.task.data else None
+    usual_splits: list[str]  # those to look for, in order, if `split` is not set
 
     def read(self) -> Table:
         path = Path(self.name)
@@ -97,7 +88,9 @@ class _Source:
     def _from_folder(self, folder: Path) -> Table:
         if (folder / "config.yaml").is_file() and (folder / "metrics.jsonl").is_file():
             raise UserError(f"{folder} is a run's folder, not data. For its task, give {folder / 'config.yaml'}.")
-        if folder.is_dir() and (self.data_config or _is_laid_out_for_the_library(folder)):
+        card = folder / "README.md"
+        card_assigns_files = card.is_file() and b"data_files" in card.read_bytes()
+        if folder.is_dir() and (self.data_config or card_assigns_files or _was_saved_to_disk(folder)):
             return self._from_library()
         splits, others = contents_of(folder, self.task)
         if splits:
@@ -144,8 +137,18 @@ class _Source:
     def _from_library(self) -> Table:
         import datasets
 
+        load = partial(datasets.load_dataset, self.name, self.data_config, split=self.split)
         try:
-            data = datasets.load_from_disk(self.name) if _was_saved_to_disk(Path(self.name)) else self._load_dataset()
+            if _was_saved_to_disk(Path(self.name)):
+                data = datasets.load_from_disk(self.name)
+            else:
+                data = load()
+                first = data if self.split else next(iter(data.values()))
+                if first.info.builder_name == "csv" and not self.task.has_old_reader:
+                    # The library guesses a CSV file's types, by which 007 is 7 and NA is missing.
+                    texts = datasets.Features(dict.fromkeys(first.column_names, datasets.Value("string")))
+                    data = load(features=texts, na_filter=False)
+                data = {self.split: data} if self.split else data
         except Exception as error:  # each of the library's loaders raises its own kinds
             reason = " ".join(str(error.__cause__ or error).split()).rstrip(".")
             where = "" if Path(self.name).exists() else ", which is no file or folder here, from the Hub"
@@ -154,21 +157,6 @@ class _Source:
                 f"Check task.{self.key}, task.data_config and task.{self.split_key}."
             ) from error
         return self._choose(data if isinstance(data, Mapping) else {"train": data}, self.name, _from_dataset)
-
-    def _load_dataset(self) -> Mapping[str, Any]:
-        import datasets
-
-        def load(**options: Any) -> Mapping[str, Any]:
-            data = datasets.load_dataset(self.name, self.data_config, split=self.split, **options)
-            return {self.split: data} if self.split else data
-
-        splits = load()
-        first = next(iter(splits.values()))
-        if self.task.has_old_reader or first.info.builder_name != "csv":
-            return splits
-        # The library guesses a CSV file's types, by which 007 is 7 and NA is missing.
-        texts = datasets.Features(dict.fromkeys(first.column_names, datasets.Value("string")))
-        return load(features=texts, na_filter=False)
 
     def _choose_part(self, parts: Mapping[str, Table], origin: str) -> Table:
         """Return the sheet or split that is asked for or has a usual name, or else all that are not held out."""
@@ -249,12 +237,6 @@ def _with_numbers(table: Table, task: TaskConfig) -> Table:
 
 def _was_saved_to_disk(folder: Path) -> bool:
     return any((folder / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
-
-
-def _is_laid_out_for_the_library(folder: Path) -> bool:
-    """Return whether the folder was written by `save_to_disk`, or has a dataset card that assigns its files."""
-    card = folder / "README.md"
-    return _was_saved_to_disk(folder) or (card.is_file() and b"data_files" in card.read_bytes())
 
 
 def _listed(names: Sequence[str]) -> str:

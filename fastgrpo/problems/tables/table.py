@@ -17,27 +17,21 @@ from fastgrpo.gym.verdicts import spelling
 
 MAX_ROWS = 1_000_000
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
+BEFORE = ("system", "system_prompt", "instruction", "background", "context", "contexts", "passage", "passages")
 OPTION_LISTS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
-UNNAMED = "unnamed_"
-"""With its number, the name of a column that has values and no header."""
+UNNAMED = "unnamed_"  # with its number, the name of a column that has values and no header
 
 
 @dataclass(frozen=True)
 class Table:
     origin: str
     columns: Mapping[str, Sequence[Any]]
-    lines: Sequence[int] | None = None
-    """Where each row starts in its file."""
-    first_row: int = 1
-    """The number of its first row in the data, for data without lines."""
+    lines: Sequence[int] | None = None  # where each row starts in its file
+    first_row: int = 1  # the number of its first row in the data, for data without lines
     separator: str | None = None
-    splits: Sequence[str] = ()
-    """The splits of the dataset that it is a part of."""
-    shards: Sequence["Table"] = ()
-    """The tables that it was joined from, in order."""
-    is_typed: bool = False
-    """Whether it may have been through Arrow, which gives each object of a column the keys of all."""
+    splits: Sequence[str] = ()  # those of the dataset that it is a part of
+    shards: Sequence["Table"] = ()  # the tables that it was joined from, in order
+    is_typed: bool = False  # it may have been through Arrow, which gives each object of a column the keys of all
 
     def __post_init__(self) -> None:
         check_rows(len(self), self.origin)
@@ -96,14 +90,6 @@ class Table:
             digest.update(column.encode(errors="surrogatepass"))
         return digest.hexdigest()
 
-    def names(self) -> list[str]:
-        """Return the columns' names, and the dotted names of their parts in the first row."""
-        names = list(self.columns)
-        for name, cells in self.columns.items():
-            if isinstance(cells[0], Mapping):
-                names += [f"{name}.{key}" for key in cells[0]]
-        return names
-
 
 def _as_text(cell: Any) -> str:
     """Return a text for any value that is the same in every process, which an object's repr is not."""
@@ -152,8 +138,11 @@ def check_rows(count: int, origin: str) -> None:
 
 def from_records(origin: str, records: Sequence[Any], lines: Sequence[int] | None = None) -> Table:
     """Make a table of records, each a row's values by name or a bare prompt. A value that a row lacks is None."""
-    if _have_same_keys(records):  # the usual case, which is far quicker by column
-        return Table(origin, {key: list(map(itemgetter(key), records)) for key in records[0]}, lines)
+    if set(map(type, records)) == {dict}:
+        keys = records[0].keys()
+        is_regular = all(key == str(key).strip() for key in keys) and all(each.keys() == keys for each in records)
+        if is_regular:  # the usual case, which is far quicker by column
+            return Table(origin, {key: list(map(itemgetter(key), records)) for key in keys}, lines)
     columns: dict[str, list[Any]] = {}
     spellings: dict[str, str] = {}
     for row, record in enumerate(progress(records, f"Reading {origin}", len(records))):
@@ -166,13 +155,6 @@ def from_records(origin: str, records: Sequence[Any], lines: Sequence[int] | Non
                 columns[name] = [None] * len(records)
             columns[name][row] = value
     return Table(origin, columns, lines)
-
-
-def _have_same_keys(records: Sequence[Any]) -> bool:
-    if set(map(type, records)) != {dict}:
-        return False
-    keys = records[0].keys()
-    return all(key == str(key).strip() for key in keys) and all(record.keys() == keys for record in records)
 
 
 def joined(origin: str, shards: Sequence[Table]) -> Table:

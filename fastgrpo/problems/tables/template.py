@@ -1,7 +1,7 @@
 """Fills `task.prompt_template`, which is sandboxed Jinja over a row's columns."""
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,8 +26,7 @@ class PromptTemplate:
             self._template = jinja.from_string(source)
         except TemplateSyntaxError as error:
             raise UserError(f"task.prompt_template, line {error.lineno}: {error.message}") from error
-        self.builtins = sorted(_names([tree]) & jinja.globals.keys())
-        """Names such as `range` that it uses, which a column of that name replaces."""
+        self.builtins = sorted(_names([tree]) & jinja.globals.keys())  # such as `range`, which a column replaces
         looped = [loop.iter for loop in tree.find_all(nodes.For)]
         filtered = [each for each in tree.find_all(nodes.Filter) if each.name in ("join", "first", "last", "map")]
         # In a CSV file, the columns that it uses as lists or dicts are text, and have to be parsed.
@@ -53,11 +52,8 @@ class PromptTemplate:
         return None
 
 
-def _names(trees: Iterable[nodes.Node]) -> set[str]:
-    names: set[str] = set()
-    for tree in trees:
-        names.update(node.name for node in (tree, *tree.find_all(nodes.Name)) if isinstance(node, nodes.Name))
-    return names
+def _names(trees: list[nodes.Node]) -> set[str]:
+    return {node.name for node in nodes.List(trees).find_all(nodes.Name)}
 
 
 def _check_printable(value: Any) -> Any:

@@ -57,7 +57,7 @@ def _read_sheet(sheet: Any, origin: str, prompt_columns: Sequence[str], as_store
             if isinstance(cell.value, date | time | timedelta):
                 shown = cell.number_format.lower()
                 dates.setdefault(place, {})[line] = isinstance(cell.value, time) or ("d" in shown and "y" in shown)
-        return [_stored(cell) if as_stored else _shown(cell) for cell in cells]
+        return [_text(cell, as_stored) for cell in cells]
 
     numbered = enumerate(progress(sheet.iter_rows(), f"Reading {origin}", size), 1)
     rows: Iterator[Row] = ((line, read(line, cells)) for line, cells in numbered)
@@ -121,22 +121,16 @@ def _mark_doubtful_dates(texts: Sequence[str], lines: Sequence[int], dates: dict
     return [Converted(text) if line in doubtful else text for line, text in cells]
 
 
-def _shown(cell: Any) -> str:
-    """Return a cell's value as `_stored` does, but fractions and times as Excel shows them."""
+def _text(cell: Any, as_stored: bool) -> str:
+    """Return a cell's value as text, unrounded, with the leading zeros or the percent sign that Excel shows."""
     value = cell.value
     shown = cell.number_format or ""
-    if isinstance(value, time) and not value.second and "s" not in shown:
+    if isinstance(value, time) and not (as_stored or value.second or "s" in shown):
         return f"{value:%H:%M}" if "hh" in shown else f"{value.hour}:{value:%M}"
-    if isinstance(value, float) and "?/" in shown:
+    if isinstance(value, float) and "?/" in shown and not as_stored:
         fraction = Fraction(value).limit_denominator(10_000)
         if abs(fraction - value) < 1e-12:
             return str(fraction)
-    return _stored(cell)
-
-
-def _stored(cell: Any) -> str:
-    """Return a cell's value as text, unrounded, with the leading zeros or the percent sign that Excel shows."""
-    value = cell.value
     if value is None or cell.data_type == "e":  # an error, such as #DIV/0!
         return ""
     if isinstance(value, bool):
@@ -145,7 +139,7 @@ def _stored(cell: Any) -> str:
         return str(value.date())
     if not isinstance(value, int | float):
         return str(value).strip()
-    if cell.number_format.endswith("0%"):
+    if shown.endswith("0%"):
         return f"{value * 100:.15g}%"
     text = str(value) if isinstance(value, int) else f"{value:.15g}"  # Excel's own precision
-    return text.zfill(len(cell.number_format)) if re.fullmatch("00+", cell.number_format) else text
+    return text.zfill(len(shown)) if re.fullmatch("00+", shown) else text
