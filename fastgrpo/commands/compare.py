@@ -31,7 +31,7 @@ _IGNORED_SETTINGS = (_SEED, "weights", "tracking.", "hub.")
 
 @dataclass(frozen=True)
 class _Run:
-    path: Path
+    path: str
     settings: dict[str, str]
     tasks: dict[str, Problems]
 
@@ -43,14 +43,11 @@ class Difference:
     task: str
     metric: str
     n: int
-    a: list[float]
-    """Each run's mean."""
+    a: list[float]  # each run's mean
     b: list[float]
     difference: float
-    ci95: Interval
-    """Paired over the problems, for these very runs."""
-    seeds_ci95: Interval | None
-    """Welch's, over the runs. None unless each side has two seeds."""
+    ci95: Interval  # paired over the problems, for these very runs
+    seeds_ci95: Interval | None  # Welch's, over the runs; None unless each side has two seeds
     verdict: Verdict
     reason: str
 
@@ -60,8 +57,7 @@ class Comparison:
     a: list[str]
     b: list[str]
     differences: list[Difference]
-    settings: dict[str, dict[str, list[str]]]
-    """Those that are not the same in all runs, with each side's values."""
+    settings: dict[str, dict[str, list[str]]]  # those that are not the same in all runs, with each side's values
     notes: list[str]
 
     def to_json(self) -> str:
@@ -94,7 +90,9 @@ class Comparison:
 
 def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
     runs_a, runs_b = _read_side(a), _read_side(b)
-    on_both = {run.path for run in runs_a} & {run.path for run in runs_b}
+    paths_a = [run.path for run in runs_a]
+    paths_b = [run.path for run in runs_b]
+    on_both = set(paths_a) & set(paths_b)
     if on_both:
         raise UserError(f"{min(on_both)} is on both sides.")
     settings = _differing_settings(runs_a, runs_b)
@@ -106,9 +104,12 @@ def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
 
     differences = []
     has_seeds = _has_distinct_seeds(runs_a) and _has_distinct_seeds(runs_b)
-    for task in runs_a[0].tasks:
-        problems = _problems_of(runs_a + runs_b, task)
-        shared = _shared_problems(problems)
+    runs = runs_a + runs_b
+    has_one_task = all(len(run.tasks) == 1 for run in runs)  # it is then the same one under any label
+    for task in runs[0].tasks:
+        problems = [next(iter(run.tasks.values())) if has_one_task else run.tasks.get(task, {}) for run in runs]
+        in_all = set(problems[0]).intersection(*problems)
+        shared = [list(map(itemgetter(key), problems)) for key in problems[0] if key in in_all]  # [problems, runs]
         if not shared:
             continue
         most = max(map(len, problems))
@@ -126,28 +127,11 @@ def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
             "The runs share no evaluated problem. Evaluate each on one task with `fastgrpo eval`, "
             "and compare the folders that it names."
         )
-    paths_a = [str(run.path) for run in runs_a]
-    paths_b = [str(run.path) for run in runs_b]
     return Comparison(paths_a, paths_b, differences, settings, notes)
 
 
 def _has_distinct_seeds(runs: Sequence[_Run]) -> bool:
     return len(runs) > 1 and len({run.settings.get(_SEED) for run in runs}) == len(runs)
-
-
-def _problems_of(runs: Sequence[_Run], task: str) -> list[Problems]:
-    if all(len(run.tasks) == 1 for run in runs):  # a single task is the same one under any label
-        return [next(iter(run.tasks.values())) for run in runs]
-    return [run.tasks.get(task, {}) for run in runs]
-
-
-def _shared_problems(runs: Sequence[Problems]) -> list[list[Metrics]]:
-    """Return [problems, runs] of metrics, for the problems that every run has."""
-    shared = []
-    for key in runs[0]:
-        if all(key in problems for problems in runs):
-            shared.append([problems[key] for problems in runs])
-    return shared
 
 
 def _all_have(metric: str, rows: Sequence[Metrics]) -> bool:
@@ -215,7 +199,7 @@ def _read(folder: RunFolder) -> _Run:
     for group in (from_record(record) for record in records if record["policy"] == policy):
         problem = group.problem
         tasks.setdefault(problem.task, {})[problem.question, problem.answer] = problem_metrics([group])[0]
-    return _Run(folder.path, settings, tasks)
+    return _Run(str(folder.path), settings, tasks)
 
 
 def _differing_settings(a: list[_Run], b: list[_Run]) -> dict[str, dict[str, list[str]]]:

@@ -6,7 +6,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +18,7 @@ from fastgrpo.config.load import load_training_config
 from fastgrpo.config.secrets import with_secrets
 from fastgrpo.core import console, hardware
 from fastgrpo.core.errors import UserError
-from fastgrpo.core.records import Group, Problem
+from fastgrpo.core.records import Group
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.evaluation.results import Table
 from fastgrpo.gym import Gym
@@ -41,8 +41,7 @@ _ENOUGH = 0.2  # the share of groups with both right and wrong answers at which 
 _SOLVED = 0.9
 _WARM_STEPS = 200
 
-Advice = tuple[str, dict[str, Any]]
-"""A reason, and the settings to change for it."""
+Advice = tuple[str, dict[str, Any]]  # a reason, and the settings to change for it
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,14 @@ class Measurement:
     """The model on one task at one difficulty. The rates are None where they do not apply, or no prompt fits."""
 
     task: str
-    level: int | None
-    """None for the task as it is configured."""
+    level: int | None  # None for the task as it is configured
     params: dict[str, Any]
     n: int
     accuracy: float | None = None
     lenient_accuracy: float | None = None
     pass_at_k: float | None = None
-    signal: float | None = None
-    """The share of groups whose rewards differ."""
-    mixed: float | None = None
-    """The share of groups with both right and wrong answers. The rest of the signal teaches only the other rewards."""
+    signal: float | None = None  # the share of groups whose rewards differ
+    mixed: float | None = None  # the share with right and wrong answers; the rest of the signal teaches other rewards
     truncated: float | None = None
     format: float | None = None
 
@@ -73,7 +69,7 @@ class Measurement:
 class Recommendation:
     task: str
     reason: str
-    settings: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any]
 
     def __str__(self) -> str:
         flags = []
@@ -86,8 +82,7 @@ class Recommendation:
 
 @dataclass(frozen=True)
 class ProbeResult:
-    k: int
-    """Samples for each problem."""
+    k: int  # samples for each problem
     levels: list[Measurement]
     recommendations: list[Recommendation]
 
@@ -130,9 +125,7 @@ def run_probe(config: Config, size: int | None = None) -> ProbeResult:
         with closing(backends.load_backend(config, tokenizer, adapter=adapter)) as backend:
             worker = RolloutWorker.for_tasks(config, mix.tasks, backend)
             for task in mix.tasks.values():
-                problems = _draw(task, size or max(4, round(scale * _PROBLEMS)))
-                worker.renderer.render_fitting(problems)  # what training would refuse
-                own = _measure(worker, task, problems, None)
+                own = _measure(worker, task, size or max(4, round(scale * _PROBLEMS)))
                 levels = gym.levels(task.config.name, task.config.params) if isinstance(task, GymTask) else []
                 count = size or max(2, round(scale * _LEVEL_PROBLEMS / max(len(levels), 1)))
                 by_level = [_measure_level(worker, task, gym, *level, count) for level in enumerate(levels)]
@@ -199,25 +192,24 @@ def _more_room(config: Config, own: Measurement) -> Iterator[Advice]:
         yield f"{own.truncated:.0%} of completions are cut off, and may need more room.", settings
 
 
-def _draw(task: Task, size: int) -> list[Problem]:
-    return [task.next_problem() for _ in range(min(size, task.epoch_size or size))]
-
-
 def _measure_level(
     worker: RolloutWorker, task: Task, gym: Gym, level: int, params: dict[str, Any], size: int
 ) -> Measurement:
     config = task.config.model_copy(update={"params": params, "curriculum": False, "rewards": []})
     at_level = GymTask(config, gym, worker.renderer.config.train.seed)
     try:
-        return _measure(worker, at_level, _draw(at_level, size), level)
+        return _measure(worker, at_level, size, level)
     except UserError as error:  # a level may have too few problems, or be too slow to generate
         log.warning("Level %d is left out. %s", level, error)
         return Measurement(task.name, level, params, 0)
 
 
-def _measure(worker: RolloutWorker, task: Task, problems: Sequence[Problem], level: int | None) -> Measurement:
+def _measure(worker: RolloutWorker, task: Task, size: int, level: int | None = None) -> Measurement:
     renderer = worker.renderer
     config = renderer.config
+    problems = [task.next_problem() for _ in range(min(size, task.epoch_size or size))]
+    if level is None:
+        renderer.render_fitting(problems)  # raises what training would
     log.info("Probing %s%s.", task.name, "" if level is None else f" at level {level}")
     prompts = [prompt for prompt in map(renderer.render, problems) if renderer.fits(prompt)]
     seed = derive_seed(config.train.seed, "probe", level)

@@ -36,32 +36,29 @@ _FIELDS = {
     "completion": (str, "text"),
 }
 _STYLES = ("think", "answer", "none")
+_NO_PROBLEM = "the problem could not be generated"
 
 
 def score_gym_lines(file: Path, gym: Gym) -> list[Line]:
     """Score lines that each name their own reasoning-gym problem and style."""
     lines = _read_lines(file)
+    styles = {number: line.get("style", "think") for number, line in lines.items()}
     for number, line in lines.items():
         _require(file, number, line, *_FIELDS)
-        if _style(line) not in _STYLES:
+        if styles[number] not in _STYLES:
             raise UserError(f"{file}, line {number}: 'style' should be one of {', '.join(_STYLES)}.")
-    items = _generate(gym, file, lines)
     verdicts, pairs = {}, {}
-    for number, item in items.items():
+    for number, item in _generate(gym, file, lines).items():
         if isinstance(item, Failure):
-            verdicts[number] = Verdict(False, error=_no_problem(item))
+            verdicts[number] = Verdict(False, error=f"{_NO_PROBLEM}: {item.reason}")
         else:
-            pairs[number] = item, read_answer(lines[number]["completion"], _style(lines[number]))
+            pairs[number] = item, read_answer(lines[number]["completion"], styles[number])
     verdicts.update(zip(pairs, gym.judge(list(pairs.values())), strict=True))
     for number, line in lines.items():
         verdict = verdicts[number]
-        layout = read_format(line["completion"], _style(line))
+        layout = read_format(line["completion"], styles[number])
         line.update(correct=verdict.correct, format=layout, gym_score=verdict.gym_score, error=verdict.error)
     return list(lines.values())
-
-
-def _style(line: Line) -> Any:
-    return line.get("style", "think")
 
 
 def score_task_lines(file: Path, config: Config, gym: Gym) -> list[Line]:
@@ -81,8 +78,11 @@ def score_task_lines(file: Path, config: Config, gym: Gym) -> list[Line]:
             task, problems = _table_problems(file, own, parts[name], gym, PromptConfig(style=config.prompt.style))
         else:
             task, problems = _gym_problems(file, own, parts[name], gym)
-        trajectories = [_trajectory(line, config) for line in own.values()]
-        unscored = [Group(problem, (each,)) for problem, each in zip(problems, trajectories, strict=True)]
+        unscored = []
+        for problem, line in zip(problems, own.values(), strict=True):
+            ids = tuple(line["completion"].encode(errors="surrogatepass"))  # without a tokenizer, bytes are the tokens
+            trajectory = Trajectory(ids, (True,) * len(ids), text=cut_at_stop(line["completion"], config))
+            unscored.append(Group(problem, (trajectory,)))
         for line, group in zip(own.values(), TaskScorer({name: task}, config).score(unscored), strict=True):
             score = group.trajectories[0].score
             line.setdefault("reference", group.problem.answer)
@@ -116,38 +116,27 @@ def _gym_problems(file: Path, lines: Mapping[int, Line], part: TaskConfig, gym: 
     problems = []
     for number, item in sorted(_generate(gym, file, named).items()):
         if isinstance(item, Failure):
-            raise UserError(f"{file}, line {number}: {_no_problem(item)}.")
+            raise UserError(f"{file}, line {number}: {_NO_PROBLEM}: {item.reason}.")
         problems.append(task.problem(item))
     return task, problems
 
 
-def _no_problem(failure: Failure) -> str:
-    return f"the problem could not be generated: {failure.reason}"
-
-
-def _trajectory(line: Line, config: Config) -> Trajectory:
-    """Wrap the completion as an episode. There is no tokenizer, so its bytes stand for its tokens."""
-    ids = tuple(line["completion"].encode(errors="surrogatepass"))
-    return Trajectory(ids, (True,) * len(ids), text=cut_at_stop(line["completion"], config))
-
-
 def _read_lines(file: Path) -> dict[int, Line]:
-    # Not splitlines(): a JSON string may hold a raw U+2028.
-    texts = {number: text for number, text in enumerate(read_text(file).split("\n"), 1) if text.strip()}
-    if not texts:
+    lines = {}
+    for number, text in enumerate(read_text(file).split("\n"), 1):  # not splitlines(): JSON may hold a raw U+2028
+        if not text.strip():
+            continue
+        place = f"{file}, line {number}"
+        try:
+            lines[number] = json.loads(text)
+        except (ValueError, RecursionError) as error:
+            reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
+            raise UserError(f"{place}: not valid JSON ({reason}). Write one object on each line.") from None
+        if not isinstance(lines[number], dict):
+            raise UserError(f"{place}: expected one object, with a problem and its completion.")
+    if not lines:
         raise UserError(f"{file} has no lines to score.")
-    return {number: _parse(text, f"{file}, line {number}") for number, text in texts.items()}
-
-
-def _parse(text: str, place: str) -> Line:
-    try:
-        line = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise UserError(f"{place}: not valid JSON ({reason}). Write one object on each line.") from None
-    if not isinstance(line, dict):
-        raise UserError(f"{place}: expected one object, with a problem and its completion.")
-    return line
+    return lines
 
 
 def _require(file: Path, number: int, line: Line, *names: str) -> None:

@@ -29,9 +29,7 @@ def install_gpu_extra(machine):
 
 
 def gpu_findings(torch):
-    gpu = hardware.first_gpu()
-    found = [*cuda.check_gpu(gpu, torch), cuda.check_torch(gpu, torch)]
-    found += [*cuda.check_triton(gpu, torch), *cuda.check_backend(gpu, torch)]
+    found = list(cuda.check_stack(hardware.first_gpu(), torch))
     assert all(finding.fixes for finding in found if finding.status == "problem")
     return {finding.subject: finding for finding in found if finding.status != "ok"}
 

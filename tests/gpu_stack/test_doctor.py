@@ -26,7 +26,7 @@ def test_what_triton_cannot_build_without_is_named(machine, monkeypatch, lacking
         script = f'#!/bin/sh\nfor word; do shift; [ "$word" = "{hidden}" ] || set -- "$@" "$word"; done\n'
         (machine.bin / "gcc").write_text(f'{script}exec {compiler} "$@"\n')
         (machine.bin / "gcc").chmod(0o755)
-    (finding,) = cuda.check_triton(gpu, cuda.probe_torch())
+    (finding,) = [each for each in cuda.check_stack(gpu, cuda.probe_torch()) if each.subject == "Triton"]
     assert finding.status == "problem"
     assert cause in finding.detail
     assert "build-essential" in finding.fixes[0]

@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from fastgrpo.commands.doctor import cuda, libraries
@@ -19,11 +20,7 @@ def run_checks() -> Iterator[Finding]:
     gpu = hardware.first_gpu()
     yield libraries.check_python()
     yield from libraries.check_versions()
-    torch = cuda.probe_torch()
-    yield from cuda.check_gpu(gpu, torch)
-    yield cuda.check_torch(gpu, torch)
-    yield from cuda.check_triton(gpu, torch)
-    yield from cuda.check_backend(gpu, torch)
+    yield from cuda.check_stack(gpu, cuda.probe_torch())
     yield check_memory(gpu)
     yield from check_disks()
 
@@ -41,25 +38,20 @@ def check_memory(gpu: Gpu | None) -> Finding:
 
 def check_disks() -> Iterator[Finding]:
     recipe = hardware.suggested_recipe()
-    yield _check_disk("runs", Path("outputs"), _RUN[recipe], "fastgrpo train --output /another/disk/run")
-    yield _check_disk("models", _model_cache(), _DOWNLOAD[recipe], "export HF_HUB_CACHE=/another/disk/models")
-
-
-def _check_disk(use: str, folder: Path, needed: int, fix: str) -> Finding:
-    folder = folder.absolute()
-    existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
-    if not (existing.is_dir() and os.access(existing, os.W_OK)):
-        return Finding("warning", "disk", f"cannot write {use} to {folder}.", (fix,))
-    free = shutil.disk_usage(existing).free / GIB
-    detail = f"{free:.1f} GiB free for {use} in {folder}"
-    if free >= needed:
-        return Finding("ok", "disk", detail)
-    return Finding("warning", "disk", f"{detail}, of an estimated {needed} needed.", (fix,))
-
-
-def _model_cache() -> Path:
-    try:
+    disks = [("runs", Path("outputs").absolute(), _RUN[recipe], "fastgrpo train --output /another/disk/run")]
+    with suppress(ImportError):  # reported with the libraries
         from huggingface_hub.constants import HF_HUB_CACHE
-    except ImportError:  # reported with the libraries
-        return Path.home()
-    return Path(HF_HUB_CACHE)
+
+        cache = Path(HF_HUB_CACHE).absolute()
+        disks.append(("models", cache, _DOWNLOAD[recipe], "export HF_HUB_CACHE=/another/disk/models"))
+    for use, folder, needed, fix in disks:
+        existing = next(path for path in (folder, *folder.parents) if os.access(path, os.F_OK))
+        if not (existing.is_dir() and os.access(existing, os.W_OK)):
+            yield Finding("warning", "disk", f"cannot write {use} to {folder}.", (fix,))
+            continue
+        free = shutil.disk_usage(existing).free / GIB
+        detail = f"{free:.1f} GiB free for {use} in {folder}"
+        if free >= needed:
+            yield Finding("ok", "disk", detail)
+        else:
+            yield Finding("warning", "disk", f"{detail}, of an estimated {needed} needed.", (fix,))

@@ -46,16 +46,11 @@ if torch.version.cuda:
 
 @dataclass(frozen=True)
 class TorchProbe:
-    version: str | None = None
-    """None if it cannot be imported."""
-    cuda: str | None = None
-    """The CUDA version that it was built for."""
-    uses_gpu: bool = False
-    """Whether a kernel ran, which `torch.cuda.is_available()` does not promise."""
-    broken_companion: str | None = None
-    """transformers imports these if they are there, and each is built for one torch."""
-    triton_fails: bool = False
-    """Triton needs a C compiler, Python's headers and the driver's library."""
+    version: str | None = None  # None if it cannot be imported
+    cuda: str | None = None  # the CUDA version that it was built for
+    uses_gpu: bool = False  # whether a kernel ran, which `torch.cuda.is_available()` does not promise
+    broken_companion: str | None = None  # transformers imports these if they are there, and each is built for one torch
+    triton_fails: bool = False  # Triton needs a C compiler, Python's headers and the driver's library
     error: str = ""
 
 
@@ -91,9 +86,10 @@ def _cause(answer: subprocess.CompletedProcess[str]) -> str:
     return next((line for line in lines if line[:1].strip()), f"exit code {answer.returncode}")[:300]
 
 
-def check_gpu(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
+def check_stack(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
     if gpu is None:
         yield _check_missing_gpu()
+        yield check_torch(None, torch)
         return
     yield _check_card(gpu)
     yield _check_driver(gpu, torch)
@@ -101,6 +97,10 @@ def check_gpu(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
         detail = f"only {gpu.free_memory / GIB:.1f} GiB is free. End the processes that hold the rest."
         listing = "nvidia-smi --query-compute-apps=pid,process_name,used_memory --format=csv"
         yield Finding("warning", "GPU memory", detail, (listing,))
+    yield check_torch(gpu, torch)
+    if torch.triton_fails:
+        yield _check_triton(torch)
+    yield _check_backend(gpu, torch)
 
 
 def check_torch(gpu: Gpu | None, torch: TorchProbe) -> Finding:
@@ -121,10 +121,8 @@ def check_torch(gpu: Gpu | None, torch: TorchProbe) -> Finding:
     return Finding("problem", "torch", detail, _reinstall_torch(build) if build else (_USE_THE_CPU,))
 
 
-def check_triton(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
-    """Check that Triton builds the kernels of Unsloth, vLLM and Liger. The portable backend needs none of them."""
-    if gpu is None or not torch.triton_fails:
-        return
+def _check_triton(torch: TorchProbe) -> Finding:
+    """Explain why Triton builds no kernels. That is a problem only with Unsloth: the portable backend needs none."""
     if "libcuda" in torch.error:
         fix = "sudo ldconfig $(dirname $(find /usr -name libcuda.so.1 | head -1))"
     elif any(sign in torch.error for sign in ("C compiler", "fatal error", "FileNotFoundError")):
@@ -132,34 +130,30 @@ def check_triton(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
     else:
         fix = pip("install", "--force-reinstall", "--no-deps", f"triton=={installed_version('triton')}")
     detail = f"cannot build its kernels, which Unsloth, vLLM and Liger need: {torch.error}"
-    yield Finding("problem" if hardware.is_installed("unsloth") else "warning", "Triton", detail, (fix,))
+    return Finding("problem" if hardware.is_installed("unsloth") else "warning", "Triton", detail, (fix,))
 
 
-def check_backend(gpu: Gpu | None, torch: TorchProbe) -> Iterator[Finding]:
-    if gpu is None:
-        return
+def _check_backend(gpu: Gpu, torch: TorchProbe) -> Finding:
     stack = list(requirements("gpu"))
     missing = [name for name in stack if not installed_version(name)]
     install = pip("install", *map(bounded, stack))
     has_unsloth = hardware.is_installed("unsloth")
     if _runs_vllm(gpu, torch):
         if not has_unsloth:
-            yield Finding("warning", "backend", "portable, because Unsloth and vLLM are missing.", (install,))
-        elif missing:
-            yield Finding("problem", "backend", f"Unsloth lacks {', '.join(missing)}.", (install,))
-        elif torch.uses_gpu and not _is_default_build(torch):
+            return Finding("warning", "backend", "portable, because Unsloth and vLLM are missing.", (install,))
+        if missing:
+            return Finding("problem", "backend", f"Unsloth lacks {', '.join(missing)}.", (install,))
+        if torch.uses_gpu and not _is_default_build(torch):
             detail = f"vLLM does not run on a torch built for CUDA {torch.cuda}."
-            yield Finding("problem", "backend", detail, _reinstall_torch(DEFAULT_BUILD))
-        else:
-            yield Finding("ok", "backend", "Unsloth with vLLM")
-    elif has_unsloth:
+            return Finding("problem", "backend", detail, _reinstall_torch(DEFAULT_BUILD))
+        return Finding("ok", "backend", "Unsloth with vLLM")
+    if has_unsloth:
         detail = "vLLM cannot run here. Without it and Unsloth, the portable backend takes over."
-        yield Finding("problem", "backend", detail, (pip("uninstall", "unsloth", "unsloth-zoo", "vllm"),))
-    elif "bitsandbytes" in missing:
+        return Finding("problem", "backend", detail, (pip("uninstall", "unsloth", "unsloth-zoo", "vllm"),))
+    if "bitsandbytes" in missing:
         detail = "portable, without 4-bit weights or the 8-bit optimiser."
-        yield Finding("warning", "backend", detail, (pip("install", bounded("bitsandbytes")),))
-    else:
-        yield Finding("ok", "backend", "portable")
+        return Finding("warning", "backend", detail, (pip("install", bounded("bitsandbytes")),))
+    return Finding("ok", "backend", "portable")
 
 
 def _check_missing_gpu() -> Finding:

@@ -22,14 +22,12 @@ _SHOWN = ("transformers", "trl", "peft", "reasoning-gym", "bitsandbytes", "unslo
 
 @dataclass(frozen=True)
 class Finding:
-    """The result of one check."""
+    """The result of one check. A warning costs speed or may stop a large run, and a problem stops training."""
 
     status: Literal["ok", "warning", "problem"]
-    """A warning costs speed or may stop a large run. A problem stops training."""
     subject: str
     detail: str
-    fixes: tuple[str, ...] = ()
-    """Shell commands, to run in order."""
+    fixes: tuple[str, ...] = ()  # shell commands, to run in order
 
     def __str__(self) -> str:
         lines = [f"{self.status:8} {self.subject:12} {self.detail}"]

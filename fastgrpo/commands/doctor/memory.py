@@ -14,7 +14,6 @@ from fastgrpo.backends.portable.cache import DTYPE
 from fastgrpo.backends.portable.loading import add_new_adapter, load_skeleton
 from fastgrpo.backends.targets import linear_layers
 from fastgrpo.config import Config
-from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import hardware
 from fastgrpo.core.hardware import GIB
 from fastgrpo.core.shapes import cached_per_token
@@ -36,8 +35,7 @@ class Target:
 
     on_gpu: bool
     unsloth: bool
-    memory: int | None
-    """The bytes that it may use, if known."""
+    memory: int | None  # the bytes that it may use, if known
 
     def uses_vllm(self, config: Config) -> bool:
         return self.unsloth and config.model.vllm
@@ -48,22 +46,17 @@ class ModelSize:
     """A model's parameters, and its shape."""
 
     weights: int
-    linear: int
-    """The weights that 4-bit loading quantises: those of the text decoder's linear layers."""
+    quantised: int  # those held in 4 bits, which are the text decoder's linear layers or none
     trainable: int
     shape: Any
-    is_4bit_checkpoint: bool
     takes_images: bool
 
 
 @dataclass(frozen=True)
 class Estimate:
-    parts: dict[str, int]
-    """Bytes, by what they hold."""
-    peak: int
-    """Less than the sum where sampling and the update take turns with the same memory."""
-    least: int
-    """With room to sample only one group at a time, which is slower."""
+    parts: dict[str, int]  # bytes, by what they hold
+    peak: int  # less than the sum where sampling and the update take turns with the same memory
+    least: int  # with room to sample only one group at a time, which is slower
 
 
 def count_parameters(config: Config) -> ModelSize:
@@ -71,16 +64,18 @@ def count_parameters(config: Config) -> ModelSize:
     model = load_skeleton(config.model)
     weights = model.num_parameters()
     linear = sum(module.weight.numel() for module in linear_layers(model).values())
+    is_stored_in_4bit = (getattr(model.config, "quantization_config", None) or {}).get("load_in_4bit")
+    quantised = linear if config.model.load_in_4bit or is_stored_in_4bit else 0
     trainable = weights if config.model.full_finetuning else _adapter_parameters(model, config)
-    is_4bit = bool((getattr(model.config, "quantization_config", None) or {}).get("load_in_4bit"))
     takes_images = hasattr(model.config, "vision_config")
-    return ModelSize(weights, linear, trainable, model.config.get_text_config(), is_4bit, takes_images)
+    return ModelSize(weights, quantised, trainable, model.config.get_text_config(), takes_images)
 
 
 def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int) -> Estimate:
     """Estimate the memory of a step in which every completion reaches its limit."""
     model = config.model
-    width = _bytes_per_number(model, target)
+    is_float32 = model.dtype == "float32" if target.on_gpu else model.cpu_dtype in ("float32", "bfloat16-mixed")
+    width = 4 if is_float32 else 2  # the bytes in a frozen weight that is not quantised, and in an activation
     lasting = {
         "weights": _weight_bytes(config, size, width),
         "adapter": 0 if model.full_finetuning else 4 * size.trainable,
@@ -92,22 +87,22 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
     if config.teacher.model:
         teacher = teacher_config(config)
         lasting["teacher"] = _weight_bytes(teacher, count_parameters(teacher), width)
-    cache = _cache_elements(config, size.shape, prompt_tokens) * (width if target.unsloth else DTYPE.itemsize)
-
-    def with_checkpointing(checkpointing: bool) -> Estimate:
+    # In the cache, a group's rows share their prompt.
+    group_tokens = prompt_tokens + config.rollout.num_generations * config.completion_tokens(prompt_tokens)
+    group_cache = group_tokens * cached_per_token(size.shape) * (width if target.unsloth else DTYPE.itemsize)
+    cache = group_cache * config.rollout.prompts_per_call
+    # Sampling and the update take turns with one memory, unless vLLM keeps its cache throughout.
+    combine = sum if _vllm_keeps_memory(config, size, target) else max
+    # Unless it is set, Unsloth always checkpoints, and the portable backend does once memory is tight.
+    choices = [target.unsloth, True] if model.gradient_checkpointing is None else [model.gradient_checkpointing]
+    for checkpointing in choices:
         update = _activation_bytes(config, size.shape, target, prompt_tokens, width, checkpointing)
-        # Sampling and the update take turns with one memory, unless vLLM keeps its cache throughout.
-        combine = sum if _vllm_keeps_memory(config, size, target) else max
-        peak = round(sum(lasting.values()) + combine([cache, update]))
-        least = round(sum(lasting.values()) + combine([cache // config.rollout.prompts_per_call, update]))
-        parts = lasting | {"sampling cache": cache, "activations": update}
-        return Estimate({name: round(part) for name, part in parts.items()}, peak, least)
-
-    if model.gradient_checkpointing is not None:
-        return with_checkpointing(model.gradient_checkpointing)
-    plain = with_checkpointing(False)
-    is_tight = target.memory is not None and plain.least > target.memory
-    return with_checkpointing(True) if target.unsloth or is_tight else plain
+        least = round(sum(lasting.values()) + combine([group_cache, update]))
+        if target.memory is None or least <= target.memory:
+            break
+    peak = round(sum(lasting.values()) + combine([cache, update]))
+    parts = lasting | {"sampling cache": cache, "activations": update}
+    return Estimate({name: round(part) for name, part in parts.items()}, peak, least)
 
 
 def describe_memory(config: Config, prompt_tokens: int) -> str:
@@ -157,13 +152,6 @@ def _verdict(config: Config, size: ModelSize, name: str, target: Target, estimat
     return f"{text} It should fit."
 
 
-def _bytes_per_number(model: ModelConfig, target: Target) -> int:
-    """Return the bytes in a frozen weight that is not quantised, and in an activation."""
-    if target.on_gpu:
-        return 4 if model.dtype == "float32" else 2
-    return 4 if model.cpu_dtype in ("float32", "bfloat16-mixed") else 2
-
-
 def _vllm_keeps_memory(config: Config, size: ModelSize, target: Target) -> bool:
     # Unsloth turns standby off for a model that takes images, even if it only ever gets text.
     stands_by = config.model.standby and not size.takes_images
@@ -185,28 +173,18 @@ def _adapter_parameters(model: Any, config: Config) -> int:
 def _weight_bytes(config: Config, size: ModelSize, width: int) -> float:
     if config.model.full_finetuning:
         return 4 * size.weights
-    if config.model.load_in_4bit or size.is_4bit_checkpoint:
-        return _NF4_BYTES * size.linear + width * (size.weights - size.linear)
-    return width * size.weights
+    return _NF4_BYTES * size.quantised + width * (size.weights - size.quantised)
 
 
 def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> int:
     if target.on_gpu:  # vLLM's copy of the adapter
         return width * size.trainable if target.uses_vllm(config) else 0
-    model = config.model
-    is_packed = width == 4 and not (model.load_in_4bit or size.is_4bit_checkpoint or model.full_finetuning)
     starting_policy = 4 * size.trainable
-    if not is_packed:
+    if width != 4 or size.quantised or config.model.full_finetuning:
         return starting_policy
     # The 16-bit weights that a CPU decodes with. With bfloat16 products, the backward pass has a copy too.
-    copies = 2 if model.cpu_dtype == "bfloat16-mixed" else 1
+    copies = 2 if config.model.cpu_dtype == "bfloat16-mixed" else 1
     return starting_policy + copies * 2 * size.weights
-
-
-def _cache_elements(config: Config, shape: Any, prompt_tokens: int) -> int:
-    """Return the size of a sampling call's KV cache, in which a group's rows share their prompt."""
-    group_tokens = prompt_tokens + config.rollout.num_generations * config.completion_tokens(prompt_tokens)
-    return cached_per_token(shape) * config.rollout.prompts_per_call * group_tokens
 
 
 def _activation_bytes(

@@ -1,11 +1,10 @@
 """`fastgrpo chat`: a conversation with a trained model, whose replies arrive as they are written."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from itertools import count
-from typing import Self
 
-from fastgrpo.commands.inference.model import Prompter, load_tokenizer, open_policies
+from fastgrpo.commands.inference.model import Prompter, open_policies
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Message, Problem, Tokens, common_length
 from fastgrpo.evaluation.plan import Plan
@@ -41,23 +40,20 @@ class _Streaming(Renderer):
         return ids, opening
 
 
-class Chat:
+class Chat(AbstractContextManager["Chat"]):
     """Keeps the model loaded until it is closed. The base model, if there is one, has a conversation of its own."""
 
     def __init__(self, plan: Plan, *, with_base: bool = False) -> None:
         context = max(_CONTEXT, plan.config.model.max_seq_length)
         config = plan.config.updated("model", max_seq_length=context, vllm=False)  # vLLM's engine does not stream
-        tokenizer = load_tokenizer(plan)
-        self._prompter = Prompter(config, plan.weights)
-        self._renderer = _Streaming(config, tokenizer)
+        self._prompter = Prompter(plan)
+        self._renderer = _Streaming(config, self._prompter.tokenizer)
         self._stack = ExitStack()  # holds the models until `close`
-        policies = open_policies(plan.weights, self._renderer, tokenizer, self._prompter, with_base=with_base)
-        self._policies = self._stack.enter_context(policies)
+        self._policies = self._stack.enter_context(open_policies(self._prompter, self._renderer, with_base))
         self._replies = count()
         self.messages: list[Message] = []
         self.base_messages: list[Message] = []
-        self.was_cut_off = False
-        """Whether the latest reply reached a limit."""
+        self.was_cut_off = False  # whether the latest reply reached a limit
 
     def send(self, text: str, on_text: Callable[[str], None] = lambda _: None, *, base: bool = False) -> str:
         """Return the reply to `text`, and stream its pieces to `on_text`. With `base`, ask the base model."""
@@ -87,9 +83,6 @@ class Chat:
     def close(self) -> None:
         self._policies = {}
         self._stack.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

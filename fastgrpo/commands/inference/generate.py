@@ -9,7 +9,7 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.commands.inference.model import Prompter, load_tokenizer, open_policies
+from fastgrpo.commands.inference.model import Prompter, open_policies
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import anchored
 from fastgrpo.core.errors import UserError
@@ -31,8 +31,7 @@ def generate_rows(plan: Plan, prompts: Any, *, with_base: bool = False) -> Itera
     """Yield each row with its completion, in the data's order, a batch at a time."""
     if isinstance(prompts, str) and " " in prompts and not os.path.exists(prompts):  # noqa: PTH110
         raise UserError(f"There is no file {prompts!r:.80}. For one prompt, give a list that holds it.")
-    tokenizer = load_tokenizer(plan)
-    prompter = Prompter(plan.config, plan.weights)
+    prompter = Prompter(plan)
     table, task = _read_prompts(prompts, prompter.task)
     rows = _read_rows(table, task, prompter)
     numbers = list(rows.questions)
@@ -40,16 +39,16 @@ def generate_rows(plan: Plan, prompts: Any, *, with_base: bool = False) -> Itera
     if len(headers) == 1 and " " in headers[0].strip():
         log.warning("%r is taken for the column's name, not for a prompt. A .txt file has no header.", headers[0])
 
-    renderer = Renderer(plan.config, tokenizer)
+    renderer = Renderer(plan.config, prompter.tokenizer)
     rendered = [renderer.render(prompter.prepare(_problem(rows, row, prompter))) for row in numbers]
     needed = max(len(prompt.ids) for prompt in rendered) + plan.config.rollout.max_tokens
     config = plan.config.updated("model", max_seq_length=max(needed, plan.config.model.max_seq_length))
-    renderer = Renderer(config, tokenizer)
+    renderer = Renderer(config, prompter.tokenizer)
     for row, prompt in zip(numbers, rendered, strict=True):
         if not renderer.fits(prompt):
             raise UserError(f"{table.place(row)}: the prompt and its completion are too long for this model.")
 
-    with open_policies(plan.weights, renderer, tokenizer, prompter, with_base=with_base) as policies:
+    with open_policies(prompter, renderer, with_base) as policies:
         for start in range(0, len(rendered), _BATCH):
             batch = rendered[start : start + _BATCH]
             log.info("Generating for rows %d to %d of %d.", start + 1, start + len(batch), len(rendered))
@@ -57,7 +56,7 @@ def generate_rows(plan: Plan, prompts: Any, *, with_base: bool = False) -> Itera
             for at in range(len(batch)):
                 line = {name: _json_safe(cells[numbers[start + at]]) for name, cells in table.columns.items()}
                 for name, own in answers.items():
-                    line = _add_fields(line, _fields(own[at], "base_" if name == "base" else ""))
+                    line = _with_reply(line, own[at], "base_" if name == "base" else "")
                 yield line
 
 
@@ -107,22 +106,15 @@ def _json_safe(cell: Any) -> Any:
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 
-def _fields(trajectory: Trajectory, prefix: str) -> dict[str, Any]:
-    fields: dict[str, Any] = {
-        "completion": trajectory.text,
-        "extracted": trajectory.score.answer,
-        "truncated": trajectory.truncated,
-    }
-    if trajectory.outcome:
-        fields |= {"turns": _json_safe(trajectory.messages), "ending": trajectory.outcome.ending}
-    return {prefix + name: value for name, value in fields.items()}
-
-
-def _add_fields(line: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
-    """Add our fields. A column of the same name is kept as input_NAME or, if that is taken, as input_NAME_2."""
+def _with_reply(line: dict[str, Any], reply: Trajectory, prefix: str) -> dict[str, Any]:
+    """Add the reply's fields. A column of the same name is kept as input_NAME or, if that is taken, input_NAME_2."""
 
     def free_name(name: str) -> str:
         names = chain([f"input_{name}"], (f"input_{name}_{number}" for number in count(2)))
         return next(each for each in names if each not in line)
 
+    fields = {"completion": reply.text, "extracted": reply.score.answer, "truncated": reply.truncated}
+    if reply.outcome:
+        fields |= {"turns": _json_safe(reply.messages), "ending": reply.outcome.ending}
+    fields = {prefix + name: value for name, value in fields.items()}
     return {free_name(name) if name in fields else name: value for name, value in line.items()} | fields

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastgrpo import backends
 from fastgrpo.config import Config, TaskConfig, objects
@@ -24,10 +24,8 @@ from fastgrpo.rewards.reading import load_extractor
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.scorer import find_answer
 from fastgrpo.rollouts.worker import RolloutWorker
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.weights import Weights
-
-if TYPE_CHECKING:
-    from fastgrpo.backends.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +66,13 @@ def plan_inference(
 
 
 class Prompter:
-    """What a run adds to a question beyond its config: the data's system message and shots, and the tools."""
+    """The run's tokenizer, and what it adds to a question: the data's system message and shots, and the tools."""
 
-    def __init__(self, config: Config, weights: Weights | None) -> None:
+    def __init__(self, plan: Plan) -> None:
+        config = self.config = plan.config
+        weights = self.weights = plan.weights
+        backends.check_requirements(config, training=False)
+        self.tokenizer = backends.load_tokenizer(config.model, weights.path if weights else None)
         part = config.task.parts[0]
         missing = [name for key, name in part.functions if key in _TOOL_KEYS and objects.is_missing(name)]
         if missing:
@@ -80,13 +82,12 @@ class Prompter:
                 objects.plain_name(missing[0]),
             )
             part = part.model_copy(update={"tools": [], "environment_factory": None})
-        self.config = config
         # In a game's run, the user takes the environment's place.
         self.task = part.model_copy(update={"rewards": [], "environment": None, "max_concurrent": None})
         default_extract = extract_code if part.tests_column else None
         self.extract = load_extractor(part.extract) if part.extract else default_extract
         self.environment = Environment(self.task, {}) if self.task.has_tools else None
-        self.frame = _saved_frame(config, weights) or _frame_from_data(self.task, config)
+        self.frame = _read_frame(self.task, config, weights.run if weights else None)
         template = part.prompt_template
         self.around_question = PromptTemplate(template).around_its_column() if template else self.frame.around_question
 
@@ -127,50 +128,36 @@ class Policy:
         return [group.trajectories[0] for group in groups]
 
 
-def load_tokenizer(plan: Plan) -> "Tokenizer":
-    backends.check_requirements(plan.config, training=False)
-    return backends.load_tokenizer(plan.config.model, plan.weights.path if plan.weights else None)
-
-
 @contextmanager
-def open_policies(
-    weights: Weights | None, renderer: Renderer, tokenizer: "Tokenizer", prompter: Prompter, *, with_base: bool
-) -> Iterator[dict[str, Policy]]:
+def open_policies(prompter: Prompter, renderer: Renderer, with_base: bool) -> Iterator[dict[str, Policy]]:
     """Load the "trained" policy, which for a bare model is that model, and if wanted the "base" one."""
     config = renderer.config
+    weights = prompter.weights
     if with_base and not weights:
         raise UserError("--base shows an adapter's base beside it, so it needs --adapter.")
     environments = {prompter.task.title: prompter.environment} if prompter.environment else {}
     with ExitStack() as stack:
 
         def load(own: Config, adapter: Path | None = None) -> RolloutWorker:
-            backend = stack.enter_context(closing(backends.load_backend(own, tokenizer, adapter=adapter)))
+            backend = stack.enter_context(closing(backends.load_backend(own, prompter.tokenizer, adapter=adapter)))
             return RolloutWorker(renderer, backend, prompter, environments)
 
         if weights and not weights.is_adapter:
             config = config.updated("model", vllm=config.model.vllm and not with_base)  # one engine fills the GPU
-            policies = {"trained": Policy(load(config.updated("model", name=str(weights.path))))}
-            if with_base:
-                policies["base"] = Policy(load(config))
+            worker = load(config.updated("model", name=str(weights.path)))
+            base = Policy(load(config)) if with_base else None
         else:
             worker = load(config, weights.path if weights else None)
-            policies = {"trained": Policy(worker)}
-            if with_base:
-                policies["base"] = Policy(worker, uses_adapter=False)
-        yield policies
+            base = Policy(worker, uses_adapter=False) if with_base else None
+        yield {"trained": Policy(worker), "base": base} if base else {"trained": Policy(worker)}
 
 
-def _saved_frame(config: Config, weights: Weights | None) -> Frame | None:
-    """Return the frame that the run saved, if `config` has one of the run's own tasks and as many shots."""
-    if not (weights and weights.run and weights.run.prompt.is_file()):
-        return None
-    stored = weights.run.load_config()
-    if config.task.parts[0] not in stored.task.parts or config.prompt.shots != stored.prompt.shots:
-        return None
-    return load_frames(weights.run.prompt)[stored.task.parts.index(config.task.parts[0])]
-
-
-def _frame_from_data(task: TaskConfig, config: Config) -> Frame:
+def _read_frame(task: TaskConfig, config: Config, run: RunFolder | None) -> Frame:
+    """Return the frame that the run saved, if it has this task and as many shots, or else read it from the data."""
+    if run and run.prompt.is_file():
+        stored = run.load_config()
+        if config.task.parts[0] in stored.task.parts and config.prompt.shots == stored.prompt.shots:
+            return load_frames(run.prompt)[stored.task.parts.index(config.task.parts[0])]
     if not task.data or task.data == objects.SCRIPT_DATA:  # a script's system message is in its config
         return Frame()
     plain = task.model_copy(update={"tools": [], "environment_factory": None})

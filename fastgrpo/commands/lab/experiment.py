@@ -21,19 +21,13 @@ _CHOICES = 2
 @dataclass(frozen=True)
 class Round:
     round: int
-    sampled_reward: float
-    """Of the round's samples, which are drawn before its updates."""
-    exact_reward: float
-    """The expected reward after the round's updates."""
-    exact_kl: float
-    """From the starting policy, after the round's updates."""
+    sampled_reward: float  # of the round's samples, which are drawn before its updates
+    exact_reward: float  # the expected reward after the round's updates
+    exact_kl: float  # from the starting policy, after the round's updates
     zero_variance_groups: float
-    clip_fraction: float
-    """The mean over the round's updates."""
-    first_ratio_error: float
-    """The largest distance of a ratio from 1 at the first update, which is on-policy."""
-    old_logprob_drift: float
-    """How far the old log-probs are, after the updates, from the probabilities that the batch was drawn with."""
+    clip_fraction: float  # the mean over the round's updates
+    first_ratio_error: float  # the largest distance of a ratio from 1 at the first, on-policy update
+    old_logprob_drift: float  # how far the old log-probs are, after the updates, from those that sampled
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,6 @@ from matplotlib.ticker import MaxNLocator
 
 from fastgrpo.commands.lab.experiment import Run
 from fastgrpo.commands.lab.settings import LabSettings
-from fastgrpo.config.algorithms import Algorithm
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.evaluation.results import Table
@@ -29,11 +29,11 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def save(settings: LabSettings, runs: Sequence[Run], folder: Path) -> None:
-    content = {
-        "settings": settings.model_dump(exclude={"algorithm", "epsilon"}),
-        "algorithms": {name: _parts(algorithm) for name, algorithm in settings.algorithms().items()},
-        "runs": [asdict(run) for run in runs],
-    }
+    algorithms = {}
+    for name, algorithm in settings.algorithms().items():
+        algorithms[name] = {part: getattr(algorithm, part) for part in _PARTS}
+    shown = settings.model_dump(exclude={"algorithm", "epsilon"})
+    content = {"settings": shown, "algorithms": algorithms, "runs": [asdict(run) for run in runs]}
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "lab.json", json.dumps(content, indent=1) + "\n")
@@ -42,17 +42,13 @@ def save(settings: LabSettings, runs: Sequence[Run], folder: Path) -> None:
         raise RunError(f"Cannot write the results to {folder}: {error.strerror}.") from error
 
 
-def _parts(algorithm: Algorithm) -> dict[str, object]:
-    return {part: getattr(algorithm, part) for part in _PARTS}
-
-
 def _write_plot(settings: LabSettings, runs: Sequence[Run], path: Path) -> None:
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     figure.suptitle(f"Mean and range over seeds ({len(settings.seeds)})")
     rounds = np.arange(1, settings.rounds + 1)
     for axes, (key, title) in zip(figure.subplots(2, 2).flat, _SHOWN.items(), strict=True):
         for number, ((name, beta), seeds) in enumerate(_by_setting(runs).items()):
-            values = np.array([_series(run, key) for run in seeds])
+            values = np.array([list(map(attrgetter(key), run.rounds)) for run in seeds])
             # A colour per algorithm and a dash per beta; with one algorithm, the betas get the colours.
             colour = f"C{number // len(settings.betas) if len(settings.algorithms()) > 1 else number}"
             dash = _DASHES[settings.betas.index(beta) % len(_DASHES)]
@@ -74,10 +70,6 @@ def table(runs: Sequence[Run]) -> str:
         last = means(asdict(run.rounds[-1]) for run in seeds)
         shown.add_row(name, f"{beta:g}", *(f"{last[key]:.3f}" for key in _SHOWN))
     return str(shown)
-
-
-def _series(run: Run, key: str) -> list[float]:
-    return [getattr(each, key) for each in run.rounds]
 
 
 def _by_setting(runs: Sequence[Run]) -> dict[tuple[str, float], list[Run]]:
