@@ -24,12 +24,9 @@ from fastgrpo.export.template import keep_prompt
 from fastgrpo.export.trained import Trained
 from fastgrpo.gguf import granite, lora
 from fastgrpo.gguf.model import pack, unpack
-from fastgrpo.runs.weights import Weights
 
 log = logging.getLogger(__name__)
 
-# Loading advises on a run's config keys, and an export has flags in their place.
-_FLAGS = {"set model.trust_remote_code=true": "add --trust-remote-code", "model.name": "--model"}
 _BESIDES_SAMPLING = ("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "max_new_tokens")
 
 
@@ -39,13 +36,11 @@ def write(plan: Plan, path: Path) -> tuple[float, float | None, str | None]:
     try:
         trained = Trained(plan)
         if plan.config and plan.format != "gguf-lora":
-            keep_prompt(trained.tokenizer, RunPrompt.of(plan.config, Weights(plan.adapter or Path(plan.model)).run))
+            keep_prompt(trained.tokenizer, RunPrompt.of(plan.config, plan.run))
         distance = writer(trained, path)
-    except UserError as error:
-        message = str(error)
-        for key, flag in _FLAGS.items():
-            message = message.replace(key, flag)
-        raise UserError(message) from error
+    except UserError as error:  # loading advises on a run's config keys, and an export has flags in their place
+        message = str(error).replace("set model.trust_remote_code=true", "add --trust-remote-code")
+        raise UserError(message.replace("model.name", "--model")) from error
     except (RunError, OSError):
         raise
     except Exception as error:  # each architecture and each of PEFT's methods has errors of its own
@@ -112,7 +107,11 @@ def _write_gguf(trained: Trained, path: Path) -> float:
     if trained.precision in K_QUANTS:
         _check_gguf(trained, path, exact)
         log.info("Quantising to %s.", trained.precision)
-        _quantise(path, trained.precision)
+        with disk.staged(path, large=True) as quantised:
+            command = ["llama-quantize", str(path), str(quantised), trained.precision.upper()]
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            if done.returncode:
+                raise RunError(f"llama-quantize failed with status {done.returncode}:\n{done.stderr[-800:].strip()}")
     return _check_gguf(trained, path, trained.precision)
 
 
@@ -136,14 +135,6 @@ def _copy_processor(base: str, folder: Path) -> None:
         file = Path(base, name) if Path(base).is_dir() else download(base, name) or try_to_load_from_cache(base, name)
         if isinstance(file, str | Path) and Path(file).is_file():
             shutil.copyfile(file, folder / name)
-
-
-def _quantise(path: Path, precision: str) -> None:
-    with disk.staged(path, large=True) as quantised:
-        command = ["llama-quantize", str(path), str(quantised), precision.upper()]
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-        if done.returncode:
-            raise RunError(f"llama-quantize failed with status {done.returncode}:\n{done.stderr[-800:].strip()}")
 
 
 def _check_gguf(trained: Trained, path: Path, precision: str) -> float:

@@ -33,7 +33,11 @@ def call_in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             with suppress(EOFError, ConnectionError):
                 ours.send((function, arguments))
-                return _await_result(ours)
+                while isinstance(message := ours.recv(), logging.LogRecord):
+                    logging.getLogger(message.name).log(message.levelno, "%s", message.msg)
+                if isinstance(message, Exception):
+                    raise message
+                return message
             code = child.wait()
         finally:
             child.kill()
@@ -41,14 +45,6 @@ def call_in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     if code == -signal.SIGKILL:
         raise RunError("The export was killed, most likely for lack of memory. It needs 2 to 4 bytes a weight.")
     raise RunError(f"The export's process ended with status {code}. `fastgrpo export` in a terminal shows why.")
-
-
-def _await_result(connection: Connection) -> Any:
-    while isinstance(message := connection.recv(), logging.LogRecord):
-        logging.getLogger(message.name).log(message.levelno, "%s", message.msg)
-    if isinstance(message, Exception):
-        raise message
-    return message
 
 
 def serve(descriptor: int) -> None:

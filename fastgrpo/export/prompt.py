@@ -24,8 +24,7 @@ SLOT = "SLOT7f3a"  # stands for a message, to find what a template writes around
 class RunPrompt:
     config: Config
     frame: Frame = field(default_factory=Frame)
-    around_question: tuple[str, ...] = ("", "")
-    """The texts of `task.prompt_template`, between which the question goes."""
+    around_question: tuple[str, ...] = ("", "")  # the texts of `task.prompt_template`, between which the question goes
 
     @classmethod
     def of(cls, config: Config, run: RunFolder | None) -> Self:
@@ -64,28 +63,24 @@ class RunPrompt:
 
 def _read_frame(part: TaskConfig, config: Config) -> Frame:
     """Read the frame from the task itself, for a run that did not store it."""
-    frame = _frame_of_data(part, config) if part.data and part.data != objects.SCRIPT_DATA else Frame()
-    if not part.has_tools:
-        return frame
-    try:
-        with closing(Environment(part.model_copy(update={"environment": None}), {})) as environment:
-            return replace(frame, tools=environment.with_tools(Problem("", "", None)).tools)
-    except UserError as error:
-        log.warning("The run's tools cannot be described, so send their schemas with each request. %s", error)
-        return frame
-
-
-def _frame_of_data(part: TaskConfig, config: Config) -> Frame:
-    is_judged_otherwise = part.rewards or part.tests_column or part.environment_factory
-    needs_answers = bool(config.prompt.shots and (part.answer_column or not is_judged_otherwise))
-    rows_alone = part.model_copy(update={"rewards": [], "tests_column": None, "tools": [], "environment_factory": None})
-    try:
-        with Gym() as gym:
-            return Frame.of(open_task(rows_alone, config, gym, needs_answers=needs_answers))
-    except UserError as error:
-        shots = "its shots (prompt.shots) and " if config.prompt.shots else ""
-        log.warning("The run's data cannot be read, so the export lacks %sany system message in it. %s", shots, error)
-        return Frame()
+    frame = Frame()
+    if part.data and part.data != objects.SCRIPT_DATA:
+        is_judged_otherwise = part.rewards or part.tests_column or part.environment_factory
+        needs_answers = bool(config.prompt.shots and (part.answer_column or not is_judged_otherwise))
+        alone = part.model_copy(update={"rewards": [], "tests_column": None, "tools": [], "environment_factory": None})
+        try:
+            with Gym() as gym:
+                frame = Frame.of(open_task(alone, config, gym, needs_answers=needs_answers))
+        except UserError as error:
+            lost = "its shots (prompt.shots) and any" if config.prompt.shots else "any"
+            log.warning("The run's data cannot be read, so the export lacks %s system message in it. %s", lost, error)
+    if part.has_tools:
+        try:
+            with closing(Environment(part.model_copy(update={"environment": None}), {})) as environment:
+                frame = replace(frame, tools=environment.with_tools(Problem("", "", None)).tools)
+        except UserError as error:
+            log.warning("The run's tools cannot be described, so send their schemas with each request. %s", error)
+    return frame
 
 
 def _around_question(source: str) -> tuple[str, ...] | None:

@@ -28,7 +28,6 @@ class Trained:
         if plan.adapter and {"num_virtual_tokens", "adapter_len"} & adapters.read_settings(plan.adapter).keys():
             raise UserError(f"The adapter in {plan.adapter} learns a prompt, which no export holds. Load it with PEFT.")
         self.location = hub.loadable(hub.at_revision(plan.model, plan.revision if plan.adapter else None))
-        """Where the adapter's base is, or else the whole model."""
         self.tokenizer = Tokenizer(self.location, plan.adapter, trust_remote_code=plan.trust_remote_code)
         # Not the tokenizer's shape, which is only the text part of a vision-language model's config.
         self._shape = AutoConfig.from_pretrained(self.location, trust_remote_code=plan.trust_remote_code)

@@ -7,7 +7,6 @@ import gguf
 from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
-from torch import Tensor
 
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.gguf import layout
@@ -42,8 +41,21 @@ def unpack_adapter(path: Path, shape: Any, folder: Path) -> None:
         raise UserError(f"{path} is not a LoRA adapter.")
     if file.architecture != shape.model_type:
         raise UserError(f"{path} is an adapter for {file.architecture}, and the model is {shape.model_type}.")
-    pairs = _read_pairs(file, shape)
-    ranks = {module: len(down) for module, (down, _) in pairs.items()}
+    tensors, ranks = {}, {}
+    unread = set(file.tensors)
+    for module, name in layout.projection_names(shape.num_hidden_layers).items():
+        down, up = f"{name}.weight.lora_a", f"{name}.weight.lora_b"
+        if not {down, up} <= unread:
+            continue
+        unread -= {down, up}
+        ranks[module] = len(file.tensors[down].data)
+        tensors[f"{_PREFIX}{module}.lora_A.weight"] = file.weights(down)
+        try:
+            tensors[f"{_PREFIX}{module}.lora_B.weight"] = layout.from_gguf_rows(up, file.weights(up), shape)
+        except RuntimeError as error:
+            raise UserError(f"{path} does not fit this model: {up} has another size.") from error
+    if unread:
+        raise UserError(f"{path} does not fit this model, which has no place for {min(unread)}.")
     rank = max(ranks.values())
     alpha = file.get(gguf.Keys.Adapter.LORA_ALPHA, 0)
     others = {module: own for module, own in ranks.items() if own != rank}
@@ -53,13 +65,9 @@ def unpack_adapter(path: Path, shape: Any, folder: Path) -> None:
         rank_pattern=others,
         lora_alpha=alpha or rank,  # without an alpha, llama.cpp scales by 1
         alpha_pattern={} if alpha else others,
-        **_targets(list(pairs), shape.num_hidden_layers),
+        **_targets(list(ranks), shape.num_hidden_layers),
     ).save_pretrained(str(folder))
-    tensors = {}
-    for module, (down, up) in pairs.items():
-        tensors[f"{_PREFIX}{module}.lora_A.weight"] = down.contiguous()
-        tensors[f"{_PREFIX}{module}.lora_B.weight"] = up.contiguous()
-    save_file(tensors, folder / "adapter_model.safetensors")
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
 
 
 def _lora_layers(model: Any) -> dict[str, Any]:
@@ -77,23 +85,6 @@ def _lora_layers(model: Any) -> dict[str, Any]:
             f"A GGUF adapter holds plain LoRA on the layers' projections, and this one {fault}. Use --format gguf."
         )
     return {f"{names[name]}.weight": layer for name, layer in layers.items()}
-
-
-def _read_pairs(file: GgufFile, shape: Any) -> dict[str, tuple[Tensor, Tensor]]:
-    pairs = {}
-    unread = set(file.tensors)
-    for module, name in layout.projection_names(shape.num_hidden_layers).items():
-        sides = [f"{name}.weight.lora_{side}" for side in "ab"]
-        if unread.issuperset(sides):
-            unread.difference_update(sides)
-            down, up = map(file.weights, sides)
-            try:
-                pairs[module] = down, layout.from_gguf_rows(sides[1], up, shape)
-            except RuntimeError as error:
-                raise UserError(f"{file.path} does not fit this model: {sides[1]} has another size.") from error
-    if unread:
-        raise UserError(f"{file.path} does not fit this model, which has no place for {min(unread)}.")
-    return pairs
 
 
 def _targets(modules: list[str], layer_count: int) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 import gguf
 import tokenizers
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
+from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
@@ -29,6 +30,15 @@ _ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "falcon3": "llama-bp
 # Every two rules split this differently.
 _PROBE = "We'LL pay  1234567 (or $89.5)?!\n\n\tnaïve camelCase 日本語 a/b  \r\n x"
 _ADDED_KINDS = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_GPT2 = ByteLevel(add_prefix_space=False)
+_BYTES = ByteLevel(add_prefix_space=False, use_regex=False)
+# How byte-level tokenizers split text before merging, under llama.cpp's name for each rule.
+SPLITTING_RULES = {
+    "gpt-2": _GPT2,
+    "smollm": Sequence([Digits(individual_digits=True), _GPT2]),
+    "qwen2": Sequence([Split(Regex(_WORDS.replace("DIGITS", r"\p{N}")), "isolated"), _BYTES]),
+    "llama-bpe": Sequence([Split(Regex(_WORDS.replace("DIGITS", r"\p{N}{1,3}")), "isolated"), _BYTES]),
+}
 
 
 def check_supported(pretrained: Any) -> None:
@@ -87,11 +97,13 @@ def read(file: GgufFile) -> Any:
     kinds = dict(zip(tokens, file[f"{_KEY}.token_type"], strict=True))
     vocabulary = {token: number for number, token in enumerate(tokens) if kinds[token] != TokenType.UNUSED}
     is_special = {token: kind != TokenType.USER_DEFINED for token, kind in kinds.items() if kind in _ADDED_KINDS}
-    core = _byte_level(file, vocabulary) if family == "gpt2" else _sentencepiece(file, vocabulary)
+    rule = file[f"{_KEY}.pre"] if family == "gpt2" else ""
+    rule = _ALIASES.get(rule, rule)
+    core = _byte_level(file, vocabulary, rule) if family == "gpt2" else _sentencepiece(file, vocabulary)
     core.add_tokens([AddedToken(token, normalized=False, special=special) for token, special in is_special.items()])
     numbers = {role: file.get(f"{_KEY}.{key}_token_id") for role, key in _ROLES.items()}
     named = {f"{role}_token": tokens[n] for role, n in numbers.items() if n is not None and n < len(tokens)}
-    usually_has_bos = family == "llama" or _declared_rule(file) == "llama-bpe"
+    usually_has_bos = family == "llama" or rule == "llama-bpe"
     if "bos_token" in named and file.get(f"{_KEY}.add_bos_token", usually_has_bos):
         bos = named["bos_token"]
         core.post_processor = processors.TemplateProcessing([bos, "$A"], None, [(bos, numbers["bos"])])
@@ -105,35 +117,14 @@ def stop_ids(file: GgufFile, pretrained: Any) -> list[int]:
     return sorted({*declared, *by_name} - {None})
 
 
-def splitting_rules() -> dict[str, Any]:
-    """Return how byte-level tokenizers split text before merging, under llama.cpp's name for each rule."""
-
-    def by_pattern(digits: str) -> Any:
-        words = pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
-        return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-
-    gpt2 = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    return {
-        "gpt-2": gpt2,
-        "smollm": pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=True), gpt2]),
-        "qwen2": by_pattern(r"\p{N}"),
-        "llama-bpe": by_pattern(r"\p{N}{1,3}"),
-    }
-
-
 def rule_name(splitter: Any) -> str | None:
     """Return the name of the rule that splits as this pre-tokenizer does. One rule can be written in many ways."""
     pieces = _pieces(splitter) if splitter else None
-    return next((name for name, rule in splitting_rules().items() if _pieces(rule) == pieces), None)
+    return next((name for name, rule in SPLITTING_RULES.items() if _pieces(rule) == pieces), None)
 
 
 def _pieces(splitter: Any) -> list[str]:
     return [piece for piece, _ in splitter.pre_tokenize_str(_PROBE)]
-
-
-def _declared_rule(file: GgufFile) -> str:
-    name = file[f"{_KEY}.pre"]
-    return _ALIASES.get(name, name)
 
 
 def _kind(token: str, added: AddedToken | None, has_bytes: bool) -> TokenType:
@@ -142,15 +133,13 @@ def _kind(token: str, added: AddedToken | None, has_bytes: bool) -> TokenType:
     return TokenType.BYTE if has_bytes and re.fullmatch(r"<0x[0-9A-F]{2}>", token) else TokenType.NORMAL
 
 
-def _byte_level(file: GgufFile, vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
-    rule = _declared_rule(file)
-    rules = splitting_rules()
-    if rule not in rules:
-        raise UserError(f"{file.path} splits text by the rule '{rule}'; only {', '.join(rules)} can be read.")
+def _byte_level(file: GgufFile, vocabulary: dict[str, int], rule: str) -> tokenizers.Tokenizer:
+    if rule not in SPLITTING_RULES:
+        raise UserError(f"{file.path} splits text by the rule '{rule}'; only {', '.join(SPLITTING_RULES)} can be read.")
     pairs = [merge.partition(" ") for merge in file[f"{_KEY}.merges"]]
     merges = [(left, right) for left, _, right in pairs if {left, right, left + right} <= vocabulary.keys()]
     core = tokenizers.Tokenizer(models.BPE(vocabulary, merges, ignore_merges=rule == "llama-bpe"))
-    core.pre_tokenizer = rules[rule]
+    core.pre_tokenizer = SPLITTING_RULES[rule]
     core.decoder = decoders.ByteLevel()
     return core
 

@@ -23,12 +23,10 @@ _UNESCAPED = {"\\": "\\", "n": "\n", "r": "\r"}
 
 @dataclass
 class Result:
-    returncode: int = 1
-    """0 only if the trainer saved the adapter and ended well."""
+    returncode: int = 1  # 0 only if the trainer saved the adapter and ended well
     error: "str | None" = None
     interrupted: bool = False
-    rewards: "list[float]" = field(default_factory=list)
-    """The mean reward of each finished step."""
+    rewards: "list[float]" = field(default_factory=list)  # the mean reward of each finished step
     checkpoints: "list[str]" = field(default_factory=list)
 
 
@@ -94,17 +92,13 @@ def train(
                 trainer.result.rewards.append(statistics.mean(rewards))
                 if on_step:
                     on_step(len(trainer.result.rewards), trainer.result.rewards[-1])
+        if trainer.is_silent:
+            trainer.result.error = f"The trainer sent nothing for {patience:g} seconds."
     except KeyboardInterrupt:
         trainer.result.interrupted = True
-    except _SilenceError as silence:
-        trainer.result.error = str(silence)
     finally:
         trainer.finish(stop_timeout)
     return trainer.result
-
-
-class _SilenceError(Exception):
-    pass
 
 
 class _Trainer:
@@ -113,8 +107,11 @@ class _Trainer:
     def __init__(self, command: "Sequence[str | os.PathLike[str]]") -> None:
         self.result = Result()
         self.has_ended = False
+        self.is_silent = False
         # In a session of its own, Ctrl-C reaches it once, from us.
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+        assert self._process.stdin and self._process.stdout
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
         self._lines: queue.Queue[bytes] = queue.Queue()
         self._writer = ThreadPoolExecutor(1)
         threading.Thread(target=self._read, daemon=True).start()
@@ -123,7 +120,7 @@ class _Trainer:
         self._writer.submit(self._write, line.encode("utf-8", "replace") + b"\n")
 
     def receive(self, seconds: float) -> "tuple[str, str, str] | None":
-        """Return the next message, or None once the trainer is gone."""
+        """Return the next message, or None if the trainer is gone or stays silent for that long."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             is_gone = self._process.poll() is not None
@@ -134,15 +131,23 @@ class _Trainer:
             if not line:
                 return None
             message = parse_message(line.decode("utf-8", "replace"))
-            if message:
-                self._note(message[0], message[2])
-                return message
-        raise _SilenceError(f"The trainer sent nothing for {seconds:g} seconds.")
+            if not message:
+                continue
+            kind, _, text = message
+            self.has_ended = kind in ("DONE", "ERROR")
+            if kind == "ERROR":
+                self.result.error = self.result.error or unescape(text)
+            elif kind == "CHECKPOINT":
+                self.result.checkpoints.append(unescape(text))
+            return message
+        self.is_silent = True
+        return None
 
     def finish(self, seconds: float) -> None:
+        """Give the trainer `seconds` to save and end, then kill what is left of it, and complete the result."""
         deadline = time.monotonic() + seconds
         try:
-            with suppress(_SilenceError, subprocess.TimeoutExpired):
+            with suppress(subprocess.TimeoutExpired):
                 if not self.has_ended:
                     self.send("STOP")
                     if os.name == "posix":  # it may be sampling, and not reading
@@ -151,38 +156,25 @@ class _Trainer:
                     pass
                 self._process.wait(max(0.0, deadline - time.monotonic()))
         finally:
-            self._kill()
+            if os.name == "posix":
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.kill()
+            self._writer.submit(self._stdin.close)
+            self._writer.shutdown(wait=False)
         status = self._process.wait()
         if self.result.error is None and (status or not self.has_ended):
             when = "" if self.has_ended else " before it had saved"
             self.result.error = f"The trainer ended with status {status}{when}."
         self.result.returncode = 0 if self.result.error is None else max(status, 1)
 
-    def _note(self, kind: str, text: str) -> None:
-        self.has_ended = kind in ("DONE", "ERROR")
-        if kind == "ERROR":
-            self.result.error = self.result.error or unescape(text)
-        elif kind == "CHECKPOINT":
-            self.result.checkpoints.append(unescape(text))
-
-    def _kill(self) -> None:
-        if os.name == "posix":
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.kill()
-        assert self._process.stdin
-        self._writer.submit(self._process.stdin.close)
-        self._writer.shutdown(wait=False)
-
     def _read(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
+        with self._stdout as lines:
             for line in lines:
                 self._lines.put(line)
         self._lines.put(b"")
 
     def _write(self, line: bytes) -> None:
-        assert self._process.stdin
         with suppress(OSError):  # its death shows in what we read
-            self._process.stdin.write(line)
-            self._process.stdin.flush()
+            self._stdin.write(line)
+            self._stdin.flush()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from fastgrpo.config import Config, algorithms, load_config
-from fastgrpo.config.layers import parse_settings, with_flags
+from fastgrpo.config.settings import parse_settings, with_flags
 from fastgrpo.core import disk
 from fastgrpo.core.errors import UserError
 
@@ -111,10 +111,20 @@ def parse_options(arguments: Sequence[str]) -> Options:
         raise UserError("--save-every should not be negative.")
     if given.n_gpu_layers == "0":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config = _config(given)
     start = given.lora.expanduser() if given.lora else None
-    options = Options(_config(given), given.lora_out.expanduser(), start, given.save_every)
-    _check_paths(options)
-    return options
+    if start and not start.is_file():
+        raise UserError(f"--lora: there is no file {start}.")
+    output = given.lora_out.expanduser()
+    if output.is_dir():
+        raise UserError(f"--lora-out should name a file, but {output} is a folder.")
+    if output.resolve() == Path(config.model.name).resolve():
+        raise UserError("--lora-out would replace the base model.")
+    try:
+        disk.check_writable(output.parent)
+    except UserError as error:
+        raise UserError(str(error).replace("--output", "--lora-out")) from error
+    return Options(config, output, start, given.save_every)
 
 
 def in_flags(message: str) -> str:
@@ -169,17 +179,3 @@ def _targets(listing: str) -> list[str]:
             raise UserError(f"--lora-targets: cannot adapt '{part}'. Choose from: {', '.join(_TENSORS)}.")
         targets += found
     return list(dict.fromkeys(targets))
-
-
-def _check_paths(options: Options) -> None:
-    output = options.output
-    if options.start and not options.start.is_file():
-        raise UserError(f"--lora: there is no file {options.start}.")
-    if output.is_dir():
-        raise UserError(f"--lora-out should name a file, but {output} is a folder.")
-    if output.resolve() == Path(options.config.model.name).resolve():
-        raise UserError("--lora-out would replace the base model.")
-    try:
-        disk.check_writable(output.parent)
-    except UserError as error:
-        raise UserError(str(error).replace("--output", "--lora-out")) from error

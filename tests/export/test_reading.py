@@ -11,7 +11,7 @@ from fastgrpo.export import export_model
 from fastgrpo.gguf.files import GgufFile
 from fastgrpo.gguf.lora import unpack_adapter
 from fastgrpo.gguf.model import unpack, unpacked
-from fastgrpo.gguf.vocabulary import rule_name, splitting_rules
+from fastgrpo.gguf.vocabulary import SPLITTING_RULES, rule_name
 from tests.export.models import FAMILIES, TEXT, distance, encode, llama3_rope, load, logits, make_adapter, make_model
 
 
@@ -43,7 +43,7 @@ def test_llama3_scaling_is_recognised_for_the_backends_that_know_it_by_name(tmp_
 
 
 def test_every_splitting_rule_is_told_from_the_others():
-    assert [rule_name(rule) for rule in splitting_rules().values()] == list(splitting_rules())
+    assert [rule_name(rule) for rule in SPLITTING_RULES.values()] == list(SPLITTING_RULES)
 
 
 @pytest.mark.parametrize(
