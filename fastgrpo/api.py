@@ -136,8 +136,12 @@ def plan_training(
         resolved = with_stored_values(asked, folder.stored(), names_recipe=config is not None)
     if not trust_remote_code:
         trust.check_sources([config, task], asked, settings)
-        if not set(code_of(resolved)) <= set(code_of(asked)):  # the folder has brought code, and may be someone else's
+        brought = set(code_of(resolved)) - set(code_of(asked))
+        if brought:  # the folder may be someone else's
             trust.check_run(folder, resolved)
+            # That check sees only code that the run had. Any other is left out, so the differences are refused.
+            if not brought.issubset(code_of(folder.load_config())):
+                resolved = asked
     return with_secrets(resolved, folder.path), folder.path
 
 

@@ -23,8 +23,9 @@ def with_stored_values(config: Config, stored: Mapping[str, Any], *, names_recip
     try:
         if _is_same_run(config, stored, names_recipe):
             return _merge(config, stored)
-    except UserError:  # the user's values and the run's cannot stand together
-        pass
+    except UserError as error:  # the user's values and the run's cannot stand together
+        if str(error).startswith("eval."):  # these may differ from the run's, so no later check would refuse them
+            raise
     return config
 
 
@@ -66,7 +67,7 @@ def _merge(config: Config, stored: Mapping[str, Any]) -> Config:
 def _takes_stored_value(config: Config, key: str, value: Any, stored: Mapping[str, Any]) -> bool:
     if key.startswith(_NEVER_STORED):
         return False
-    if key == "task.params" and config.task.finds_difficulty and stored["task"]["params"] in HARDER_SUMS:
+    if key == "task.params" and config.task.finds_difficulty and stored["task"].get("params") in HARDER_SUMS:
         return True  # the user left the difficulty open, and the run has found it
     source = config.origin.sources.get(key)
     if source and source.kind is Kind.PRESET:

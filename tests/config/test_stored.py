@@ -132,6 +132,32 @@ def test_the_folder_alone_sends_nothing_out_and_runs_no_code_of_others(store, re
     assert resume(None, None, settings) == began
 
 
+@pytest.mark.parametrize("spelling", ["theirs.py:reward", "/elsewhere/../elsewhere/theirs.py:reward"])
+def test_nor_code_under_another_spelling_of_its_path(store, resume, tmp_path, spelling):
+    store(load_config("cpu", None, {"task.rewards": ["/elsewhere/theirs.py:reward"]}))
+    config = tmp_path / "config.yaml"
+    text = config.read_text().replace("signatures:", "others:")
+    config.write_text(text.replace("/elsewhere/theirs.py:reward", spelling))
+    with pytest.raises(UserError, match=r"task\.rewards"):
+        resume()
+
+
+@pytest.mark.parametrize("key", ["model.name", "teacher.model"])
+def test_trust_in_a_models_code_is_for_the_models_that_the_command_names(store, resume, key):
+    store(load_config("cpu", None, {key: "owner/theirs"}))
+    trusting = {"model.trust_remote_code": True}
+    with pytest.raises(UserError, match=key):
+        resume(None, None, trusting)
+    assert resume(None, None, {key: "owner/theirs", **trusting}).model.trust_remote_code
+
+
+def test_an_eval_setting_that_the_runs_rule_out_does_not_bring_back_the_recipe(store, resume):
+    store(load_config("cpu", None, {"train.steps": 7, "eval.keep": "best"}), "cpu")
+    with pytest.raises(UserError, match=r"eval\.keep=best needs validation"):
+        resume("cpu", None, {"eval.size": 0})
+    assert resume("cpu", None, {"eval.size": 0, "eval.keep": "last"}).train.steps == 7
+
+
 def test_an_older_run_resumes_with_the_same_call_and_a_restart_is_tuned(tiny, tmp_path, capfd):
     settings = {"model.name": str(tiny()), "task.data": ROWS, "task.rewards": [noisy], "eval.size": 0}
     settings |= {"train.steps": 3, "train.save_every": 1, "rollout.max_tokens": 3, "prompt.style": "none"}
