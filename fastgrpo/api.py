@@ -77,8 +77,6 @@ def evaluate(
     """
     with console.logs_on_stderr():
         plan = plan_eval(adapter, model, task, suite, size, samples, settings, trust_remote_code)
-        if adapter is None and model is None:
-            raise UserError("Give --adapter or --model.")
         return run_evaluation(plan, Path(output).expanduser() if output else None)
 
 
@@ -162,10 +160,15 @@ def plan_eval(
     size: int | None,
     samples: int | None,
     settings: Mapping[str, Any] | None,
-    trust_remote_code: bool = False,
+    trust_remote_code: bool,
+    dry_run: bool = False,
 ) -> Plan:
+    """Return what an evaluation works with. A `dry_run` only counts problems, and so needs no model."""
     if adapter is not None and model is not None:
         raise UserError("Give --adapter or --model, not both: an adapter names its own base model.")
     flags = {"model.name": model and str(model), "eval.size": size, "eval.samples": samples}
     folder = None if adapter is None else Path(adapter).expanduser()
-    return plan_evaluation(folder, task, suite, with_flags(flags, settings), trust_remote_code=trust_remote_code)
+    plan = plan_evaluation(folder, task, suite, with_flags(flags, settings), trust_remote_code=trust_remote_code)
+    if adapter is None and model is None and not dry_run:
+        raise UserError("Give --adapter or --model.")
+    return plan

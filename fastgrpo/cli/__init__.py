@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Context, Exit, Option, Typer
 
 from fastgrpo.cli import after
 from fastgrpo.cli.options import (
@@ -19,7 +19,6 @@ from fastgrpo.cli.options import (
     SetOption,
     TaskOption,
     TrustOption,
-    check_trust,
     parsed,
 )
 from fastgrpo.core import console, hardware, ranks
@@ -28,7 +27,7 @@ from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.secrets import without_known
 from fastgrpo.gym import Gym
 
-app = typer.Typer(
+app = Typer(
     help="Teach a language model to reason with GRPO.",
     no_args_is_help=True,
     add_completion=False,
@@ -48,17 +47,11 @@ def main() -> None:
         sys.exit(2 if isinstance(error, UserError) else 1)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    if version:
         print(f"fastgrpo {metadata.version('fastgrpo')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    pass
+        raise Exit
 
 
 @app.command()
@@ -66,20 +59,19 @@ def train(
     config: ConfigOption = None,
     task: TaskOption = None,
     model: ModelOption = None,
-    output: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. [default: outputs/TASK]")] = None,
-    steps: Annotated[int | None, typer.Option(metavar="N", help="Optimiser steps.")] = None,
+    output: Annotated[Path | None, Option(metavar="DIR", help="The run folder. [default: outputs/TASK]")] = None,
+    steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps.")] = None,
     assignments: SetOption = None,
-    restart: Annotated[bool, typer.Option("--restart", help="Set the folder's run aside, and start anew.")] = False,
+    restart: Annotated[bool, Option("--restart", help="Set the folder's run aside, and start anew.")] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the config, a prompt and a memory estimate; load no weights.")
+        bool, Option("--dry-run", help="Show the config, a prompt and a memory estimate; load no weights.")
     ] = False,
     trust: TrustOption = False,
 ) -> None:
     """Train, then compare base and trained on held-out problems."""
     from fastgrpo import api
 
-    settings = parsed(assignments)
-    resolved, folder = api.plan_training(config, task, model, output, steps, settings, restart, trust)
+    resolved, folder = api.plan_training(config, task, model, output, steps, parsed(assignments), restart, trust)
     if dry_run:
         from fastgrpo.commands.doctor.dry_run import describe_run
 
@@ -101,19 +93,19 @@ def probe(
     config: ConfigOption = None,
     task: TaskOption = None,
     model: ModelOption = None,
-    size: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Problems for each row. [default: by device]")
-    ] = None,
+    size: Annotated[int | None, Option(metavar="N", min=1, help="Problems for each row. [default: by device]")] = None,
     assignments: SetOption = None,
     as_json: JsonOption = False,
     trust: TrustOption = False,
 ) -> None:
     """Say whether a run would learn, and with which settings, from a few of the model's samples."""
     from fastgrpo.commands.probe import plan_probe, run_probe
+    from fastgrpo.runs.trust import check_sources
 
     settings = parsed(assignments, {"model.name": model})
     resolved = plan_probe(config, task, settings)
-    check_trust(trust, [config, task, resolved.model.adapter], resolved, settings)
+    if not trust:
+        check_sources([config, task, resolved.model.adapter], resolved, settings)
     with console.stdout_to_stderr():
         result = run_probe(resolved, size)
     print(without_known(json.dumps(asdict(result)) if as_json else str(result)))
@@ -124,34 +116,25 @@ def evaluate(
     adapter: AdapterOption = None,
     model: ModelOption = None,
     task: TaskOption = None,
-    suite: Annotated[str | None, typer.Option(metavar="NAME|FILE", help="A suite in eval/, or a YAML file.")] = None,
-    size: Annotated[int | None, typer.Option(metavar="N", help="Problems per task.")] = None,
-    samples: Annotated[int | None, typer.Option(metavar="K", help="Samples per problem, for pass@k.")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="DIR", help="Where results go. [default: RUN/evals]")] = None,
+    suite: Annotated[str | None, Option(metavar="NAME|FILE", help="A suite in eval/, or a YAML file.")] = None,
+    size: Annotated[int | None, Option(metavar="N", help="Problems per task.")] = None,
+    samples: Annotated[int | None, Option(metavar="K", help="Samples per problem, for pass@k.")] = None,
+    output: Annotated[Path | None, Option(metavar="DIR", help="Where results go. [default: RUN/evals]")] = None,
     assignments: SetOption = None,
     as_json: JsonOption = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Count the problems; load no model.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Count the problems; load no model.")] = False,
     trust: TrustOption = False,
 ) -> None:
     """Evaluate an adapter against its base model, or a bare model."""
-    from fastgrpo import api
+    from fastgrpo.api import plan_eval
+    from fastgrpo.evaluation.run import run_evaluation
 
-    settings = parsed(assignments)
+    plan = plan_eval(adapter, model, task, suite, size, samples, parsed(assignments), trust, dry_run)
     if dry_run:
-        _print_counts(api.plan_eval(adapter, model, task, suite, size, samples, settings, trust).counts(), as_json)
+        _print_counts(plan.counts(), as_json)
         return
     with console.stdout_to_stderr():
-        result = api.evaluate(
-            adapter,
-            model=model,
-            task=task,
-            suite=suite,
-            size=size,
-            samples=samples,
-            output=output,
-            settings=settings,
-            trust_remote_code=trust,
-        )
+        result = run_evaluation(plan, output.expanduser() if output else None)
     print(result.to_json() if as_json else console.printable(result))
 
 
@@ -169,11 +152,10 @@ def _print_counts(counts: dict[str, tuple[str | None, int]], as_json: bool) -> N
 
 @app.command("tasks")
 def show_tasks(
-    name: Annotated[str | None, typer.Argument(help="A task, a preset in tasks/, or a YAML file.")] = None,
-    split: Annotated[Literal["train", "eval", "validation"], typer.Option(help="Whose problems to print.")] = "train",
+    name: Annotated[str | None, Argument(help="A task, a preset in tasks/, or a YAML file.")] = None,
+    split: Annotated[Literal["train", "eval", "validation"], Option(help="Whose problems to print.")] = "train",
     size: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="How many; per task, if held out. [default: 3; with --json, all]"),
+        int | None, Option(metavar="N", min=1, help="How many; per task, if held out. [default: 3; with --json, all]")
     ] = None,
     config: ConfigOption = None,
     assignments: SetOption = None,
@@ -183,19 +165,21 @@ def show_tasks(
     """List the tasks, or show one task's params, levels and problems."""
     from fastgrpo.cli.tasks import print_catalog, print_task
     from fastgrpo.config.load import load_training_config
+    from fastgrpo.runs.trust import check_sources
 
     if name is None and config is None and not assignments:
         print_catalog(as_json)
         return
     settings = parsed(assignments)
     resolved = load_training_config(config, name, settings)
-    check_trust(trust, [config, name], resolved, settings)
+    if not trust:
+        check_sources([config, name], resolved, settings)
     print_task(resolved, split, size, as_json)
 
 
 @app.command()
 def score(
-    file: Annotated[Path, typer.Argument(help="JSON lines, each with a problem and a completion.")],
+    file: Annotated[Path, Argument(help="JSON lines, each with a problem and a completion.")],
     task: TaskOption = None,
     config: ConfigOption = None,
     assignments: SetOption = None,
@@ -208,13 +192,15 @@ def score(
     from fastgrpo.commands.rescoring import score_gym_lines, score_task_lines
     from fastgrpo.config import load_config
     from fastgrpo.config.secrets import with_secrets
+    from fastgrpo.runs.trust import check_sources
 
     with console.stdout_to_stderr(), Gym() as gym:  # a user's reward may print
         if task or config or assignments:
             source = task if task or config else {"data": file}
             settings = parsed(assignments)
             resolved = load_config(config, source, settings)
-            check_trust(trust, [config, task], resolved, settings)
+            if not trust:
+                check_sources([config, task], resolved, settings)
             lines = score_task_lines(file, with_secrets(resolved), gym)
         else:
             lines = score_gym_lines(file, gym)
@@ -224,11 +210,9 @@ def score(
 
 @app.command()
 def report(
-    folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Runs, parents of runs, or saved evaluations.")
-    ],
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, parents of runs, or saved evaluations.")],
     output: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="[default: DIR/report.html; for several runs, ./report.html]")
+        Path | None, Option(metavar="FILE", help="[default: DIR/report.html; for several runs, ./report.html]")
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or comparing several, and print its path."""
@@ -252,24 +236,23 @@ def report(
 
 @app.command()
 def export(
-    format: Annotated[str, typer.Option(metavar="merged|gguf-lora|gguf", help="What to write.")],
-    output: Annotated[Path, typer.Option(metavar="PATH", help="A folder for merged, or else a file.")],
+    format: Annotated[str, Option(metavar="merged|gguf-lora|gguf", help="What to write.")],
+    output: Annotated[Path, Option(metavar="PATH", help="A folder for merged, or else a file.")],
     source: Annotated[
-        Path | None,
-        typer.Argument(metavar="[DIR]", help="A run, checkpoint, PEFT adapter or model, or a parent of runs."),
+        Path | None, Argument(metavar="[DIR]", help="A run, checkpoint, PEFT adapter or model, or a parent of runs.")
     ] = None,
     model: Annotated[
-        str | None, typer.Option(metavar="ID", help="The adapter's base, or without DIR, the model to export.")
+        str | None, Option(metavar="ID", help="The adapter's base, or without DIR, the model to export.")
     ] = None,
     precision: Annotated[
-        str | None, typer.Option(metavar="TYPE", help="f16 or bf16; for gguf also q8_0, or a K-quant such as q4_k_m.")
+        str | None, Option(metavar="TYPE", help="f16 or bf16; for gguf also q8_0, or a K-quant such as q4_k_m.")
     ] = None,
     original_base: Annotated[
-        bool, typer.Option("--original-base", help="After 4-bit training, merge into the unrounded weights.")
+        bool, Option("--original-base", help="After 4-bit training, merge into the unrounded weights.")
     ] = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier export.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an earlier export.")] = False,
     trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the model's own code, and a received run's.")
+        bool, Option("--trust-remote-code", help="Run the model's own code, and a received run's.")
     ] = False,
 ) -> None:
     """Write a merged model, a GGUF model or a GGUF adapter, and check it."""
@@ -302,28 +285,28 @@ def doctor(as_json: JsonOption = False) -> None:
         print(f"\n{problems} {'problem' if problems == 1 else 'problems'} to fix.")
     elif not as_json:
         print(f"\nReady. Next: fastgrpo train --config {hardware.suggested_recipe()} --dry-run")
-    raise typer.Exit(1 if problems else 0)
+    raise Exit(1 if problems else 0)
 
 
 @app.command()
 def lab(
-    context: typer.Context,
-    seeds: Annotated[list[str] | None, typer.Option(metavar="N,...", help="A run for each. [default: 0,1,2]")] = None,
+    context: Context,
+    seeds: Annotated[list[str] | None, Option(metavar="N,...", help="A run for each. [default: 0,1,2]")] = None,
     betas: Annotated[
-        list[str] | None, typer.Option(metavar="X,...", help="Weights of the KL penalty. [default: 0,1]")
+        list[str] | None, Option(metavar="X,...", help="Weights of the KL penalty. [default: 0,1]")
     ] = None,
     algorithm: Annotated[
-        list[str] | None, typer.Option(metavar="NAME,...", help="Presets to compare. [default: gspo, at epsilon 0.2]")
+        list[str] | None, Option(metavar="NAME,...", help="Presets to compare. [default: gspo, at epsilon 0.2]")
     ] = None,
-    rounds: Annotated[int | None, typer.Option(metavar="N", help="Batches to sample. [default: 20]")] = None,
-    groups: Annotated[int | None, typer.Option(metavar="N", help="Groups in a batch. [default: 8]")] = None,
-    group_size: Annotated[int | None, typer.Option(metavar="N", help="Samples in a group. [default: 8]")] = None,
-    updates: Annotated[int | None, typer.Option(metavar="N", help="Updates a round. [default: 3]")] = None,
-    learning_rate: Annotated[float | None, typer.Option(metavar="X", help="Of SGD. [default: 0.5]")] = None,
+    rounds: Annotated[int | None, Option(metavar="N", help="Batches to sample. [default: 20]")] = None,
+    groups: Annotated[int | None, Option(metavar="N", help="Groups in a batch. [default: 8]")] = None,
+    group_size: Annotated[int | None, Option(metavar="N", help="Samples in a group. [default: 8]")] = None,
+    updates: Annotated[int | None, Option(metavar="N", help="Updates a round. [default: 3]")] = None,
+    learning_rate: Annotated[float | None, Option(metavar="X", help="Of SGD. [default: 0.5]")] = None,
     epsilon: Annotated[
-        float | None, typer.Option(metavar="X", help="Both clip bounds. [default: 0.2, or each preset's own]")
+        float | None, Option(metavar="X", help="Both clip bounds. [default: 0.2, or each preset's own]")
     ] = None,
-    output: Annotated[Path, typer.Option(metavar="DIR", help="For lab.json and lab.png.")] = Path("outputs/lab"),
+    output: Annotated[Path, Option(metavar="DIR", help="For lab.json and lab.png.")] = Path("outputs/lab"),
 ) -> None:
     """Watch the objectives train a policy of two binary choices, in seconds."""
     from fastgrpo.commands.lab.settings import parse

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option, Typer
 
 from fastgrpo.cli.options import AdapterOption, JsonOption, ModelOption, SetOption, TaskOption, TrustOption, parsed
 from fastgrpo.core import console
@@ -18,16 +18,16 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-BaseOption = Annotated[bool, typer.Option("--base", help="Also show what the base model says.")]
-TokensOption = Annotated[int | None, typer.Option(metavar="N", help="The longest reply. [default: the run's]")]
-TemperatureOption = Annotated[float | None, typer.Option(metavar="X", help="[default: 0, which is greedy]")]
+BaseOption = Annotated[bool, Option("--base", help="Also show what the base model says.")]
+TokensOption = Annotated[int | None, Option(metavar="N", help="The longest reply. [default: the run's]")]
+TemperatureOption = Annotated[float | None, Option(metavar="X", help="[default: 0, which is greedy]")]
 
-app = typer.Typer()
+app = Typer()
 
 
 @app.command()
 def generate(
-    file: Annotated[Path, typer.Argument(help="New prompts: a line each, or rows with the run's columns.")],
+    file: Annotated[Path, Argument(help="New prompts: a line each, or rows with the run's columns.")],
     adapter: AdapterOption = None,
     model: ModelOption = None,
     task: TaskOption = None,
@@ -112,13 +112,13 @@ def _next_line() -> str | None:
 
 @app.command()
 def rollouts(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, or a parent of runs for its newest.")],
-    best: Annotated[bool, typer.Option("--best", help="The groups with the highest mean reward.")] = False,
-    worst: Annotated[bool, typer.Option("--worst", help="Those with the lowest.")] = False,
-    no_signal: Annotated[bool, typer.Option("--no-signal", help="Only groups whose rewards are all equal.")] = False,
-    step: Annotated[str | None, typer.Option(metavar="N|N-M", help="Only this step, or these.")] = None,
-    task: Annotated[str | None, typer.Option(metavar="NAME", help="Only this task of a mix.")] = None,
-    size: Annotated[int, typer.Option(metavar="N", min=1, help="How many groups.")] = 3,
+    folder: Annotated[Path, Argument(metavar="DIR", help="A run, or a parent of runs for its newest.")],
+    best: Annotated[bool, Option("--best", help="The groups with the highest mean reward.")] = False,
+    worst: Annotated[bool, Option("--worst", help="Those with the lowest.")] = False,
+    no_signal: Annotated[bool, Option("--no-signal", help="Only groups whose rewards are all equal.")] = False,
+    step: Annotated[str | None, Option(metavar="N|N-M", help="Only this step, or these.")] = None,
+    task: Annotated[str | None, Option(metavar="NAME", help="Only this task of a mix.")] = None,
+    size: Annotated[int, Option(metavar="N", min=1, help="How many groups.")] = 3,
     as_json: JsonOption = False,
 ) -> None:
     """Show a run's latest, best, worst or signal-less groups."""
@@ -140,7 +140,7 @@ def rollouts(
 @app.command(context_settings={"ignore_unknown_options": True})
 def compare(
     folders: Annotated[
-        list[str], typer.Argument(metavar="A... --against B...", help="Runs, parents of runs, or saved evaluations.")
+        list[str], Argument(metavar="A... --against B...", help="Runs, parents of runs, or saved evaluations.")
     ],
     as_json: JsonOption = False,
 ) -> None:

@@ -1,30 +1,21 @@
 """The options that several commands have."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
+from typer import Option
 
-if TYPE_CHECKING:
-    from fastgrpo.config import Config
-
-ConfigOption = Annotated[str | None, typer.Option(metavar="NAME|FILE", help="A recipe in configs/, or a YAML file.")]
-TaskOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="NAME|FILE",
-        help="A task, a preset, a YAML file, file.py:Class, or data: a file, a folder or a Hub dataset.",
-    ),
-]
-ModelOption = Annotated[str | None, typer.Option(metavar="ID", help="A model on the Hugging Face Hub, or a folder.")]
+ConfigOption = Annotated[str | None, Option(metavar="NAME|FILE", help="A recipe in configs/, or a YAML file.")]
+_TASK_HELP = "A task, a preset, a YAML file, file.py:Class, or data: a file, a folder or a Hub dataset."
+TaskOption = Annotated[str | None, Option(metavar="NAME|FILE", help=_TASK_HELP)]
+ModelOption = Annotated[str | None, Option(metavar="ID", help="A model on the Hugging Face Hub, or a folder.")]
 SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="One config key, such as train.seed=1. Repeatable."),
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="One config key, such as train.seed=1. Repeatable.")
 ]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-TrustOption = Annotated[bool, typer.Option("--trust-remote-code", help="Run the code that someone else's run names.")]
+JsonOption = Annotated[bool, Option("--json", help="Print JSON.")]
+TrustOption = Annotated[bool, Option("--trust-remote-code", help="Run the code that someone else's run names.")]
 AdapterOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="A run, checkpoint or PEFT adapter, or a parent of runs.")
+    Path | None, Option(metavar="DIR", help="A run, checkpoint or PEFT adapter, or a parent of runs.")
 ]
 
 
@@ -33,11 +24,3 @@ def parsed(assignments: list[str] | None, flags: dict[str, Any] | None = None) -
     from fastgrpo.config.settings import parse_settings, with_flags
 
     return with_flags(flags or {}, parse_settings(assignments or []))
-
-
-def check_trust(allowed: bool, sources: list[str | None], config: "Config", settings: dict[str, Any]) -> None:
-    """Refuse the code of a --config or --task that is someone else's run, unless it is `allowed`."""
-    from fastgrpo.runs import trust
-
-    if not allowed:
-        trust.check_sources(sources, config, settings)

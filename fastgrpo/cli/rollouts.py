@@ -5,7 +5,6 @@ import math
 import re
 import textwrap
 from collections import Counter
-from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
@@ -16,8 +15,7 @@ from fastgrpo.evaluation.examples import turns_of
 from fastgrpo.evaluation.lines import RolloutLine, read_lines
 from fastgrpo.evaluation.report import find_runs
 
-Lines = list[dict[str, Any]]
-"""The lines of one group."""
+Lines = list[dict[str, Any]]  # the lines of one group
 Order = Literal["latest", "best", "worst"]
 
 
@@ -45,7 +43,9 @@ def choose_groups(
         reward = 0 if order == "latest" else fmean(_rewards(lines))
         return -reward if order == "worst" else reward, lines[0]["step"]
 
-    chosen = heapq.nlargest(count, filter(is_wanted, _groups(newest)), rank)
+    grouped = groupby(read_lines(newest, RolloutLine), lambda line: (line["step"], line["group"]))
+    groups = (list(lines) for _, lines in grouped)
+    chosen = heapq.nlargest(count, filter(is_wanted, groups), rank)
     if task is not None and task not in tasks:
         raise UserError(f"The run has no task '{task}'. {suggest(task, tasks) if tasks else ''}")
     return chosen
@@ -66,11 +66,6 @@ def describe_group(lines: Lines) -> str:
         parts.append(f"--- {heading}, {copies} times" if copies > 1 else f"--- {heading}")
         parts.append(_indented(text))
     return "\n".join(parts)
-
-
-def _groups(file: Path) -> Iterator[Lines]:
-    for _, lines in groupby(read_lines(file, RolloutLine), lambda line: (line["step"], line["group"])):
-        yield list(lines)
 
 
 def _rewards(lines: Lines) -> list[float]:

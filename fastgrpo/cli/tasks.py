@@ -8,7 +8,6 @@ from itertools import groupby
 
 from fastgrpo.config import Config, TaskConfig, algorithms, presets
 from fastgrpo.core import console
-from fastgrpo.core.records import Problem
 from fastgrpo.core.secrets import without_known
 from fastgrpo.evaluation.plan import final_size
 from fastgrpo.gym import Gym
@@ -24,7 +23,10 @@ def print_task(config: Config, split: Split, size: int | None, as_json: bool) ->
     with console.stdout_to_stderr(), open_mix(config) as mix:  # a user's reward may print
         if size is None:
             size = _full_size(config, mix, split) if as_json else _SAMPLES
-        problems = _problems(mix, split, size)
+        if split == "train":
+            problems = [mix.next_problem() for _ in range(size)]
+        else:
+            problems = [problem for task in mix.tasks.values() for problem in task.held_out(split, size)]
     if as_json:
         for problem in problems:
             print(json.dumps({"task": problem.task, "question": problem.question, "answer": problem.answer}))
@@ -55,12 +57,6 @@ def _full_size(config: Config, mix: Mix, split: Split) -> int:
     drawn = batches * config.rollout.prompts_drawn
     first, *others = mix.tasks.values()
     return drawn if others else min(drawn, first.epoch_size or drawn)
-
-
-def _problems(mix: Mix, split: Split, size: int) -> list[Problem]:
-    if split == "train":
-        return [mix.next_problem() for _ in range(size)]
-    return [problem for task in mix.tasks.values() for problem in task.held_out(split, size)]
 
 
 def print_catalog(as_json: bool) -> None:

@@ -25,8 +25,7 @@ _GENTLE_GPU_RATE = 5e-6
 _GENTLE_WARM_RATE = 1e-4
 _CHOSEN = (Kind.RECIPE, Kind.PRESET, Kind.USER)  # all that was written with a task in mind
 
-Changes = dict[str, Any]
-"""New values, by dotted key."""
+Changes = dict[str, Any]  # new values, by dotted key
 
 
 def without_unsloth() -> Layer:
@@ -39,16 +38,13 @@ def without_unsloth() -> Layer:
 
 def environment_as_task(merged: Merged) -> None:
     """Let an environment factory make the problems, in place of the default task."""
-    task = merged.section("task")
     has_chosen_task = merged.is_set_by("task.name", *_CHOSEN) or merged.is_set_by("task.mix", *_CHOSEN)
-    if has_chosen_task or not task.get("environment_factory"):
+    if has_chosen_task or not merged.section("task").get("environment_factory"):
         return
-    blank: dict[str, Any] = {"name": ""}
-    if not merged.is_set_by("task.params", *_CHOSEN):
-        blank["params"] = {}
-    merged.values["task"] = {**task, **blank}
-    for key in blank:
-        merged.record(f"task.{key}", Layer(_source(environment_as_task), {}))
+    for name, blank in {"name": "", "params": {}}.items():
+        if not merged.is_set_by(f"task.{name}", *_CHOSEN):
+            merged.values["task"][name] = blank
+            merged.record(f"task.{name}", Layer(_source(environment_as_task)))
 
 
 def tags_for_another_task(config: Config, merged: Merged) -> Changes:
@@ -93,13 +89,12 @@ def reader_for_new_data(config: Config, merged: Merged) -> Changes:
     if layer is None or layer.values["task"].keys() != TaskConfig.model_fields.keys():  # only a run's has every key
         return {}
     stored_data = layer.values["task"]["data"]
+    is_same = True
     if config.task.mix:
-        is_new = merged.layers["task.mix"] is not layer
+        is_same = merged.layers["task.mix"] is layer
     elif config.task.data:
-        is_new = not (isinstance(stored_data, str) and is_same_data(stored_data, config.task.data))
-    else:
-        is_new = False
-    return {"task.reader_version": READER_VERSION} if is_new else {}
+        is_same = isinstance(stored_data, str) and is_same_data(stored_data, config.task.data)
+    return {} if is_same else {"task.reader_version": READER_VERSION}
 
 
 def base_of_adapter(config: Config, merged: Merged) -> Changes:
@@ -128,18 +123,15 @@ def full_fine_tuning(config: Config, merged: Merged) -> Changes:
     """Lower the rates when every weight is trained, and sample on-policy where a GPU recipe would not."""
     if not config.model.full_finetuning:
         return {}
-    highest_rate = _GENTLE_GPU_RATE if _is_from_gpu_recipe(merged, "train.learning_rate") else _GENTLE_RATE
+    gpu_keys = [key for key, source in merged.sources.items() if source.name.removesuffix(".yaml") in GPU_RECIPES]
+    highest_rate = _GENTLE_GPU_RATE if "train.learning_rate" in gpu_keys else _GENTLE_RATE
     changes = {
         "train.learning_rate": min(highest_rate, config.train.learning_rate),
         "warm_start.learning_rate": min(_GENTLE_WARM_RATE, config.warm_start.learning_rate),
     }
-    if _is_from_gpu_recipe(merged, "rollout.steps_ahead"):
+    if "rollout.steps_ahead" in gpu_keys:
         changes["rollout.steps_ahead"] = 1
     return {key: value for key, value in changes.items() if not merged.is_set_by(key, Kind.USER)}
-
-
-def _is_from_gpu_recipe(merged: Merged, key: str) -> bool:
-    return merged.layers[key].source.name.removesuffix(".yaml") in GPU_RECIPES
 
 
 # Each rule sees what those before it have set.
@@ -161,7 +153,7 @@ def apply_rules(config: Config, merged: Merged) -> Config:
             section, name = key.split(".")
             if value != getattr(getattr(config, section), name):
                 config = config.updated(section, **{name: value})
-                merged.record(key, Layer(_source(rule), {}))
+                merged.record(key, Layer(_source(rule)))
     return config
 
 

@@ -11,8 +11,7 @@ def _refuse_truth_value(value: Any) -> Any:
     return value
 
 
-def as_list(value: Any) -> Any:
-    """Let a key that takes a list of texts also take a single text, or null."""
+def _as_list(value: Any) -> Any:
     if value is None:
         return []
     return [value] if isinstance(value, str) else value
@@ -21,6 +20,7 @@ def as_list(value: Any) -> Any:
 Integer = Annotated[int, BeforeValidator(_refuse_truth_value)]
 Number = Annotated[float, BeforeValidator(_refuse_truth_value)]
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
+ONE_OR_MORE = BeforeValidator(_as_list)  # lets a key that takes a list of texts also take a single text, or null
 
 
 class Section(BaseModel):

@@ -10,36 +10,30 @@ from fastgrpo.config.earlier import migrated
 from fastgrpo.config.objects import is_dataset, names_function
 from fastgrpo.config.references import anchored, names_data
 from fastgrpo.config.schema import Config
-from fastgrpo.config.settings import parse_settings, with_flags
 from fastgrpo.config.sources import Kind, Source
 from fastgrpo.config.task import HOSTED, TaskConfig
 from fastgrpo.core import hardware
 from fastgrpo.core.errors import UserError
-
-__all__ = ["FORMAT_VERSION", "Reference", "migrated", "parse_settings", "with_flags"]
 
 FORMAT_VERSION = 1
 GPU_RECIPES = ("gpu", "gpu-5e-6", *hardware.RECIPES)
 # A file that is given by its path is the user's, but for these: a run that began on their earlier values must resume.
 _TUNED_RECIPES = (*GPU_RECIPES, "cpu-sums", "cpu-needle")
 
-Reference = str | Path | Mapping[str, Any]
-"""A preset's name, a file or its content."""
+Reference = str | Path | Mapping[str, Any]  # a preset's name, a file or its content
 
 
 @dataclass(frozen=True)
 class Layer:
     source: Source
-    values: dict[str, Any]
-    """The sections, as a YAML file has them."""
-    recipes: Mapping[str, str] = field(default_factory=dict)
-    """For a task: the recipe that it names for each device."""
+    values: dict[str, Any] = field(default_factory=dict)  # the sections, as a YAML file has them
+    recipes: Mapping[str, str] = field(default_factory=dict)  # for a task: the recipe that it names for each device
 
 
 def read_recipe(recipe: Reference) -> list[Layer]:
     """Return the recipe's layer, after those of any task preset that it starts from."""
     if isinstance(recipe, Mapping):
-        return _with_preset(Layer(Source("config=", Kind.USER), dict(recipe)))
+        return _with_preset(Layer(Source("a dict", Kind.USER), dict(recipe)))
     path = presets.find("configs", recipe)
     is_tuned_recipe = path.stem in _TUNED_RECIPES and path.resolve().parent == presets.folder("configs")
     if recipe == "cpu" or recipe in GPU_RECIPES:
@@ -58,8 +52,10 @@ def read_task(task: Reference) -> list[Layer]:
 
 def _task_layer(task: Any, source: Source) -> Layer:
     """Tell what kind of thing `task` refers to, and return its layer."""
-    if isinstance(task, Mapping) and not _is_dataset_dict(task):
-        return _task_content(dict(task), source, Path())
+    if isinstance(task, Mapping):
+        is_dataset_dict = task.keys() & {"train", "test"} and all(map(is_dataset, task.values()))
+        if not is_dataset_dict:
+            return _task_content(dict(task), source, Path())
     if not isinstance(task, str | Path) or names_data(task, Path()):
         return Layer(source, {"task": {"data": task}})
     if isinstance(task, str):
@@ -70,10 +66,6 @@ def _task_layer(task: Any, source: Source) -> Layer:
         if not presets.is_name("tasks", task) and not presets.looks_like_path(task):
             return Layer(source, {"task": {"name": task}})
     return _task_file(task)
-
-
-def _is_dataset_dict(task: Mapping[str, Any]) -> bool:
-    return bool(task.keys() & {"train", "test"}) and all(map(is_dataset, task.values()))
 
 
 def _task_file(reference: str | Path) -> Layer:
@@ -87,9 +79,7 @@ def _task_content(content: dict[str, Any], source: Source, folder: Path) -> Laye
     """Return the layer of a task's file or dict, where the keys of the `task` section may stand at the top."""
     recipes = _parse_recipes(content.pop("recipe", None) or {}, source, folder)
     if "task" not in content and content.keys() & TaskConfig.model_fields.keys():
-        task = {key: value for key, value in content.items() if key not in Config.model_fields}
-        content = {key: value for key, value in content.items() if key not in task}
-        content["task"] = task
+        content["task"] = {key: content.pop(key) for key in list(content) if key not in Config.model_fields}
     return Layer(source, content, recipes)
 
 

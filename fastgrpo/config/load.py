@@ -6,8 +6,9 @@
 4. the flags `--model` and `--steps`;
 5. `--set KEY=VALUE`.
 
-layers.py reads a layer, and merging.py lays it over the others. derived.py then fills in the few values that follow
-from others. When a run is resumed, stored.py puts its config in place of all that the user did not type.
+layers.py reads a layer, and merging.py lays it over the others. derived.py has the few values that follow from others:
+`without_unsloth` amends the defaults, `environment_as_task` drops the default task before validation, and the
+remaining rules come after it. When a run is resumed, stored.py puts its config in place of what the user did not give.
 """
 
 from collections.abc import Mapping
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import derived
-from fastgrpo.config.layers import Layer, Reference, read_recipe, read_task
+from fastgrpo.config.layers import Reference, read_recipe, read_task
 from fastgrpo.config.merging import Merged
 from fastgrpo.config.references import anchored
 from fastgrpo.config.schema import Config
@@ -68,7 +69,9 @@ def load_config(
     # A file's paths are already absolute. Those that were typed are relative to the working folder.
     resolved = validate(Config, anchored(merged.values, Path()))
     resolved = derived.apply_rules(resolved, merged)
-    return resolved.with_origin(Origin(_recipe_name(recipe or defaults), merged.sources))
+    source = (recipe or defaults)[-1].source
+    recipe_name = source.name if source.kind is Kind.USER else source.name.removesuffix(".yaml")
+    return resolved.with_origin(Origin(recipe_name, merged.sources))
 
 
 def _device() -> str:
@@ -80,20 +83,18 @@ def _recipe_of_task(task: Reference | None, settings: Mapping[str, Any]) -> str 
     # A file comes after the preset that it starts from, and wins.
     for layer in reversed(read_task(_DEFAULT_TASK if task is None else task)):
         if layer.recipes:
-            return None if _replaces_task(settings, layer) else layer.recipes.get(_device())
+            own_keys = layer.values.get("task")
+            if _chooses_another_task(settings, own_keys if isinstance(own_keys, Mapping) else {}):
+                return None  # the recipe was made for the file's task
+            return layer.recipes.get(_device())
     return None
 
 
-def _replaces_task(settings: Mapping[str, Any], layer: Layer) -> bool:
-    """Return whether the settings choose another task than the layer's, as `--set task.data=FILE` does."""
-    section = layer.values.get("task")
-    task = section if isinstance(section, Mapping) else {}
-    if "task" in settings or settings.get("task.name") not in (None, task.get("name")):
-        return True
-    return any(settings.get(f"task.{key}") is not None and key not in task for key in PROBLEM_KEYS)
-
-
-def _recipe_name(layers: list[Layer]) -> str:
-    """Return a shipped recipe's name, or the file name of the user's own."""
-    source = layers[-1].source
-    return source.name if source.kind is Kind.USER else source.name.removesuffix(".yaml")
+def _chooses_another_task(settings: Mapping[str, Any], task: Mapping[str, Any]) -> bool:
+    """Return whether `--set` swaps the task for another, where most settings only adjust it."""
+    replaces_section = "task" in settings
+    renames = settings.get("task.name") not in (None, task.get("name"))
+    # `--set task.data=FILE` replaces a generated task, but is only new rows for a task that already has data.
+    new_keys = [key for key in PROBLEM_KEYS if key not in task]
+    changes_kind = any(settings.get(f"task.{key}") is not None for key in new_keys)
+    return replaces_section or renames or changes_kind

@@ -58,7 +58,7 @@ class Merged:
             self._merge_section(section, {name: entries})
             self.record(f"{section}.{name}.{entry}", layer)
         elif key == "task.name" and task.get("environment"):  # a game's name is only its label
-            self.values["task"] = {**task, "name": value}
+            self.values["task"]["name"] = value
             self.record(key, layer)
         elif key == "task.data" and task.get("eval_data"):  # the test set stays
             self._merge_section("task", {"data": value, "eval_data": task["eval_data"]})

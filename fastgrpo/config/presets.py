@@ -30,12 +30,11 @@ def looks_like_path(reference: str) -> bool:
 
 def find(kind: Kind, reference: str | Path) -> Path:
     """Return the preset of that name, or the file at that path."""
-    presets = shipped(kind)
     if is_name(kind, reference):
-        return presets[str(reference)]
+        return shipped(kind)[str(reference)]
     path = Path(reference).expanduser()
     if path.is_file():
         return path
     if isinstance(reference, Path) or looks_like_path(reference):
         raise UserError(f"There is no file {reference}.")
-    raise UserError(f"'{reference}' is neither a file nor a preset in {kind}/. {suggest(reference, presets)}")
+    raise UserError(f"'{reference}' is neither a file nor a preset in {kind}/. {suggest(reference, shipped(kind))}")

@@ -3,16 +3,15 @@
 import math
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
-from fastgrpo.config.fields import Integer, Number, Section, Seed, as_list
+from fastgrpo.config.fields import ONE_OR_MORE, Integer, Number, Section, Seed
 from fastgrpo.config.sources import Origin
 from fastgrpo.config.task import TaskConfig
 from fastgrpo.config.tracking import HubConfig, TrackingConfig
 from fastgrpo.core import hardware, secrets
 
 Decay = Annotated[Number, Field(ge=0, lt=1)]
-PromptStyle = Literal["think", "answer", "none"]
 AlgorithmName = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
 RewardScaling = Literal["group", "batch", "none"]
 
@@ -86,7 +85,7 @@ class LoraConfig(Section):
 
 
 class PromptConfig(Section):
-    style: PromptStyle
+    style: Literal["think", "answer", "none"]
     """think: reasoning, then the answer, each in tags. answer: the tagged answer alone. none: no tags."""
     system: str | None = None
     """Replaces the style's instructions. An empty text sends none."""
@@ -123,7 +122,7 @@ class RolloutConfig(Section):
     """On a finite task, leave a problem whose rewards were all equal out of the next few passes."""
     overlap: Integer = Field(default=1, ge=1)
     """For slow rewards: sample in this many parts, and score each while the next is sampled."""
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], ONE_OR_MORE] = Field(default_factory=list)
     """Texts that end a completion, besides the model's stop tokens and the style's closing tag."""
     hints: bool = False
     """Try a group in which nothing is right again, from part of the way through its worked solution."""
@@ -141,8 +140,6 @@ class RolloutConfig(Section):
     @property
     def prompts_per_call(self) -> int:
         return self.steps_ahead * self.prompts_drawn
-
-    _allow_one = field_validator("stop", mode="before")(as_list)
 
 
 class TrainConfig(Section):

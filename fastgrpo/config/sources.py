@@ -6,23 +6,17 @@ from enum import Enum, auto
 
 
 class Kind(Enum):
-    DEFAULTS = auto()
-    """The device's defaults, or a recipe for a kind of hardware. These are made for no task in particular."""
-    RECIPE = auto()
-    """Any other recipe in configs/."""
-    PRESET = auto()
-    """A file in tasks/."""
+    DEFAULTS = auto()  # the device's defaults, or a recipe for a kind of hardware: made for no task in particular
+    RECIPE = auto()  # any other recipe in configs/
+    PRESET = auto()  # a file in tasks/
     DERIVED = auto()
-    RUN = auto()
-    """The stored config of the run that is being resumed."""
-    USER = auto()
-    """Whatever the user typed or wrote."""
+    RUN = auto()  # the stored config of the run that is being resumed
+    USER = auto()  # whatever the user typed or wrote
 
 
 @dataclass(frozen=True)
 class Source:
-    name: str
-    """What `--dry-run` shows: a file's name, a flag or a rule."""
+    name: str  # what `--dry-run` shows: a file's name, a flag or a rule
     kind: Kind
 
 
@@ -31,10 +25,8 @@ class Origin:
     """How a config was made. Configs with equal values are equal, so no field here is compared."""
 
     recipe: str | None = field(default=None, compare=False)
-    sources: Mapping[str, Source] = field(default_factory=dict, compare=False)
-    """By dotted key. A key without a source has the schema's default."""
-    kept: tuple[str, ...] = field(default=(), compare=False)
-    """The keys in which a resumed run differs from a new run of the same command."""
+    sources: Mapping[str, Source] = field(default_factory=dict, compare=False)  # by dotted key; none for a default
+    kept: tuple[str, ...] = field(default=(), compare=False)  # the keys in which a resumed run differs from a new one
 
 
 def sources_of(sources: Mapping[str, Source], key: str) -> dict[str, Source]:

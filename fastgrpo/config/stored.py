@@ -20,25 +20,21 @@ def with_stored_values(config: Config, stored: Mapping[str, Any], *, names_recip
 
     A command for another recipe or task keeps its config, which is then refused with a list of the differences.
     """
+    recipe = stored.get("provenance", {}).get("recipe")
     try:
-        if _is_same_run(config, stored, names_recipe):
-            return _merge(config, stored)
+        is_same_task = config.task.title == validate(TaskConfig, stored["task"]).title
+        if recipe is None:  # older runs did not store it
+            is_same_recipe = is_same_task and config.model.name == stored["model"].get("name")
+        else:
+            is_same_recipe = recipe == config.origin.recipe
+        names_another_task = _names_task(config) and not is_same_task
+        names_another_recipe = names_recipe and not is_same_recipe
+        if not (names_another_task or names_another_recipe):
+            return _merge(config, stored, recipe)
     except UserError as error:  # the user's values and the run's cannot stand together
         if str(error).startswith("eval."):  # these may differ from the run's, so no later check would refuse them
             raise
     return config
-
-
-def _is_same_run(config: Config, stored: Mapping[str, Any], names_recipe: bool) -> bool:
-    is_same_task = config.task.title == validate(TaskConfig, stored["task"]).title
-    if _names_task(config) and not is_same_task:
-        return False
-    if not names_recipe:
-        return True
-    recipe = stored.get("provenance", {}).get("recipe")
-    if recipe is None:  # older runs did not store it
-        return is_same_task and config.model.name == stored["model"].get("name")
-    return recipe == config.origin.recipe
 
 
 def _names_task(config: Config) -> bool:
@@ -46,7 +42,7 @@ def _names_task(config: Config) -> bool:
     return any(source and source.kind in (Kind.PRESET, Kind.USER) for source in sources)
 
 
-def _merge(config: Config, stored: Mapping[str, Any]) -> Config:
+def _merge(config: Config, stored: Mapping[str, Any], recipe: str | None) -> Config:
     content = config.content()
     sources = dict(config.origin.sources)
     kept = []
@@ -55,12 +51,15 @@ def _merge(config: Config, stored: Mapping[str, Any]) -> Config:
             key = f"{section}.{name}"
             if name not in stored.get(section, {}) or not _takes_stored_value(config, key, value, stored):
                 continue
-            values[name] = _with_typed_entries(stored[section][name], config, key, value)
+            values[name] = stored[section][name]
+            # An entry that was set on its own, as by `--set task.params.NAME=VALUE`, lies on top.
+            for entry_key in sources_of(config.origin.sources, key).keys() - {key}:
+                entry = entry_key.removeprefix(f"{key}.")
+                values[name] = {**values[name], entry: value[entry]}
             sources[key] = _RUN
             # `auto` is stored as the precision that it chose, which is no news.
             if values[name] != value and key != "model.dtype":
                 kept.append(key)
-    recipe = stored.get("provenance", {}).get("recipe")
     return validate(Config, content).with_origin(Origin(recipe, sources, tuple(kept)))
 
 
@@ -74,11 +73,3 @@ def _takes_stored_value(config: Config, key: str, value: Any, stored: Mapping[st
         # A preset's files move with the installation. The run's digests tell whether they have changed.
         return str(presets.folder("tasks")) not in str(value)
     return not (source and source.kind is Kind.USER)
-
-
-def _with_typed_entries(stored_value: Any, config: Config, key: str, value: Any) -> Any:
-    """Return the stored value under the entries that were set on their own, as by `--set task.params.NAME=VALUE`."""
-    for entry in sources_of(config.origin.sources, key).keys() - {key}:
-        name = entry.removeprefix(f"{key}.")
-        stored_value = {**stored_value, name: value[name]}
-    return stored_value

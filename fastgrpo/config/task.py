@@ -3,11 +3,11 @@
 import codecs
 import re
 from pathlib import PurePath
-from typing import Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from fastgrpo.config.fields import Integer, Number, Section, Seed, as_list
+from fastgrpo.config.fields import ONE_OR_MORE, Integer, Number, Section, Seed
 from fastgrpo.config.objects import names_function, plain_name
 from fastgrpo.config.references import COMPRESSIONS
 
@@ -112,7 +112,7 @@ class TaskConfig(Section):
     """Your own reward functions, each as file.py:name or {function: file.py:name, weight: 0.5}."""
     conversational: bool = False
     """Give reward functions chat messages, even where the prompts are plain text."""
-    tools: list[str] = Field(default_factory=list)
+    tools: Annotated[list[str], ONE_OR_MORE] = Field(default_factory=list)
     """What the model may call: calculator, python, or functions as file.py:name."""
     environment: str | None = None
     """A text game to play: a Gymnasium-style file.py:Class, textarena:ID or openenv:URL."""
@@ -199,11 +199,11 @@ class TaskConfig(Section):
     @property
     def parts(self) -> list["TaskConfig"]:
         """The tasks of a mix, or this task alone. A part inherits the settings that it does not give."""
-        return [part._inheriting(self) for part in self.mix] or [self]
-
-    def _inheriting(self, mix: "TaskConfig") -> "TaskConfig":
-        own = {"name", "label", "weight", "mix", *self.model_fields_set, *self._foreign_keys}
-        return self.model_copy(update={key: value for key, value in mix if key not in own})
+        parts = []
+        for part in self.mix:
+            own = {"name", "label", "weight", "mix", *part.model_fields_set, *part._foreign_keys}
+            parts.append(part.model_copy(update={key: value for key, value in self if key not in own}))
+        return parts or [self]
 
     @property
     def _foreign_keys(self) -> frozenset[str]:
@@ -256,8 +256,6 @@ class TaskConfig(Section):
         if not (value is None or value in named or names_function(value)):
             raise ValueError(f"should be {', '.join([*named, 'file.py:name'])} or module:name, not '{value}'")
         return value
-
-    _allow_one = field_validator("tools", mode="before")(as_list)
 
     @model_validator(mode="after")
     def _check_episodes(self) -> Self:

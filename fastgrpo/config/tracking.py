@@ -1,13 +1,11 @@
 """The `tracking` and `hub` sections: where a run reports to."""
 
 import re
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fastgrpo.config.fields import Section
-
-TrackerName = Literal["trackio", "wandb", "tensorboard"]
 
 _REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 
@@ -19,16 +17,14 @@ def _check_repo_id(name: str | None) -> str | None:
 
 
 class TrackingConfig(Section):
-    tool: TrackerName | None = None
+    tool: Literal["trackio", "wandb", "tensorboard"] | None = None
     """Where metrics and alerts go, besides the run folder. Each needs the extra of the same name."""
     project: str = Field(default="fastgrpo", min_length=1, max_length=128)
     """The tracker's project."""
     run_name: str | None = Field(default=None, min_length=1)
     """The run's name in the tracker. Unset: the run folder's name and a short id."""
-    space: str | None = None
+    space: Annotated[str | None, AfterValidator(_check_repo_id)] = None
     """Trackio only: a Hugging Face Space, OWNER/NAME, that hosts the dashboard."""
-
-    _check_space = field_validator("space")(_check_repo_id)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -41,7 +37,7 @@ class TrackingConfig(Section):
 
 
 class HubConfig(Section):
-    repo: str | None = None
+    repo: Annotated[str | None, AfterValidator(_check_repo_id)] = None
     """The model repository on the Hugging Face Hub, NAME or OWNER/NAME. Unset: nothing is pushed."""
     private: bool = True
     """Create the repository as private, and refuse one that is public."""
@@ -49,5 +45,3 @@ class HubConfig(Section):
     """Also push each checkpoint's weights, as it is saved."""
     rollouts: bool = False
     """Also push rollouts.jsonl and report.html, which quote the training data."""
-
-    _check_repo = field_validator("repo")(_check_repo_id)

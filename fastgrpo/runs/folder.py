@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import Config, load_config, yaml_files
-from fastgrpo.config.layers import FORMAT_VERSION, Reference, migrated
+from fastgrpo.config.earlier import migrated
+from fastgrpo.config.layers import FORMAT_VERSION, Reference
 from fastgrpo.config.references import anchored
 from fastgrpo.config.secrets import keep_secrets, without_secrets
 from fastgrpo.core import hardware, manifest

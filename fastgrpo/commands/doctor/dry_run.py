@@ -89,10 +89,8 @@ def _config_with_sources(config: Config) -> str:
 def _describe_source(config: Config, key: str) -> str:
     if key == "train.steps" and config.train.epochs:
         return "derived: train.epochs"
-    names = []
-    for entry, source in sources_of(config.origin.sources, key).items():
-        names.append(source.name if entry == key else f"{source.name} {entry}")
-    return ", ".join(names)
+    sources = sources_of(config.origin.sources, key)
+    return ", ".join(source.name if entry == key else f"{source.name} {entry}" for entry, source in sources.items())
 
 
 def _is_reachable(name: str) -> bool:
