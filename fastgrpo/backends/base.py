@@ -39,10 +39,8 @@ def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
 
 
 class Backend:
-    engine: Engine | None = None
-    """The vLLM engine that shares the model's weights, if Unsloth started one."""
-    saves_embeddings = False
-    """Whether the adapter replaced the model's own embeddings, which then have to be saved with it."""
+    engine: Engine | None = None  # the vLLM engine that shares the model's weights, if Unsloth started one
+    saves_embeddings = False  # whether the adapter replaced the model's embeddings, which must be saved with it
 
     def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> None:
         self.model = model
@@ -52,13 +50,11 @@ class Backend:
         """The most tokens in a sequence: the model's limit, and after `use_sampler` the sampler's."""
         self.sampler_differs = dtype != torch.float32 or bool(config.model.vllm_server)
         """Whether sampling and the update can disagree on a log-prob, as other kernels and 16 bits make them."""
-        self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
-        """What the trainer is told. With fp16, it scales the loss."""
+        self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)  # fp16 scales the loss
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.has_adapter = hasattr(model, "peft_config")
         self.learns_prompt = self.has_adapter and model.active_peft_config.is_prompt_learning
-        self.causal_lm = model.get_base_model() if self.has_adapter else model
-        """The model without PEFT's wrapper. Its layers still hold the adapter."""
+        self.causal_lm = model.get_base_model() if self.has_adapter else model  # unwrapped; it still has the adapter
         self.shape = self.causal_lm.config.get_text_config()
         self.decoder = self.causal_lm.base_model
         if self.decoder is self.causal_lm:  # Llama 4 names its decoder wrongly
@@ -86,14 +82,20 @@ class Backend:
         Call backward on each micro-batch before asking for the next, and run the iterator to its end:
         a backend that shares work between micro-batches finishes the backward pass there.
         """
-        for batch in self._micro_batches(rows):
-            distinct = list(dict.fromkeys(rows[index] for index in batch))
+        copies: dict[Row, list[int]] = {}  # equal rows are computed once
+        for index, row in enumerate(rows):
+            copies.setdefault(row, []).append(index)
+        waiting = self._in_order(copies)
+        while waiting:
+            count = max(1, self._how_many_fit(waiting))
+            distinct, waiting = waiting[:count], waiting[count:]
             with self.autocast():
                 hidden, starts = self._forward(distinct)
             sources = []
             for row, start in zip(distinct, starts, strict=True):
                 sources.append([start + source for source in row.sources])
             logprobs = self.head.logprobs(hidden, sources, [row.targets for row in distinct], temperature)
+            batch = [index for row in distinct for index in copies[row]]
             places = {row: place for place, row in enumerate(distinct)}
             yield batch, take(logprobs, self.tensor([places[rows[index]] for index in batch]))
 
@@ -115,17 +117,6 @@ class Backend:
         """Return how many of the first rows make the next micro-batch. None of them needs much padding."""
         longest = len(rows[0].inputs)
         return sum(len(row.inputs) >= 0.75 * longest for row in rows[: self.micro_batch_tokens // longest])
-
-    def _micro_batches(self, rows: Sequence[Row]) -> Iterator[list[int]]:
-        """Yield the indices of each micro-batch's rows. Equal rows stay together, so that they are computed once."""
-        copies: dict[Row, list[int]] = {}
-        for index, row in enumerate(rows):
-            copies.setdefault(row, []).append(index)
-        waiting = self._in_order(copies)
-        while waiting:
-            count = max(1, self._how_many_fit(waiting))
-            yield [index for row in waiting[:count] for index in copies[row]]
-            waiting = waiting[count:]
 
     def save(self, folder: Path) -> None:
         options = {"save_embedding_layers": self.saves_embeddings} if self.has_adapter else {}

@@ -7,6 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hf
+from huggingface_hub import errors
+
 from fastgrpo.core import manifest
 from fastgrpo.core.errors import RunError, UserError
 
@@ -40,11 +43,8 @@ def locate_model(name: str) -> str | None:
             reason = "is an adapter" if (Path(name) / "adapter_config.json").is_file() else "has no config.json"
             raise UserError(f"{name} is not a model: it {reason}.")
         return None
-
-    from huggingface_hub import errors, hf_hub_download
-
     try:
-        return Path(hf_hub_download(name, "config.json")).parent.name
+        return Path(hf.hf_hub_download(name, "config.json")).parent.name
     except errors.GatedRepoError as error:
         raise UserError(f"The model {name} is gated. Accept its terms, then run `hf auth login`.") from error
     except errors.HFValidationError as error:
@@ -74,9 +74,7 @@ def resolve_model(name: str, revision: str | None) -> tuple[str, str | None]:
     revision = revision or newest
     if not revision or newest in (None, revision):
         return name, revision
-    from huggingface_hub import is_offline_mode, snapshot_download
-
-    snapshot = partial(snapshot_download, name, revision=revision, local_files_only=is_offline_mode())
+    snapshot = partial(hf.snapshot_download, name, revision=revision, local_files_only=hf.is_offline_mode())
     log.info("%s has changed since the run, so its revision %s is used.", name, revision[:10])
     files = [*manifest.MODEL_FILES, *manifest.TOKENIZER_FILES, "chat_template.json", "*.py"]
     try:
@@ -97,7 +95,6 @@ def download(name: str, *patterns: str) -> Path | None:
 
     Left to itself, transformers takes a failed download for a missing file.
     """
-    from huggingface_hub import errors, is_offline_mode, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
@@ -106,9 +103,9 @@ def download(name: str, *patterns: str) -> Path | None:
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **dict(options, delay=2))
 
-    if Path(name).exists() or is_offline_mode():
+    if Path(name).exists() or hf.is_offline_mode():
         return None
-    snapshot = partial(snapshot_download, name, allow_patterns=list(patterns), tqdm_class=LateBar)
+    snapshot = partial(hf.snapshot_download, name, allow_patterns=list(patterns), tqdm_class=LateBar)
     try:
         with time_limit():
             try:
@@ -130,12 +127,11 @@ def download(name: str, *patterns: str) -> Path | None:
 @contextmanager
 def time_limit() -> Iterator[None]:
     """Give up on a Hub request that stays silent. The client sets no limit on most of its calls."""
-    from huggingface_hub import get_session
 
     def limit(request: Any) -> None:
         request.extensions["timeout"] = {stage: own or _SECONDS for stage, own in request.extensions["timeout"].items()}
 
-    hooks = get_session().event_hooks["request"]
+    hooks = hf.get_session().event_hooks["request"]
     hooks.append(limit)
     try:
         yield

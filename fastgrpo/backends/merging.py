@@ -13,12 +13,14 @@ from torch import Tensor
 MOST_LOST = 0.1
 _ROWS = 32  # of each weight, which stand for all of it
 _ADAPTER = "default"
+_16_BIT = (torch.bfloat16, torch.float16)
 
 
 def mergeable_layers(model: Any) -> list[Any]:
     """Return the adapter's layers, or none unless every one of them stands on a plain 16-bit weight."""
     layers = [module for module in model.modules() if _ADAPTER in getattr(module, "lora_A", ())]
-    return layers if all(_is_plain(layer.base_layer) for layer in layers) else []
+    bases = [layer.base_layer for layer in layers]
+    return layers if all(type(base) is torch.nn.Linear and base.weight.dtype in _16_BIT for base in bases) else []
 
 
 @torch.no_grad()
@@ -43,10 +45,6 @@ def share_lost(layers: Sequence[Any]) -> float:
 def fingerprint(layers: Sequence[Any]) -> Tensor:
     """Copy the bits in some rows of every base weight."""
     return torch.cat([_some_rows(layer.base_layer.weight).flatten().view(torch.int16) for layer in layers])
-
-
-def _is_plain(base: Any) -> bool:
-    return type(base) is torch.nn.Linear and base.weight.dtype in (torch.bfloat16, torch.float16)
 
 
 def _some_rows(matrix: Tensor) -> Tensor:

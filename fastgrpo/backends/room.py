@@ -1,7 +1,7 @@
 """Fits an update into the memory that vLLM leaves on a card."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
@@ -9,23 +9,18 @@ import torch
 _LEAST_TOKENS = 1024
 
 
-@dataclass(frozen=True)
-class Plan:
-    tokens: int
-    """The most tokens in a micro-batch."""
-    recomputes: bool
-    """Whether gradient checkpointing is on."""
+class Plan(NamedTuple):
+    tokens: int  # the most in a micro-batch
+    recomputes: bool  # whether gradient checkpointing is on
 
 
-def plans(tokens: int, checkpointing: bool | None) -> Iterator[Plan]:
-    """Yield plans from the quickest to the thriftiest. Smaller micro-batches add no work, and recomputing does."""
+def plans(tokens: int, checkpointing: bool | None) -> list[Plan]:
+    """Return plans from the quickest to the thriftiest. Smaller micro-batches add no work, and recomputing does."""
     sizes = [tokens]
     while sizes[-1] // 2 >= _LEAST_TOKENS:
         sizes.append(sizes[-1] // 2)
     choices = (False, True) if checkpointing is None else (checkpointing,)
-    for recomputes in choices:
-        for size in sizes:
-            yield Plan(size, recomputes)
+    return [Plan(size, recomputes) for recomputes, size in product(choices, sizes)]
 
 
 def free_gpu_bytes(device: torch.device) -> int:

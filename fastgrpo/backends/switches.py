@@ -42,19 +42,15 @@ def flashinfer(capability: tuple[int, int], takes_images: bool) -> dict[str, str
 
 
 @contextmanager
-def environment(**values: str | None) -> Iterator[None]:
-    """Set these variables for as long as the context lasts. None unsets one."""
-
-    def assign(settings: dict[str, str | None]) -> None:
-        for name, value in settings.items():
+def environment(*restored: str, **values: str) -> Iterator[None]:
+    """Set `values` for as long as the context lasts. Afterwards, put them and the `restored` variables back."""
+    before = {name: os.environ.get(name) for name in (*restored, *values)}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-    before = {name: os.environ.get(name) for name in values}
-    assign(values)
-    try:
-        yield
-    finally:
-        assign(before)

@@ -25,14 +25,13 @@ class Tokenizer:
         source = loadable(name)
         with explaining(f"the model {name}"):
             config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-            declared = [_generation_config(source) or GenerationConfig.from_model_config(config)]
-        self.shape = config.get_text_config()
-        """The transformers config of the model's text part."""
+            generation = GenerationConfig.from_pretrained(source) if _find(source, _GENERATION) else None
+            declared = [generation or GenerationConfig.from_model_config(config)]
+        self.shape = config.get_text_config()  # the transformers config of the model's text part
         self.max_positions: int | None = getattr(self.shape, "max_position_embeddings", None)
         base = _load(source, trust_remote_code)
         self.pretrained = base
-        self.added_tokens: dict[str, int] = {}
-        """The tokens that only the tokenizer of `weights` has, with their ids."""
+        self.added_tokens: dict[str, int] = {}  # those that only the tokenizer of `weights` has, with their ids
         if weights and (weights / "tokenizer_config.json").is_file():
             self.pretrained = _load(str(weights), trust_remote_code)
             # A padding token is often added without an embedding, and never reaches the model.
@@ -42,10 +41,9 @@ class Tokenizer:
         if weights:
             own_template = _template_file(str(weights)) if self.pretrained is base else self.pretrained.chat_template
             self.pretrained.chat_template = own_template or base.chat_template
+        if weights and _find(str(weights), _GENERATION):
             with explaining(str(weights / _GENERATION)):
-                own_generation = _generation_config(str(weights))
-            if own_generation:
-                declared.append(own_generation)
+                declared.append(GenerationConfig.from_pretrained(str(weights)))
         self._read_stops(declared)
 
     def _read_stops(self, declared: Sequence[GenerationConfig]) -> None:
@@ -125,10 +123,6 @@ def _template_file(source: str) -> str | None:
         return file.read_text(encoding="utf-8")
     file = _find(source, "chat_template.json")
     return json.loads(file.read_bytes())["chat_template"] if file else None
-
-
-def _generation_config(source: str) -> GenerationConfig | None:
-    return GenerationConfig.from_pretrained(source) if _find(source, _GENERATION) else None
 
 
 def _find(source: str, name: str) -> Path | None:

@@ -4,23 +4,23 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastgrpo.backends import packing, room, switches
+from fastgrpo.backends import room, switches
 from fastgrpo.backends.base import ACTIVATIONS, Backend, MicroBatch, choose_dtype
 from fastgrpo.backends.head import CHUNK_LOGITS, agree
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, add_adapter, check_precision, drop_tensors, load_model
-from fastgrpo.backends.vllm_engine import Engine, read_plain_lora, refuse_experts, slots
+from fastgrpo.backends.vllm_engine import Engine, check_lora, slots
 from fastgrpo.config import Config
 from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core.errors import RunError
-from fastgrpo.core.records import Row
+from fastgrpo.core.records import Row, Tokens
 from fastgrpo.core.shapes import attends_to_everything, longer_context
 
 log = logging.getLogger(__name__)
@@ -33,17 +33,14 @@ _MARGIN = 2  # the estimate of activations is rough, and some of what torch has 
 def load(
     config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
 ) -> Backend:
-    saved = read_plain_lora(adapter, "Set model.backend=portable") if adapter else None
-    if trainable and not adapter:
-        refuse_experts(config, "Set model.backend=portable")
+    saved = check_lora(config, adapter, trainable, "Set model.backend=portable")
     dtype = choose_dtype(config.model.dtype, on_gpu=True)
     context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
     with ExitStack() as cleanup:
-        cleanup.enter_context(switches.environment(**{name: os.environ.get(name) for name in _LEFT_BEHIND}))
-        rank = saved["r"] if saved else config.lora.rank
+        cleanup.enter_context(switches.environment(*_LEFT_BEHIND))
         rows = slots(config, trainable, torch.cuda.mem_get_info()[1])
         with_room = longer_context(tokenizer.shape, context, config.rollout.room_to_finish)
-        model = load_model(config.model, dtype, with_room, rank, rows)
+        model = load_model(config.model, dtype, with_room, saved.get("r", config.lora.rank), rows)
         engine = Engine(model.vllm_engine) if config.model.vllm else None
         if engine:
             cleanup.callback(engine.close)
@@ -72,18 +69,15 @@ def adopt(config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) 
 class UnslothBackend(Backend):
     _calls_decoder = False
     _has_run_out = False
-    packs_rows = False
-    """Whether a micro-batch is one line of rows end to end, in place of padded ones."""
-    shares_prompts = False
-    """Whether that line holds each prompt once."""
+    packs_rows = False  # whether a micro-batch is one line of rows end to end, in place of padded ones
+    shares_prompts = False  # whether that line holds each prompt once
 
     def __init__(
         self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype, engine: Engine | None
     ) -> None:
         super().__init__(config, tokenizer, model, dtype)
         self.engine = engine
-        self.cleanup = ExitStack()
-        """What `unload` has to undo. It stays empty for a script's model."""
+        self.cleanup = ExitStack()  # what `unload` has to undo, which for a script's model is nothing
         self._recomputes = config.model.gradient_checkpointing
         self._checkpointing = False if self._recomputes is False else "unsloth"
 
@@ -123,7 +117,7 @@ class UnslothBackend(Backend):
 
     def _make_room(self, rows: Sequence[Row]) -> room.Plan:
         """Return the quickest plan that should fit. vLLM sleeps only if none does, since waking it takes time."""
-        plans = list(room.plans(self.micro_batch_tokens, self._recomputes))
+        plans = room.plans(self.micro_batch_tokens, self._recomputes)
         if not rows:
             return plans[0]
         plan = None if self._has_run_out else self._first_that_fits(plans, rows)
@@ -159,15 +153,28 @@ class UnslothBackend(Backend):
         return self._forward_packed(rows, self.shares_prompts) if self.packs_rows else super()._forward(rows)
 
     def _forward_packed(self, rows: Sequence[Row], share_prompts: bool) -> tuple[Tensor, Sequence[int]]:
-        line = packing.pack(rows, share_prompts)
+        """Run the rows end to end in one line. With `share_prompts`, neighbours hold one copy of their prompt."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        starts, groups = [], []
+        for stem, alike in groupby(rows, lambda row: _stem(row, share_prompts)):
+            tokens += stem
+            positions += range(len(stem))
+            own_lengths = []
+            for row in alike:
+                starts.append(len(tokens) - len(stem))
+                tokens += row.inputs[len(stem) :]
+                positions += range(len(stem), len(row.inputs))
+                own_lengths.append(len(row.inputs) - len(stem))
+            groups.append((len(stem), own_lengths))
         if share_prompts:
             from unsloth.utils.prefix_grouper_kernel import build_seg_info_multigroup
 
-            layout = {"prefix_seg_info": build_seg_info_multigroup(line.groups, self.device)[0]}
+            layout = {"prefix_seg_info": build_seg_info_multigroup(groups, self.device)[0]}
         else:
             layout = {"packed_seq_lengths": self.tensor([len(row.inputs) for row in rows]).int()}
-        layout["position_ids"] = self.tensor(line.positions)[None]
-        return self.hidden_states(self.tensor(line.tokens)[None], **layout)[0], line.starts
+        layout["position_ids"] = self.tensor(positions)[None]
+        return self.hidden_states(self.tensor(tokens)[None], **layout)[0], starts
 
     def _in_order(self, rows: Iterable[Row]) -> list[Row]:
         return sorted(rows, key=lambda row: row.prompt) if self.shares_prompts else super()._in_order(rows)
@@ -175,20 +182,19 @@ class UnslothBackend(Backend):
     def _how_many_fit(self, rows: Sequence[Row]) -> int:
         if not self.packs_rows:
             return min(super()._how_many_fit(rows), self._plan.tokens // len(rows[0].inputs))
-        totals = accumulate(packing.added_tokens(rows, self.shares_prompts))
-        return sum(total <= self._plan.tokens for total in totals)
+        added = []  # by how much each row makes the line longer
+        for stem, (first, *others) in groupby(rows, lambda row: _stem(row, self.shares_prompts)):
+            added += [len(first.inputs)] + [len(row.inputs) - len(stem) for row in others]
+        return sum(total <= self._plan.tokens for total in accumulate(added))
 
     def _can_pack(self, context: int) -> bool:
         """Check that a packed row gives what it gives alone. Only Unsloth's own attention is trusted with this."""
-        rope = (getattr(self.shape, "rope_parameters", None) or {}).get("rope_type")
-        if (
-            self._calls_decoder
-            or os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1"
-            or not attends_to_everything(self.shape, context)
-            or rope in ("dynamic", "longrope")  # these take their frequencies from the length of the whole line
-        ):
+        if self._calls_decoder or os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1":
             return False
-        return self._packs_correctly(share_prompts=False)
+        rope = (getattr(self.shape, "rope_parameters", None) or {}).get("rope_type")
+        if rope in ("dynamic", "longrope"):  # these take their frequencies from the length of the whole line
+            return False
+        return attends_to_everything(self.shape, context) and self._packs_correctly(share_prompts=False)
 
     def _can_share_prompts(self) -> bool:
         """Check that Unsloth's FlexAttention kernel suits the card and the model. It applies no cap to the scores."""
@@ -230,3 +236,8 @@ class UnslothBackend(Backend):
             # Unsloth's forward is not in place if this process built the architecture before, as a dry run does.
             self._calls_decoder = self.hidden_states(probe).shape == logits.shape
             self.head.check(self.hidden_states(probe), logits)
+
+
+def _stem(row: Row, share_prompts: bool) -> Tokens:
+    """Return what a row may share. It keeps its prompt's last token, which predicts its first target."""
+    return row.prompt[:-1] if share_prompts else ()

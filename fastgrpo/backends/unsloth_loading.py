@@ -75,7 +75,7 @@ def _patch_4bit_dtype(settings: ModelConfig) -> AbstractContextManager[Any]:
 
 
 def add_adapter(
-    model: Any, config: Config, saved: dict[str, Any] | None, adapter: Path | None, checkpoint: Path | None
+    model: Any, config: Config, saved: dict[str, Any], adapter: Path | None, checkpoint: Path | None
 ) -> Any:
     """Put on `adapter`, whose rank and scale are `saved`, or else a new one, with the targets of any `checkpoint`."""
     settings = saved or targets.lora_settings(config.lora, model)

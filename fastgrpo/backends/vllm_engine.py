@@ -103,25 +103,21 @@ def can_stand_by() -> bool:
     return True
 
 
-def read_plain_lora(adapter: Path, remedy: str) -> dict[str, Any]:
-    """Return the adapter's rank and scale, as PEFT's arguments, if vLLM can sample with it."""
+def check_lora(config: Config, adapter: Path | None, trainable: bool, remedy: str) -> dict[str, Any]:
+    """Refuse a saved or new adapter that vLLM cannot sample with. Return a saved one's rank and scale, for PEFT."""
+    if not adapter:
+        if trainable and targets.EXPERTS in (config.lora.targets or ()):
+            raise UserError(f"lora.targets: fastgrpo does not pass an adapter on experts to vLLM. {remedy}.")
+        return {}
     saved = adapters.read_settings(adapter)
-    if (
-        saved["peft_type"] != "LORA"
-        or any(saved[key] for key in _UNSUPPORTED)
-        or saved["bias"] != "none"
-        or str(saved["init_lora_weights"]).startswith(_CHANGE_THE_BASE)
-    ):
+    is_unsupported = any(map(saved.get, _UNSUPPORTED)) or saved.get("bias") != "none"
+    changes_the_base = str(saved.get("init_lora_weights")).startswith(_CHANGE_THE_BASE)
+    if saved["peft_type"] != "LORA" or is_unsupported or changes_the_base:
         raise UserError(f"The adapter in {adapter} is not a plain LoRA. {remedy} to use it.")
     for name in adapters.read_weights(adapter):
         if not re.search(r"\.lora_[AB]\.", name) or ".lm_head." in name:
             raise UserError(f"The adapter in {adapter} holds {name}, so it is not a plain LoRA. {remedy} to use it.")
     return {key: saved[key] for key in ("r", "lora_alpha", "use_rslora")}
-
-
-def refuse_experts(config: Config, remedy: str) -> None:
-    if targets.EXPERTS in (config.lora.targets or ()):
-        raise UserError(f"lora.targets: fastgrpo does not pass an adapter on experts to vLLM. {remedy}.")
 
 
 def sampling_params(sampling: Sampling, prompt_number: int) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any
 
 Schemas = Sequence[Mapping[str, Any]]
+_SCALAR_TYPES = {type(None): ["null"], bool: ["boolean"], int: ["integer", "number"], float: ["number"]}
 
 
 def verbatim_grammar(grammar: Any) -> Any | None:
@@ -42,7 +43,7 @@ def typed(value: Any, schema: Any, written: str | None = None) -> Any:
     is_whole_float = isinstance(value, float) and value.is_integer()
     if is_whole_float and "integer" in types and "number" not in types:
         return int(value)
-    if "string" not in types or _fits(value, types):
+    if "string" not in types or types.intersection(_SCALAR_TYPES.get(type(value), ())):
         return value
     if written is not None:
         return written
@@ -55,12 +56,3 @@ def _declared_types(schema: Mapping[str, Any]) -> set[str]:
     for choice in schema.get("anyOf", ()):
         types |= _declared_types(choice)
     return types | {"null"} if schema.get("nullable") else types
-
-
-def _fits(value: Any, types: set[str]) -> bool:
-    """Return whether the value has one of the types, text apart."""
-    if value is None:
-        return "null" in types
-    if isinstance(value, bool):
-        return "boolean" in types
-    return ("integer" in types and isinstance(value, int)) or ("number" in types and isinstance(value, int | float))

@@ -4,27 +4,22 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 
 from fastgrpo.core.records import REASONING_KEYS, Message
-
-Step = tuple[Message, list[Message]]
-"""A message, and the tools' results that follow it."""
 
 _TAGGED_RESULT = re.compile(r"<tool_response>(.*?)</tool_response>", re.DOTALL)
 
 
 def with_matched_results(messages: Sequence[Message]) -> list[Message]:
     """Return the messages, with each turn's results in the order of its calls and under their names."""
-    matched: list[Message] = []
-    for message, results in _steps(messages):
-        matched += [message, *_matched(message.get("tool_calls") or [], results)]
-    return matched
+    return list(chain.from_iterable(_matched_steps(messages)))
 
 
 def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     """Return the messages, with a turn for each call that has a result of its own."""
     split: list[Message] = []
-    for message, results in _steps(with_matched_results(messages)):
+    for message, *results in _matched_steps(messages):
         calls = message.get("tool_calls") or []
         if len(calls) < 2 or len(calls) != len(results):
             split += [message, *results]
@@ -36,14 +31,15 @@ def one_call_a_turn(messages: Sequence[Message]) -> list[Message]:
     return split
 
 
-def _steps(messages: Sequence[Message]) -> list[Step]:
-    steps: list[Step] = []
+def _matched_steps(messages: Sequence[Message]) -> list[list[Message]]:
+    """Split the messages into steps: a message, and the tools' results that follow it."""
+    steps: list[list[Message]] = []
     for message in messages:
         if message["role"] == "tool" and steps:
-            steps[-1][1].append(message)
+            steps[-1].append(message)
         else:
-            steps.append((message, []))
-    return steps
+            steps.append([message])
+    return [[message, *_matched(message.get("tool_calls") or [], results)] for message, *results in steps]
 
 
 def _matched(calls: Sequence[Message], results: list[Message]) -> list[Message]:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from fastgrpo.backends.sampler import Sampler
 from fastgrpo.core.errors import RunError
-from fastgrpo.core.records import Group, Message, Prompt, Sampling, Trajectory
+from fastgrpo.core.records import Group, Message, Outcome, Prompt, Sampling, Trajectory
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.episodes.episode import Episode
@@ -22,10 +22,8 @@ class _Play:
 
     episode: Episode
     trajectory: Trajectory
-    opening: str
-    """The tag that the next turn continues."""
-    limit: int
-    """The most tokens that the trajectory may have."""
+    opening: str  # the tag that the next turn continues
+    limit: int  # the most tokens that the trajectory may have
 
     @property
     def room(self) -> int:
@@ -45,35 +43,35 @@ class EpisodeLoop:
             seed = derive_seed(sampling.seed, number) if prompt.problem.seed is None else prompt.problem.seed
             seeded += [(prompt, seed)] * sampling.samples
         wave = min(self.environments[prompt.problem.task].config.max_concurrent or len(seeded) for prompt in prompts)
-        trajectories = []
+        trajectories, outcomes = [], []
         for start in range(0, len(seeded), wave):
             plays = self._start(seeded[start : start + wave])
             self._play_out(plays, replace(sampling, samples=1, seed=derive_seed(sampling.seed, start), memory={}))
-            outcomes = self._each(plays, [play.episode.finish for play in plays])
-            trajectories += [replace(play.trajectory, outcome=end) for play, end in zip(plays, outcomes, strict=True)]
+            outcomes += self._each(plays, [play.episode.finish for play in plays])
+            trajectories += [play.trajectory for play in plays]
         groups = []
         for number, prompt in enumerate(prompts):
-            own = trajectories[number * sampling.samples : (number + 1) * sampling.samples]
-            self._report_errors(self.environments[prompt.problem.task], own)
-            groups.append(Group(prompt.problem, _penalise_stalling(own)))
+            own = slice(number * sampling.samples, (number + 1) * sampling.samples)
+            self._report_errors(self.environments[prompt.problem.task], outcomes[own])
+            group = Group(prompt.problem, tuple(trajectories[own]))
+            groups.append(group.with_values("outcome", _penalise_stalling(outcomes[own])))
         return groups
 
     def _start(self, seeded: Sequence[tuple[Prompt, int]]) -> list[_Play]:
         episodes = [Episode(self.environments[prompt.problem.task], prompt.problem, seed) for prompt, seed in seeded]
         for environment in self.environments.values():
             environment.each([each.reset for each in episodes if each.environment is environment], are_resets=True)
-        prompts = []
-        for episode, (prompt, _) in zip(episodes, seeded, strict=True):  # a reset may pose another problem
-            prompts.append(prompt if episode.problem is prompt.problem else self.renderer.render(episode.problem))
-        if all(self.renderer.episode_limit(prompt) <= len(prompt.ids) for prompt in prompts):
-            raise self.renderer.too_long(prompts)
-        plays = []
-        for episode, prompt in zip(episodes, prompts, strict=True):
+        prompts, plays = [], []
+        for episode, (prompt, _) in zip(episodes, seeded, strict=True):
+            if episode.problem is not prompt.problem:  # a reset may pose another problem
+                prompt = self.renderer.render(episode.problem)
+            prompts.append(prompt)
             trajectory = Trajectory(prompt=episode.problem.chat).with_context(prompt.ids)
-            play = _Play(episode, trajectory, prompt.opening, self.renderer.episode_limit(prompt))
-            plays.append(play)
-            if play.room < 1 and not episode.ending:
+            plays.append(_Play(episode, trajectory, prompt.opening, self.renderer.episode_limit(prompt)))
+            if plays[-1].room < 1 and not episode.ending:
                 episode.ending = "tokens"
+        if all(play.room < 1 for play in plays):
+            raise self.renderer.too_long(prompts)
         return plays
 
     def _play_out(self, plays: Sequence[_Play], sampling: Sampling) -> None:
@@ -111,11 +109,11 @@ class EpisodeLoop:
             results.update(zip(own, environment.each([calls[at] for at in own]), strict=True))
         return [results[at] for at in range(len(plays))]
 
-    def _report_errors(self, environment: Environment, trajectories: Sequence[Trajectory]) -> None:
+    def _report_errors(self, environment: Environment, outcomes: Sequence[Outcome]) -> None:
         """Warn of a failed episode. A batch's worth of them in a row means that the environment is dead."""
         rollout = self.renderer.config.rollout
-        for trajectory in trajectories:
-            error = trajectory.outcome.error if trajectory.outcome else None
+        for outcome in outcomes:
+            error = outcome.error
             if not error:
                 environment.failures_in_a_row = 0
                 continue
@@ -125,14 +123,13 @@ class EpisodeLoop:
                 raise RunError(f"The environment failed in {environment.failures_in_a_row} episodes in a row. {error}")
 
 
-def _penalise_stalling(trajectories: Sequence[Trajectory]) -> tuple[Trajectory, ...]:
+def _penalise_stalling(outcomes: Sequence[Outcome]) -> list[Outcome]:
     """Give a game that a limit ended no more than the group's worst loss, or stalling would beat playing."""
-    outcomes = [each.outcome for each in trajectories if each.outcome]
     worst = min((each.rewards.get("environment") or 0 for each in outcomes if each.ending == "finished"), default=0)
     penalised = []
-    for trajectory, outcome in zip(trajectories, outcomes, strict=True):
+    for outcome in outcomes:
         reward = outcome.rewards.get("environment")
         if worst < 0 and outcome.ending != "finished" and reward is not None:
             outcome = replace(outcome, rewards={"environment": min(worst, reward)})
-        penalised.append(replace(trajectory, outcome=outcome))
-    return tuple(penalised)
+        penalised.append(outcome)
+    return penalised

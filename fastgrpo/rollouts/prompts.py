@@ -86,7 +86,7 @@ class Renderer:
         is_stopped = text.endswith(self.config.stop_texts)
         rest = text.removeprefix(prompt.opening)
         if self.template:
-            starts = {"<think>": self.template.end_of_thinking(), "": self.template.answer_channel()}
+            starts = {"<think>": self.template.end_of_thinking, "": self.template.answer_channel}
             start = "" if "</think>" in rest else starts.get(prompt.opening, "")
             rest = start + self.template.in_own_spelling(rest)
         return self.ids(rest) if is_stopped else (*self.ids(rest), self._end_of_turn)
@@ -253,7 +253,7 @@ class Renderer:
         """Append whatever a reply must begin with."""
         if self.template:
             ends_thinking = self._opens_answer and self.template.thinking(text) == "open"
-            text += self.template.end_of_thinking() if ends_thinking else self._reply_header
+            text += self.template.end_of_thinking if ends_thinking else self._reply_header
         return text + "<answer>" if self._opens_answer else text
 
     def _opening(self, text: str) -> str:

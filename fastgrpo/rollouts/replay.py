@@ -4,16 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from fastgrpo.core.records import (
-    Completion,
-    Message,
-    Problem,
-    Prompt,
-    Tokens,
-    Trajectory,
-    reasoning_field,
-    with_reasoning,
-)
+from fastgrpo.core.records import Completion, Message, Prompt, Tokens, Trajectory, reasoning_field, with_reasoning
 from fastgrpo.problems.conversations import with_tagged_calls
 from fastgrpo.problems.turn_weights import is_muted, unreadable_mark
 from fastgrpo.rollouts.call_results import one_call_a_turn, with_matched_results
@@ -32,7 +23,9 @@ class Unteachable(Exception):
 def replay(renderer: Renderer, prompt: Prompt, messages: Sequence[Message]) -> Trajectory:
     """Return the episode, masked to the assistant's turns that are to be taught."""
     check_turns(renderer, messages, has_tools=bool(renderer.tool_calls))
-    messages = _as_played(renderer, messages)
+    if renderer.tool_calls:  # calls and results take the form that a live episode gives them
+        messages = [with_tagged_calls(each) if each["role"] == "assistant" else each for each in messages]
+        messages = with_matched_results(messages) if renderer.takes_several_calls else one_call_a_turn(messages)
     trajectory = Trajectory().with_context(prompt.ids)
     opening = prompt.opening
     for at, message in enumerate(messages):
@@ -47,7 +40,7 @@ def replay(renderer: Renderer, prompt: Prompt, messages: Sequence[Message]) -> T
         rest = messages[at + 1 :]
         if rest:
             replies = list(takewhile(lambda each: each["role"] != "assistant", rest))
-            _check_shown(renderer, prompt.problem, replies)
+            _check_shown(renderer, prompt, replies)
             ids, opening = renderer.encode_replies(prompt.problem, replies, ids[-1])
             trajectory = trajectory.with_context(ids)
     return trajectory
@@ -74,14 +67,6 @@ def check_turns(renderer: Renderer, messages: Sequence[Message], *, has_tools: b
                 f"reasoning in {field}, for which the prompt leaves no room",
                 "Set prompt.style=think to teach it, or remove it from the data.",
             )
-
-
-def _as_played(renderer: Renderer, messages: Sequence[Message]) -> list[Message]:
-    """Return the messages with their calls and results in the form that a live episode gives them."""
-    if not renderer.tool_calls:
-        return list(messages)
-    messages = [with_tagged_calls(each) if each["role"] == "assistant" else each for each in messages]
-    return with_matched_results(messages) if renderer.takes_several_calls else one_call_a_turn(messages)
 
 
 def _turn_ids(renderer: Renderer, prompt: Prompt, message: Message) -> Tokens:
@@ -117,10 +102,10 @@ def _check_not_stopped(renderer: Renderer, text: str) -> None:
         raise Unteachable("a stop text or token inside a turn", "Remove it, from the turn or from rollout.stop.")
 
 
-def _check_shown(renderer: Renderer, problem: Problem, replies: Sequence[Message]) -> None:
+def _check_shown(renderer: Renderer, prompt: Prompt, replies: Sequence[Message]) -> None:
     """Refuse a reply that the template drops, as templates do with roles that they do not know."""
     marked = [reply | {"content": f"fastgrpo-{number}."} for number, reply in enumerate(replies)]
-    text = renderer.between_turns(problem, marked)
+    text = renderer.between_turns(prompt.problem, marked)
     for reply in marked:
         if reply["content"] not in text:
             raise Unteachable(

@@ -8,7 +8,6 @@ from typing import Any
 from fastgrpo.config import Config
 from fastgrpo.core.errors import RunError
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
-from fastgrpo.gym import Verdict
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.task import Task
 from fastgrpo.rewards.extraction import lenient_answer
@@ -44,29 +43,17 @@ class TaskScorer:
         problems = [group.problem for group in groups for _ in group.trajectories]
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         texts = [trajectory.text for trajectory in trajectories]
-        answers = [find_answer(text, task.extract, self.config) for text in texts]
-        verdicts = task.judge(problems, answers)
-        scores = [Score(answer) for answer in answers]
-        for at, verdict in enumerate(verdicts or ()):
-            scores[at] = Score(answers[at], verdict.correct, gym_score=verdict.gym_score, error=verdict.error)
-        if verdicts and not task.config.tests_column:
-            lenient = _lenient_verdicts(task, problems, texts, answers, verdicts)
-            scores = [replace(score, lenient=is_stated) for score, is_stated in zip(scores, lenient, strict=True)]
+        scores = _judge(task, problems, texts, [find_answer(text, task.extract, self.config) for text in texts])
         ratings = task.rewards.rate(groups, trainer_state) if self.calls_rewards else [Rating() for _ in texts]
-        judged: Sequence[Verdict | None] = verdicts or [None] * len(texts)
-        scores = [self._with_rewards(task, *row) for row in zip(trajectories, scores, ratings, judged, strict=True)]
+        scores = [self._with_rewards(task, *row) for row in zip(trajectories, scores, ratings, strict=True)]
         task.rewards.require_values(scores, trainer_state)
         return scores
 
-    def _with_rewards(
-        self, task: Task, trajectory: Trajectory, score: Score, rating: Rating, verdict: Verdict | None
-    ) -> Score:
+    def _with_rewards(self, task: Task, trajectory: Trajectory, score: Score, rating: Rating) -> Score:
         outcome = trajectory.outcome
         if outcome and outcome.success is not None:
             score = replace(score, correct=outcome.success)
-        rewards: dict[str, float | None] = {}
-        if verdict:
-            rewards["accuracy"] = verdict.partial_credit if task.config.partial_credit else float(verdict.correct)
+        rewards = dict(score.rewards)
         if self.config.prompt.style == "none":
             score = replace(score, format=float(score.answer is not None))
         else:
@@ -102,21 +89,25 @@ def find_answer(text: str, extract: Extractor | None, config: Config) -> str | N
     return answer or read(text)
 
 
-def _lenient_verdicts(
-    task: Task,
-    problems: Sequence[Problem],
-    texts: Sequence[str],
-    answers: Sequence[str | None],
-    verdicts: Sequence[Verdict],
-) -> list[bool]:
-    """Return whether each text states the right answer, even where the strict reading does not look."""
+def _judge(task: Task, problems: Sequence[Problem], texts: Sequence[str], answers: Sequence[str | None]) -> list[Score]:
+    """Return scores that hold the task's verdicts, and the accuracy reward."""
+    verdicts = task.judge(problems, answers)
+    if not verdicts:
+        return [Score(answer) for answer in answers]
+    scores = []
+    for answer, verdict in zip(answers, verdicts, strict=True):
+        rewards = {"accuracy": verdict.partial_credit if task.config.partial_credit else float(verdict.correct)}
+        scores.append(Score(answer, verdict.correct, rewards=rewards, gym_score=verdict.gym_score, error=verdict.error))
+    if task.config.tests_column:
+        return scores
+    # The lenient verdict: a text may state the right answer where the strict reading does not look.
     labels = _labels(task)
     unjudged = []
-    for problem, text, answer, verdict in zip(problems, texts, answers, verdicts, strict=True):
-        stated = None if verdict.correct else lenient_answer(text, problem.answer, labels, problem.question)
-        unjudged.append(None if stated == answer else stated)
+    for problem, text, score in zip(problems, texts, scores, strict=True):
+        stated = None if score.correct else lenient_answer(text, problem.answer, labels, problem.question)
+        unjudged.append(None if stated == score.answer else stated)
     rejudged = _are_right(task, problems, unjudged)
-    return [verdict.correct or again for verdict, again in zip(verdicts, rejudged, strict=True)]
+    return [replace(score, lenient=score.correct or again) for score, again in zip(scores, rejudged, strict=True)]
 
 
 def _labels(task: Task) -> list[str]:

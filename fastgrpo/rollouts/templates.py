@@ -49,6 +49,9 @@ class ChatTemplate:
         self.variables = dict(variables)
         source = str(pretrained.chat_template)
         self._spellings = next((tags for mark, tags in _SPELLINGS.items() if mark in source), {})
+        own_marks = {tag: own for own, tag in self._spellings.items()}
+        self.end_of_thinking = own_marks.get("</think>", "\n</think>\n")
+        self.answer_channel = own_marks.get("", "")  # what begins a reply that has no reasoning
         if QUESTION["content"] not in self.apply([QUESTION]):
             raise UserError("The model's chat template drops plain text. Set prompt.chat_template=false.")
         if thinks and self.thinking(self.apply([QUESTION])) == "closed":
@@ -103,14 +106,7 @@ class ChatTemplate:
         if opening != "<think>":
             return reply
         before, tag, rest = reply.partition(self.in_own_spelling(opening))
-        return rest.removeprefix("\n") if tag and not before.strip() else self.end_of_thinking() + reply
-
-    def answer_channel(self) -> str:
-        """Return what begins a reply that has no reasoning, where the model names a channel for it."""
-        return next((own for own, tag in self._spellings.items() if not tag), "")
-
-    def end_of_thinking(self) -> str:
-        return next((own for own, tag in self._spellings.items() if tag == "</think>"), "\n</think>\n")
+        return rest.removeprefix("\n") if tag and not before.strip() else self.end_of_thinking + reply
 
     def with_think_tags(self, text: str) -> str:
         """Put the text's reasoning between <think> tags, however the model marks it."""

@@ -8,7 +8,7 @@ import torch
 
 import fastgrpo
 from fastgrpo import backends
-from fastgrpo.backends.portable import bfloat16
+from fastgrpo.backends.matmul import bfloat16_forwards
 from fastgrpo.config import load_config
 from fastgrpo.core import hardware
 from fastgrpo.core.records import Sampling
@@ -75,7 +75,7 @@ def test_siblings_give_their_own_outputs_whatever_they_are_asked(monkeypatch, ha
     torch.manual_seed(0)
     layers = {name: torch.nn.Linear(8, width) for name, width in (("q_proj", 8), ("k_proj", 4), ("v_proj", 4))}
     model = torch.nn.ModuleDict(layers).requires_grad_(False)
-    forwards = bfloat16.forwards(model, list(layers.values()))
+    forwards = bfloat16_forwards(model, list(layers.values()))
     first, second = torch.randn(2, 3, 8)
     for name, inputs in [("q_proj", first), ("k_proj", first), ("v_proj", second), ("v_proj", first)]:
         layer = layers[name]

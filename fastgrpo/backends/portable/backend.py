@@ -48,7 +48,7 @@ def load(
     backend = PortableBackend(config, tokenizer, model, dtype, is_mixed)
     backend.saves_embeddings = bool(embeddings)
     if trainable and config.model.gradient_checkpointing:
-        backend.enable_checkpointing()
+        backend.start_checkpointing()
     return backend
 
 
@@ -81,21 +81,27 @@ class PortableBackend(Backend):
             yield
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
-        if torch.is_grad_enabled() and self._needs_checkpointing(rows):
-            self.enable_checkpointing()
-        if not self.shares_prefixes:
+        # A CPU that runs out of memory kills the process, without an error, so its need is estimated ahead.
+        if torch.is_grad_enabled() and self.device.type == "cpu":
+            longest = max((len(row.inputs) for row in rows), default=0)
+            if self._activation_bytes(self.micro_batch_tokens + longest) > self.free_bytes():
+                self.start_checkpointing()
+        if self.shares_prefixes:
+            with self.projections.for_training():
+                yield from SharedUpdate(self, rows, temperature).micro_batches()
+        else:
             with self.projections.for_plain_path():
                 yield from super().logprobs(rows, temperature)
-            return
-        with self.projections.for_training():
-            yield from SharedUpdate(self, rows, temperature).micro_batches()
 
     def use_less_memory(self, longest_row: int) -> bool:
-        if super().use_less_memory(longest_row):
-            return True
-        if not self._can_start_checkpointing():
+        return super().use_less_memory(longest_row) or self.start_checkpointing()
+
+    def start_checkpointing(self) -> bool:
+        """Turn gradient checkpointing on and return True, unless it is on already or the user has ruled it out."""
+        if not self._may_checkpoint or self.causal_lm.is_gradient_checkpointing:
             return False
-        self.enable_checkpointing()
+        log.info("Gradient checkpointing is on.")
+        self.causal_lm.gradient_checkpointing_enable({"use_reentrant": False})
         return True
 
     def unload(self) -> None:
@@ -115,12 +121,9 @@ class PortableBackend(Backend):
     def _try_sharing(self, config: Config) -> bool:
         """Switch to our attention if a tree gives what separate rows give."""
         model = self.causal_lm
-        if (
-            not model.is_backend_compatible()
-            or self.shape._attn_implementation != "sdpa"
-            or not attends_to_everything(self.shape, config.model.max_seq_length)  # the probe is too short to notice
-            or self.learns_prompt
-        ):
+        if self.learns_prompt or not model.is_backend_compatible() or self.shape._attn_implementation != "sdpa":
+            return False
+        if not attends_to_everything(self.shape, config.model.max_seq_length):  # the probe is too short to notice
             return False
         rows = [(1, 2, 3, 4), (1, 5, 6, 7)]
         expected = self.hidden_states(torch.stack([self.tensor(row) for row in rows]))
@@ -133,17 +136,3 @@ class PortableBackend(Backend):
             return True
         model.set_attn_implementation("sdpa")
         return False
-
-    def _needs_checkpointing(self, rows: Sequence[Row]) -> bool:
-        """Estimate whether the rows need it. A CPU that runs out of memory kills the process, without an error."""
-        if self.device.type != "cpu" or not self._can_start_checkpointing():
-            return False
-        longest = max((len(row.inputs) for row in rows), default=0)
-        return self._activation_bytes(self.micro_batch_tokens + longest) > self.free_bytes()
-
-    def _can_start_checkpointing(self) -> bool:
-        return self._may_checkpoint and not self.causal_lm.is_gradient_checkpointing
-
-    def enable_checkpointing(self) -> None:
-        log.info("Gradient checkpointing is on.")
-        self.causal_lm.gradient_checkpointing_enable({"use_reentrant": False})

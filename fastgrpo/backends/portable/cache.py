@@ -18,8 +18,7 @@ class SlotCache:
         self._shared = {layer: (k[0].to(DTYPE), v[0].to(DTYPE)) for layer, (k, v) in prefix.key_values.items()}
         self._slots = slots
         self._length = length
-        self._store = torch.empty(0)
-        """[layers, key or value, slots, key heads, tokens, head size]"""
+        self._store = torch.empty(0)  # on [layers, key or value, slots, key heads, tokens, head size]
         self._cleared = (0, 0)
 
     def fill(self, first_slot: int, tree: Tree) -> None:

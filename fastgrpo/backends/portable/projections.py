@@ -14,9 +14,7 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
-from fastgrpo.backends.matmul import frozen_linear
-from fastgrpo.backends.portable import bfloat16
-from fastgrpo.backends.portable.bfloat16 import Forward
+from fastgrpo.backends.matmul import Forward, bfloat16_forwards, frozen_linear
 
 _UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number near zero can lose
 
@@ -25,7 +23,7 @@ class Projections:
     def __init__(self, model: nn.Module, in_bfloat16: bool = False) -> None:
         self._linears: list[Any] = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
         self._adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
-        self._rounded = bfloat16.forwards(model, self._linears) if in_bfloat16 else {}
+        self._rounded = bfloat16_forwards(model, self._linears) if in_bfloat16 else {}
         self.are_rounded = bool(self._rounded)
 
     def for_decoding(self) -> AbstractContextManager[None]:
@@ -44,7 +42,8 @@ class Projections:
         for linear in self._linears:
             forwards.setdefault(linear, partial(frozen_linear, weight=linear.weight, bias=linear.bias))
         for layer in self._adapted:
-            if not _has_dropout(layer):
+            has_dropout = layer.training and any(getattr(each, "p", 0) for each in layer.lora_dropout.values())
+            if not has_dropout:
                 forwards[layer] = partial(_adapted_product, layer)
         return _replaced(forwards)
 
@@ -83,10 +82,6 @@ def _is_plain_lora(module: Any) -> bool:
         and not module.lora_variant
         and not any(module.lora_bias.values())
     )
-
-
-def _has_dropout(layer: Any) -> bool:
-    return layer.training and any(getattr(each, "p", 0) for each in layer.lora_dropout.values())
 
 
 def _fits_float16(weight: Tensor) -> bool:

@@ -15,7 +15,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from fastgrpo.backends.portable.history import History
 from fastgrpo.core.records import Tokens, common_length
 
 ATTENTION = "fastgrpo_shared"
@@ -61,26 +60,62 @@ class Prefix:
 NO_PREFIX = Prefix(0, {})
 
 
+class History:
+    """A prefix tree that keeps keys and values between the turns of episodes. Once it is full, it takes no more."""
+
+    def __init__(self, room_bytes: int, dtype: torch.dtype) -> None:
+        self._room_bytes = room_bytes
+        self._dtype = dtype
+        self._nodes: dict[tuple[int, int], int] = {}
+        self._states: list[Tensor] = []  # each on [layers, key or value, key heads, head size]
+
+    def path(self, ids: Tokens) -> list[int]:
+        """Return the nodes of as many of the first tokens as are known."""
+        path = [-1]
+        for token in ids:
+            if (path[-1], token) not in self._nodes:
+                break
+            path.append(self._nodes[path[-1], token])
+        return path[1:]
+
+    def states(self, nodes: list[int]) -> Tensor:
+        """Return the nodes' states on [layers, key or value, key heads, tokens, head size]."""
+        return torch.stack([self._states[node] for node in nodes], 3)
+
+    def add(self, ids: Tokens, states: Tensor) -> None:
+        """Store the `states` of the last tokens of `ids`, if all those before them are known."""
+        path = self.path(ids)
+        start = len(ids) - states.shape[3]
+        new = states[:, :, :, len(path) - start :]
+        if len(path) < start or new.nbytes > self._room_bytes:
+            return
+        self._room_bytes -= new.nbytes
+        node = path[-1] if path else -1
+        # The caller writes over its own tensor.
+        copies = new.movedim(3, 0).to(self._dtype, copy=True, memory_format=torch.contiguous_format)
+        for token, state in zip(ids[len(path) :], copies, strict=True):
+            node = self._nodes.setdefault((node, token), len(self._states))
+            self._states.append(state)
+
+
 class Tree:
     """Sequences as nodes. Those that a `history` knows come first, and run again only if they end a sequence."""
 
     def __init__(self, sequences: Sequence[Tokens], prefix: Prefix = NO_PREFIX, history: History | None = None) -> None:
         self.prefix = prefix
-        self.tokens: list[int] = []
-        """The tokens of the nodes to compute."""
+        self.tokens: list[int] = []  # of the nodes to compute
         self.positions: list[int] = []
-        self.key_values: KeyValues = {}
-        """The keys and values of the prefix and then of the nodes, once the tree has run."""
-        self.paths: list[list[int]] = []
-        """For each sequence, the nodes of its tokens after the prefix."""
+        self.key_values: KeyValues = {}  # of the prefix and then of the nodes, once the tree has run
+        self.paths: list[list[int]] = []  # for each sequence, the nodes of its tokens after the prefix
         known: dict[int, int] = {}  # from the history's numbers to ours
         for sequence in sequences:
             recalled = history.path(sequence[:-1])[prefix.length :] if history else []
             self.paths.append([known.setdefault(node, len(known)) for node in recalled])
         self.known = len(known)
-        self._earlier = prefix.key_values
+        # Keys and values that need no computing, in parts. Each part is indexed as `KeyValues` is.
+        self._earlier: list[KeyValues | Tensor] = [prefix.key_values] if prefix.length else []
         if history and known:
-            self._earlier = _joined(prefix.key_values, history.states(list(known)))
+            self._earlier.append(history.states(list(known))[:, :, None])
         nodes: dict[tuple[int, int], int] = {}
         for sequence, path in zip(sequences, self.paths, strict=True):
             node = path[-1] if path else -1
@@ -99,8 +134,8 @@ class Tree:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if earlier:
-                key = torch.cat([earlier[layer][0], key], 2)
-                value = torch.cat([earlier[layer][1], value], 2)
+                key = torch.cat([part[layer][0] for part in earlier] + [key], 2)
+                value = torch.cat([part[layer][1] for part in earlier] + [value], 2)
             if keep_key_values:
                 key_values.setdefault(layer, (key, value))  # checkpointing calls us a second time
             if query.is_cuda:  # there, the kernel that takes a mask wants a key head for every query head
@@ -123,18 +158,6 @@ class Tree:
             ancestors[path[path >= self.known, None] - self.known, path] = True
         # Nodes are numbered parents first, so the lower triangle drops each path's descendants.
         return torch.cat([ancestors.new_ones(len(self.tokens), self.prefix.length), ancestors.tril(self.known)], 1)
-
-
-def _joined(first: KeyValues, states: Tensor) -> KeyValues:
-    """Return `first`, followed by the tokens of `states`."""
-    joined = {}
-    for layer, pair in enumerate(states):
-        keys, values = pair[0][None], pair[1][None]
-        if first:
-            keys = torch.cat([first[layer][0], keys], 2)
-            values = torch.cat([first[layer][1], values], 2)
-        joined[layer] = (keys, values)
-    return joined
 
 
 def shared_stem(prompts: Sequence[Tokens]) -> int:

@@ -14,8 +14,7 @@ from torch import Tensor
 from fastgrpo.backends import draws
 from fastgrpo.backends.portable import cache
 from fastgrpo.backends.portable.backend import PortableBackend
-from fastgrpo.backends.portable.history import History
-from fastgrpo.backends.portable.tree import NO_PREFIX, Prefix, Tree, forward, pack, shared_stem
+from fastgrpo.backends.portable.tree import NO_PREFIX, History, Prefix, Tree, forward, pack, shared_stem
 from fastgrpo.backends.sampler import Sampler
 from fastgrpo.core.records import Completion, Sampling, Tokens
 from fastgrpo.core.shapes import cached_per_token
@@ -41,8 +40,7 @@ class DecodeSampler(Sampler):
 
 @dataclass(frozen=True)
 class _Branch:
-    prompt: int
-    """The first of its samples' prompts, which are all equal."""
+    prompt: int  # the first of its samples' prompts, which are all equal
     quantiles: dict[tuple[int, int], list[float]]
     """The random numbers of the samples that follow this branch, by the number of the prompt and of the sample."""
     ids: Tokens = ()
@@ -67,8 +65,9 @@ class _Decoding:
         # In sorted order, prompts that begin alike are computed together.
         self._waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
         self._branches: list[_Branch] = []
-        self._groups = [[Completion((), (), truncated=True)] * sampling.samples for _ in prompts]
-        """Each prompt's completions, filled in as they end."""
+        self._groups = [
+            [Completion((), (), truncated=True)] * sampling.samples for _ in prompts
+        ]  # filled in as they end
 
     def run(self) -> list[list[Completion]]:
         while self._branches or self._waiting:

@@ -39,7 +39,8 @@ class EngineSampler(Sampler):
                     lora_request=request,
                     use_tqdm=False,
                 )
-        return [_group(result.outputs, sampling.samples) for result in results]
+        groups = [list(map(_completion, result.outputs)) for result in results]
+        return [group * (sampling.samples // len(group)) for group in groups]  # a greedy completion is sampled once
 
     def close(self) -> None:
         vars(self._backend.model).pop("_unsloth_merged_rollout_state", None)  # it holds the shared weights
@@ -98,9 +99,6 @@ class EngineSampler(Sampler):
             set_vllm_untruncated_logprobs(False)
 
 
-def _group(outputs: Sequence[Any], samples: int) -> list[Completion]:
-    completions = []
-    for output in outputs:
-        logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
-        completions.append(Completion(tuple(output.token_ids), logprobs, truncated=output.finish_reason == "length"))
-    return completions * (samples // len(outputs))  # a greedy completion is sampled once
+def _completion(output: Any) -> Completion:
+    logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
+    return Completion(tuple(output.token_ids), logprobs, truncated=output.finish_reason == "length")

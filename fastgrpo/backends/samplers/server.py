@@ -145,11 +145,8 @@ class ServerSampler(Sampler):
 
 def _start_command(config: Config, adapter: Path | None, trainable: bool) -> str:
     """Return the command that starts a server for this run, and refuse an adapter that no server can take."""
-    rank = config.lora.rank if trainable and not config.model.full_finetuning else 0
-    if adapter:
-        rank = vllm_engine.read_plain_lora(adapter, "Unset model.vllm_server")["r"]
-    elif trainable:
-        vllm_engine.refuse_experts(config, "Unset model.vllm_server")
+    saved = vllm_engine.check_lora(config, adapter, trainable, "Unset model.vllm_server")
+    rank = saved.get("r", config.lora.rank if trainable and not config.model.full_finetuning else 0)
     command = f"trl vllm-serve --model {loadable(config.model.name)}"
     if not rank:
         return command
