@@ -37,8 +37,7 @@ class Tests:
 
     statements: tuple[str, ...] = ()  # Python that uses what the solution defines
     cases: tuple[Case, ...] = ()
-    entry_point: str | None = None
-    """What the statements' `check` gets, or the function that the cases call. Without it, they run a whole program."""
+    entry_point: str | None = None  # what `check` gets, or what the cases call; without it they run a whole program
     starter: Starter = field(default_factory=Starter)
     defined: tuple[str, ...] = ()  # the functions of the row's own solution
 
@@ -66,12 +65,11 @@ class Tests:
         )
 
     def pass_on(self, code: str, limits: sandbox.Limits) -> bool:
+        """Return whether the code passes all of these tests."""
         solution = self.starter.solution(code)
         if self.statements:
-            helpers = self.starter.helpers
-            return sandbox.passes(
-                solution, self.statements, limits, entry_point=self.entry_point, helpers=helpers, defined=self.defined
-            )
+            suite = sandbox.Suite(self.statements, self.entry_point, self.starter.helpers, self.defined)
+            return sandbox.passes(solution, suite, limits)
         longest = max(max(map(len, case.outputs)) for case in self.cases)
         limits = replace(limits, output_bytes=limits.output_bytes + 2 * longest)
         if self.entry_point:

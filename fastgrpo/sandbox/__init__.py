@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -28,6 +28,8 @@ _REMEDY = (
     "Install bubblewrap (apt install bubblewrap, or conda install -c conda-forge bubblewrap), on a Linux that allows "
     "user namespaces. In Docker, that takes --security-opt seccomp=unconfined --security-opt apparmor=unconfined."
 )
+
+_Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,16 @@ class Solution:
     name: str | None = None  # the function that it must define itself
 
 
+@dataclass(frozen=True)
+class Suite:
+    """Python that tests a solution."""
+
+    tests: Sequence[str]
+    entry_point: str | None  # what a `check` function gets
+    helpers: Sequence[str]  # statements that run before the tests
+    defined: Sequence[str]  # names that are the solution's, even where a builtin has the same
+
+
 @cache
 def check() -> None:
     """Refuse a machine on which the sandbox does not work. There is no way to run code without it."""
@@ -72,44 +84,32 @@ def run(
     With `echo`, the value of a final expression is printed, as at Python's prompt. With `inline_threads`, starting a
     thread runs it to its end: contest programs start one for the sake of its stack.
     """
-    job = {"job": "run", "code": code, "echo": echo, "inline_threads": inline_threads}
-    with _RUNNING, _started(job, limits or Limits(), stdin) as wait:
+    args = {"code": code, "echo": echo, "inline_threads": inline_threads}
+    with _RUNNING, _started(guest.run, args, limits or Limits(), stdin) as wait:
         return wait()
 
 
 def call(solution: Solution, arguments: str, limits: Limits) -> Result:
     """Call the solution's function with a JSON list of arguments. The result's `stdout` is what it returns, as JSON."""
-    with _RUNNING, _started({"job": "call", "solution": asdict(solution), "arguments": arguments}, limits) as wait:
+    with _RUNNING, _started(guest.call, {"solution": asdict(solution), "arguments": arguments}, limits) as wait:
         return wait()
 
 
-def passes(
-    solution: Solution,
-    tests: Sequence[str],
-    limits: Limits,
-    *,
-    entry_point: str | None = None,
-    helpers: Sequence[str] = (),
-    defined: Sequence[str] = (),
-) -> bool:
-    """Return whether the tests run to their end. In a sandbox of their own, they see only what the solution returns.
-
-    `helpers` run there first. The names in `defined` are the solution's, even where a builtin has the same.
-    """
+def passes(solution: Solution, suite: Suite, limits: Limits) -> bool:
+    """Return whether the tests run to their end. In a sandbox of their own, they see only what the solution returns."""
     with _RUNNING, ExitStack() as stack:
         solution_end, tests_end = socket.socketpair()
         with solution_end, tests_end:
-            stack.enter_context(_started({"job": "serve", "solution": asdict(solution)}, limits, channel=solution_end))
-            job = {"job": "test", "tests": tests, "entry_point": entry_point, "helpers": helpers, "defined": defined}
-            wait_for_tests = stack.enter_context(_started(job, limits, channel=tests_end))
+            stack.enter_context(_started(guest.serve, {"solution": asdict(solution)}, limits, channel=solution_end))
+            wait_for_tests = stack.enter_context(_started(guest.test, asdict(suite), limits, channel=tests_end))
         return wait_for_tests().status == guest.PASSED
 
 
 @contextmanager
 def _started(
-    job: Mapping[str, Any], limits: Limits, stdin: str = "", channel: socket.socket | None = None
+    job: Callable[..., None], args: _Arguments, limits: Limits, stdin: str = "", channel: socket.socket | None = None
 ) -> Iterator[Callable[[], Result]]:
-    """Start a job of guest.py, and yield a function that waits for its result. Leaving the context kills it."""
+    """Start a function of guest.py in a sandbox, and yield one that waits for its result. Leaving kills it."""
     with ExitStack() as stack:
 
         def file(content: bytes = b"") -> IO[bytes]:
@@ -117,7 +117,8 @@ def _started(
             os.pwrite(opened.fileno(), content, 0)
             return opened
 
-        orders = file(json.dumps({**job, **vars(limits), "channel": channel and channel.fileno()}).encode())
+        args = {**args, "channel": channel.fileno()} if channel else args
+        orders = file(json.dumps({"job": job.__name__, "args": args, **vars(limits)}).encode())
         rules = file(seccomp.program())
         stdout, stderr = file(), file()  # not pipes, so that the limit on a file's size is the limit on output
         process = subprocess.Popen(

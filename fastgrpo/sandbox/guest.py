@@ -123,6 +123,7 @@ class Peer:
             os._exit(1)
 
     def _reference(self, value: Any) -> Any:
+        """Return how a value crosses: None for a plain one, or else as a copy, or as its owner and its number."""
         kind = value if isinstance(value, type) else type(value)
         if f"{kind.__module__}.{kind.__name__}" in _PLAIN:
             return None
@@ -194,14 +195,17 @@ def call(solution: dict[str, Any], arguments: str) -> None:
         result.write(json.dumps(function(*json.loads(arguments)), default=lambda value: value.tolist()))
 
 
-def serve(solution: dict[str, Any], peer: Peer) -> None:
+def serve(solution: dict[str, Any], channel: int) -> None:
+    """Hand the solution's names to the tests, and carry out what they ask."""
+    peer = Peer(channel, _OPERATIONS)
     names = {name: value for name, value in load(**solution).items() if not name.startswith("__")}
     peer.send("names", {name: value for name, value in names.items() if not isinstance(value, ModuleType)})
     peer.serve()
 
 
-def test(tests: list[str], entry_point: str | None, helpers: list[str], defined: list[str], peer: Peer) -> None:
+def test(tests: list[str], entry_point: str | None, helpers: list[str], defined: list[str], channel: int) -> None:
     """Exit with PASSED if every statement, `check`, test function and test class passes, and any used the solution."""
+    peer = Peer(channel, _ON_THE_TESTS)
     _, names = peer.serve()
     solution = sys.modules["solution"] = ModuleType("solution")
     vars(solution).update(_names_for([*helpers, *tests], names, [entry_point, *defined]))
@@ -259,7 +263,7 @@ def main() -> None:
     for kind, most in (
         (resource.RLIMIT_AS, orders["megabytes"] * 2**20),
         (resource.RLIMIT_FSIZE, orders["output_bytes"]),
-        (resource.RLIMIT_NOFILE, max(64, (orders["channel"] or 0) + 1)),
+        (resource.RLIMIT_NOFILE, max(64, orders["args"].get("channel", 0) + 1)),
         (resource.RLIMIT_CORE, 0),
     ):
         resource.setrlimit(kind, (most, most))
@@ -268,15 +272,8 @@ def main() -> None:
     sys.set_int_max_str_digits(0)
     sys.path.append(PACKAGES)
     site.setquit()  # programs call exit(), which Python leaves out with its site packages
-    if orders["job"] == "run":
-        run(orders["code"], orders["echo"], orders["inline_threads"])
-    elif orders["job"] == "call":
-        call(orders["solution"], orders["arguments"])
-    elif orders["job"] == "serve":
-        serve(orders["solution"], Peer(orders["channel"], _OPERATIONS))
-    else:
-        peer = Peer(orders["channel"], _ON_THE_TESTS)
-        test(orders["tests"], orders["entry_point"], orders["helpers"], orders["defined"], peer)
+    jobs: dict[str, Callable[..., None]] = {"run": run, "call": call, "serve": serve, "test": test}
+    jobs[orders["job"]](**orders["args"])
 
 
 if __name__ == "__main__":

@@ -41,6 +41,6 @@ def program() -> bytes:
     steps += [(_LOAD, 0, 0, _CALL), (_IF_AT_LEAST, 0, 1, _X32_CALLS), _REFUSE]
     for numbers in _REFUSED.values():
         number = numbers[column]
-        if number is not None:
+        if number is not None:  # aarch64 has no fork
             steps += [(_IF_EQUAL, 0, 1, number), _REFUSE]
     return b"".join(struct.pack("HBBI", *step) for step in [*steps, _ALLOW])
