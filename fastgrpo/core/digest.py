@@ -9,7 +9,7 @@ import hashlib
 import inspect
 import re
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from numbers import Number
@@ -106,20 +106,21 @@ class _Walk:
                 bound[name] = cell.cell_contents
         if not _is_users(function):
             return function.__qualname__ + self._members(bound)
-        code = function.__code__
-        scope = function.__globals__
         # Defaults that are lists or dicts are usually caches. Their first value is in the source.
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         parts = [self._members(bound)]
         parts += [self.describe(each) for each in defaults if not isinstance(each, list | dict)]
-        nodes = [node for node in ast.walk(_tree(function)) if _defines(node, code)]
+        nodes = [node for node in ast.walk(_tree(function)) if _defines(node, function.__code__)]
         if nodes:
-            return "".join(parts + [self._code(function, scope, node) for node in nodes])
-        # Typed at a prompt or made by exec, so there is only bytecode.
-        for each in _nested(code):
-            constants = tuple(constant for constant in each.co_consts if not inspect.iscode(constant))
-            parts.append(self.describe((each.co_code, each.co_names, constants)))
-            parts += [self.variable(function, scope, name, each.co_names) for name in each.co_names]
+            return "".join(parts + [self._code(function, function.__globals__, node) for node in nodes])
+        return "".join(parts) + self._bytecode(function, function.__code__)
+
+    def _bytecode(self, function: FunctionType, code: CodeType) -> str:
+        """Describe code without source, as when it is typed at a prompt or made by exec."""
+        constants = tuple(each for each in code.co_consts if not inspect.iscode(each))
+        parts = [self.describe((code.co_code, code.co_names, constants))]
+        parts += [self.variable(function, function.__globals__, name, code.co_names) for name in code.co_names]
+        parts += [self._bytecode(function, each) for each in code.co_consts if inspect.iscode(each)]
         return "".join(parts)
 
     def _code(self, user: Any, scope: Mapping[str, Any], node: ast.AST) -> str:
@@ -177,12 +178,6 @@ def _defines(node: ast.AST, code: CodeType) -> bool:
         return False
     first = node.decorator_list[0] if node.decorator_list else node
     return (code.co_name, code.co_firstlineno) == (node.name, first.lineno)
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from _nested(inner)
 
 
 def _stored(node: ast.AST) -> set[str]:

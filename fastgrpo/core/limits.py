@@ -164,6 +164,7 @@ class TimedThread:
 
 
 def _work(jobs: SimpleQueue[Callable[[], None] | None]) -> None:
+    """Run the jobs of a `TimedThread` until None arrives. As a method, it would keep its owner alive."""
     with suppress(Terminated):
         while job := jobs.get():
             job()

@@ -8,22 +8,20 @@ from types import ModuleType
 from fastgrpo.core.seeds import derive_seed
 
 
-def run_file(path: Path) -> ModuleType:
-    """Run the file as a new module. Nothing is cached, so an edit counts at once, in a notebook too."""
-    _allow_imports_from(path.parent)
+def load_module(place: str) -> ModuleType:
+    """Run `file.py` as a new module, or import one that is installed or lies in the working directory.
+
+    A file is never cached, so an edit counts at once, in a notebook too.
+    """
+    path = Path(place)
+    is_file = place.endswith(".py")
+    folder = str(path.parent if is_file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)  # last, so that a user's file never hides a library that is imported later
+    if not is_file:
+        return importlib.import_module(place)
     module = ModuleType(f"{path.stem}_{derive_seed(str(path)):x}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses and pickle look it up there
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-def import_from(folder: Path, name: str) -> ModuleType:
-    """Import a module that is installed or lies in the folder."""
-    _allow_imports_from(folder)
-    return importlib.import_module(name)
-
-
-def _allow_imports_from(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.append(str(folder))  # last, so that a user's file never hides a library that is imported later

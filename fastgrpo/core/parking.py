@@ -8,6 +8,7 @@ The operation is left half done, so this is only for a thread that nothing else 
 import ctypes
 import math
 import signal
+import struct
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
+_SIGEVENT = "Piii48x"  # C's struct sigevent: a value, the signal, how to notify, the thread, and padding
 _SIGEV_THREAD_ID = 4
 _MOST_SECONDS = 2**31 - 1
 
@@ -26,16 +28,6 @@ _PARK = ctypes.CFUNCTYPE(None)(_NEVER_RELEASED.acquire)
 ctypes.pythonapi.Py_IncRef(ctypes.py_object(_PARK))
 
 
-class _SigEvent(ctypes.Structure):
-    _fields_ = (
-        ("value", ctypes.c_void_p),
-        ("signal", ctypes.c_int),
-        ("notify", ctypes.c_int),
-        ("thread", ctypes.c_int),
-        ("padding", ctypes.c_byte * 48),
-    )
-
-
 @contextmanager
 def parking(thread: threading.Thread, seconds: float) -> Iterator[Callable[[], float]]:
     """Stop the thread for good if it computes for `seconds` in this context. Yields a clock of that CPU time."""
@@ -45,9 +37,9 @@ def parking(thread: threading.Thread, seconds: float) -> Iterator[Callable[[], f
     library, number = _timers()
     clock = time.pthread_getcpuclockid(thread.ident or 0)
     began = time.clock_gettime(clock)
-    event = _SigEvent(None, number, _SIGEV_THREAD_ID, thread.native_id)
+    event = struct.pack(_SIGEVENT, 0, number, _SIGEV_THREAD_ID, thread.native_id)
     timer = ctypes.c_void_p()
-    if library.timer_create(clock, ctypes.byref(event), ctypes.byref(timer)):  # a sandbox may forbid it
+    if library.timer_create(clock, event, ctypes.byref(timer)):  # a sandbox may forbid it
         yield lambda: 0.0
         return
     try:

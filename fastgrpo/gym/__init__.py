@@ -37,8 +37,7 @@ class Item:
     answer: str | None
     task: str
     params_json: str = field(repr=False)
-    # Pickled, because entries do not survive JSON, and unpickling one may import numpy or sympy.
-    entry: bytes = field(repr=False)
+    entry: bytes = field(repr=False)  # pickled: it does not survive JSON, and loading it may import numpy or sympy
 
 
 @dataclass(frozen=True)

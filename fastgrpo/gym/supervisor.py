@@ -3,7 +3,6 @@
 The import takes seconds and a fork milliseconds, so a worker that hangs is simply killed and replaced.
 """
 
-import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -13,6 +12,7 @@ import signal
 import sys
 import tempfile
 import threading
+from contextlib import chdir, suppress
 from multiprocessing.connection import Connection, wait
 
 from fastgrpo.gym.workers import Failure
@@ -49,7 +49,7 @@ class Worker:
         for number in (signal.SIGPROF, signal.SIGALRM, signal.SIGTERM):
             signal.signal(number, signal.SIG_DFL)  # fatal: no `except:` or long C call can outlast it
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(ValueError):  # macOS has no such limit, and a lower one may be in force
+        with suppress(ValueError):  # macOS has no such limit, and a lower one may be in force
             resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
         while True:
             name, calls, seconds = self.connection.recv()
@@ -77,15 +77,13 @@ def supervise(parent: int, connections: list[Connection]) -> None:
 
     stop = threading.Event()  # not sys.exit(): an exception raised during a fork is swallowed
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
-    # Some of codeio's snippets write files.
-    with tempfile.TemporaryDirectory(prefix="fastgrpo-") as folder, contextlib.chdir(folder):
+    # Some of codeio's snippets write files. A ConnectionError means that the parent has gone.
+    with tempfile.TemporaryDirectory(prefix="fastgrpo-") as folder, chdir(folder), suppress(ConnectionError):
         try:
             workers = [Worker(connection) for connection in connections]
             while os.getppid() == parent and not stop.is_set():
                 workers = [each if each.process.is_alive() else each.replacement() for each in workers]
                 wait([each.process.sentinel for each in workers], timeout=0.25)
-        except ConnectionError:
-            pass  # the parent has gone
         finally:
             for process in _FORK.active_children():
                 process.kill()

@@ -32,19 +32,16 @@ def boxes(text: str) -> list[str | None]:
     found: list[str | None] = []
     start = depth = 0
     for token in _BOX_OR_BRACE.finditer(text):
-        if depth:
-            if token["box"] or token[0] == "{":
-                depth += 1
-            elif token[0] == "}":
-                depth -= 1
-            content = "" if depth else text[start : token.start()].strip()
-            if content:
-                found.append(content)
-        elif token["box"]:
-            start = token.end()
-            depth = 1
-        elif token["bare"]:
+        if token["box"] or (depth and token[0] == "{"):
+            start = start if depth else token.end()
+            depth += 1
+        elif depth and token[0] == "}":
+            depth -= 1
+            if not depth:
+                found.append(text[start : token.start()].strip())
+        elif token["bare"] and not depth:
             found.append(token["bare"])
+    found = [content for content in found if content]
     return [*found, None] if depth else found
 
 
@@ -104,6 +101,7 @@ def _has_unit(text: str, number: str, symbol: str) -> bool:
 
 
 def _find_answer(text: str, shape: str, labels: Sequence[str]) -> str | None:
+    """Return the answer in the tags or, without any, in the prose. Where it is one of the labels, spell it as that."""
     tagged = _tagged_answers(text)
     if tagged:
         text = "\n".join(tagged)
@@ -145,6 +143,7 @@ def _within_tags(answer: str, shape: str) -> str:
 
 
 def _stated_answer(text: str, shape: str) -> str | None:
+    """Return what the text boxes, or else what its prose states."""
     read = reader_for(shape)
     final = re.search("final answer.*", text, re.IGNORECASE | re.DOTALL)  # earlier boxes may hold the steps
     candidates = boxes(final[0]) if final else []

@@ -43,7 +43,7 @@ class RewardFunctions:
         self._accuracy_weight = task.accuracy_weight
         self._has_rewarded = False
         self._silent: list[int] = []  # the sizes of the latest training batches, as far back as they had no reward
-        modules = {} if modules is None else modules
+        modules = {} if modules is None else modules  # functions of one file share its state
         for reward in task.rewards:
             name = stem = reward.name or objects.plain_name(reward.function).rpartition(":")[2]
             count = 1

@@ -1,4 +1,4 @@
-"""Finds the function that `file.py:name` or `module:name` stands for."""
+"""Loads the user's function that `file.py:name` or `module:name` stands for, and supervises its calls."""
 
 import asyncio
 import inspect
@@ -17,7 +17,7 @@ from fastgrpo.config import TaskConfig, objects
 from fastgrpo.core.digest import SCHEME, code_digest
 from fastgrpo.core.errors import RunError, UserError, suggest
 from fastgrpo.core.limits import WATCHDOG, Terminated
-from fastgrpo.core.modules import import_from, run_file
+from fastgrpo.core.modules import load_module
 
 _PACKAGE = str(Path(__file__).parent.parent)
 _STARTING = threading.Lock()  # tools on several threads must not each start a loop
@@ -58,7 +58,7 @@ def on_event_loop(awaitable: Awaitable[Any]) -> Future[Any]:
 
 
 def loaded_digest(reference: str | None) -> str:
-    """Return the end of a task's data digest: the scheme, and the digest of this function if it has been loaded."""
+    """Return what a task's data digest ends in: the digests' scheme, and this function's digest if it is loaded."""
     return f"@{SCHEME}:{_digests.get(reference or '', '')}"
 
 
@@ -112,11 +112,9 @@ def _find(reference: str, key: str, modules: dict[str, ModuleType]) -> Any:
         return function
     place, _, name = reference.rpartition(":")
     if place not in modules:
-        is_file = place.endswith(".py")
-        if is_file and not Path(place).is_file():
+        if place.endswith(".py") and not Path(place).is_file():
             raise UserError(f"task.{key}: there is no file {Path(place)}.")
-        # A module may lie in the working directory, as it may under `python -m fastgrpo`.
-        modules[place] = run_file(Path(place)) if is_file else import_from(Path.cwd(), place)
+        modules[place] = load_module(place)
     target: Any = modules[place]
     for step in name.split("."):
         if not hasattr(target, step):

@@ -42,8 +42,7 @@ class Reference:
     texts: tuple[str, ...]  # as typed; any of them is accepted
     decimal_comma: bool = False
     caseless: bool = False
-    forgives_spelling: bool = False
-    """Whether `auto` ignores the capitals of ordinary words, and how the number of a quantity is written."""
+    forgives_spelling: bool = False  # `auto` ignores ordinary capitals, and how the number of a quantity is written
     options: Mapping[str, str] | None = None  # those of a multiple-choice question, by letter
     letters: tuple[str, ...] = ()  # those of the right options; an answer has to name them all
     padding: frozenset[KeyPath] = frozenset()  # the keys of a JSON answer at which a null is the same as no value

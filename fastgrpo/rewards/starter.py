@@ -34,8 +34,7 @@ class Starter:
     name: str | None = None  # the function to write
     header: str = ""  # its signature, after the rest of its class if it is a method; empty without a stub
     context: tuple[str, ...] = ()  # what a solution may rely on
-    helpers: tuple[str, ...] = ()
-    """What the tests may rely on. It has no classes, whose instances must live where the solution can use them."""
+    helpers: tuple[str, ...] = ()  # what the tests may rely on; no classes, whose instances the solution must hold
 
     @classmethod
     def read(cls, prompts: Iterable[Any], entry_point: str | None) -> "Starter":

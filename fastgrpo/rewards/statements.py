@@ -240,6 +240,7 @@ def _in_digits(text: str) -> str:
 
 
 def _parse_clause(clause: str, read: Reader) -> _Statement:
+    """Split a clause into its lead and the values that it claims. One that denies a value claims none."""
     claim = _REASON.split(clause)[0] or clause
     reversed_cue = _CUE_AFTER.fullmatch(claim)  # "4 is the answer"
     if reversed_cue and read(reversed_cue[1]):
@@ -281,6 +282,7 @@ def _parse_clause(clause: str, read: Reader) -> _Statement:
 
 
 def _likeliest(statements: Sequence[_Statement], text: str, read: Reader) -> _Statement:
+    """Return the statement that is most likely the answer, where none says that it is."""
     first_line = text.partition("\n")[0].strip(DECORATION)
     if statements[0].values == [first_line] or (read is _options_in and _OPTION.match(text)):
         return statements[0]

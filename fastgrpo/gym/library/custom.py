@@ -15,7 +15,7 @@ from reasoning_gym.dataset import ProceduralDataset
 from reasoning_gym.factory import CURRICULA, DATASETS
 
 from fastgrpo.core.errors import UserError, suggest
-from fastgrpo.core.modules import import_from, run_file
+from fastgrpo.core.modules import load_module
 
 _CALLERS_FOLDER = Path.cwd()  # the supervisor imports this module before it moves to a scratch folder
 
@@ -42,7 +42,10 @@ def registered(name: str) -> Classes:
 
 @cache
 def find(task: str) -> Classes:
-    """Find the classes of `file.py:name` or `module:name`, where the name is a class's or a registered one."""
+    """Find the classes of `file.py:name` or `module:name`, where the name is a class's or a registered one.
+
+    Call it in the task's `working_folder`.
+    """
     place, _, name = task.rpartition(":")
     if place.endswith(".pickle"):  # `Gym` wrote it, for classes that were registered in the caller's process
         return Classes(*dill.loads(Path(place).read_bytes()))
@@ -67,12 +70,11 @@ def find(task: str) -> Classes:
 
 @cache
 def _load(place: str) -> ModuleType:
-    if not place.endswith(".py"):
-        return import_from(_CALLERS_FOLDER, place)
-    path = Path(place).absolute()
-    if not path.is_file():
-        raise UserError(f"There is no file {path}.")
-    return run_file(path)
+    if place.endswith(".py"):
+        place = str(Path(place).absolute())
+        if not Path(place).is_file():
+            raise UserError(f"There is no file {place}.")
+    return load_module(place)
 
 
 def _config_class(dataset: Any, module: ModuleType) -> Any:

@@ -42,6 +42,7 @@ def unquoted(text: str) -> str:
 
 
 def whole(pattern: str | re.Pattern[str], text: str) -> re.Match[str]:
+    """Match the whole text, or raise ValueError."""
     match = re.fullmatch(pattern, text)
     if match:
         return match

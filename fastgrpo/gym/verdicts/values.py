@@ -78,9 +78,7 @@ def text_or_number(answer: str, problem: Problem) -> bool:
 
 def codeio(answer: str, problem: Problem) -> bool:
     expected = literal(problem.reference)
-    if isinstance(expected, str) and answer == expected:
-        return True
-    return _same_data(literal(answer), expected)
+    return answer == expected or _same_data(literal(answer), expected)  # a text may come without its quotes
 
 
 def _same_data(given: Any, expected: Any) -> bool:
@@ -103,7 +101,8 @@ def are_roundings(given: Sequence[Fraction], exact: Sequence[Fraction | float], 
     return len(given) == len(exact) and all(is_rounding(*pair, places) for pair in zip(given, exact, strict=True))
 
 
-def _has_digits(given: Fraction, exact: Fraction, significant: int) -> bool:
+def _is_accurate(given: Fraction, exact: Fraction, significant: int) -> bool:
+    """Return whether `given` is `exact` rounded to so many significant digits or more."""
     magnitude = (Decimal(exact.numerator) / exact.denominator).adjusted()
     return given == exact or (exact != 0 and is_rounding(given, exact, significant - 1 - magnitude))
 
@@ -165,11 +164,11 @@ def coin_flip(answer: str, problem: Problem) -> bool:
         numerator, denominator = fraction(answer)
         return denominator != 0 and Fraction(numerator, denominator) == exact
     given = number(answer[:-1]) / 100 if answer.endswith("%") else number(answer)
-    return _has_digits(given, exact, 4)
+    return _is_accurate(given, exact, 4)
 
 
 def power_function(answer: str, problem: Problem) -> bool:
-    return _has_digits(number(answer), number(problem.reference), 3)
+    return _is_accurate(number(answer), number(problem.reference), 3)
 
 
 def decimal_arithmetic(answer: str, problem: Problem) -> bool:
@@ -177,7 +176,7 @@ def decimal_arithmetic(answer: str, problem: Problem) -> bool:
     if number(answer) == number(problem.reference):
         return True
     question = problem.entry["question"].split("\n")[-1].removesuffix("= ?")
-    return _has_digits(number(answer), formulas.exact_value(formulas.read(question)), problem.dataset.config.precision)
+    return _is_accurate(number(answer), formulas.exact_value(formulas.read(question)), problem.dataset.config.precision)
 
 
 def number_format(answer: str, problem: Problem) -> bool:
