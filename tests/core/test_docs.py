@@ -42,9 +42,8 @@ def test_rows_are_told_from_headers():
     assert keys_that_start_rows(table) == ["train.beta"]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "config.md"], ids=lambda page: page.name)
-def test_only_the_reference_tabulates_keys(page):
-    assert keys_that_start_rows(page.read_text()) == []
+def test_only_the_reference_and_the_changelog_tabulate_keys():
+    assert {page.name for page in PAGES if keys_that_start_rows(page.read_text())} <= {"config.md", "CHANGELOG.md"}
 
 
 def test_pages_named_outside_the_docs_exist():
