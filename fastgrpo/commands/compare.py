@@ -22,8 +22,7 @@ from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.folder import RunFolder
 
 Verdict = Literal["better", "worse", "cannot tell"]
-Problems = dict[tuple[str, str | None], Metrics]
-"""The final policy's means on one task, by question and answer."""
+Problems = dict[tuple[str, str | None], Metrics]  # the final policy's means on one task, by question and answer
 
 _SEED = "train.seed"
 _IGNORED_SETTINGS = (_SEED, "weights", "tracking.", "hub.")
@@ -89,6 +88,7 @@ class Comparison:
 
 
 def compare(a: Sequence[Path], b: Sequence[Path]) -> Comparison:
+    """Compare the runs in or below the folders `a` with those of `b`, task by task."""
     runs_a, runs_b = _read_side(a), _read_side(b)
     paths_a = [run.path for run in runs_a]
     paths_b = [run.path for run in runs_b]
@@ -176,10 +176,10 @@ def _verdict(over_problems: Interval, over_seeds: Interval | None) -> tuple[Verd
 def _read_side(paths: Sequence[Path]) -> list[_Run]:
     folders = chain.from_iterable(find_runs(path.expanduser()) for path in paths)
     unique = dict.fromkeys(folder.path.resolve() for folder in folders)
-    return [_read(RunFolder(path)) for path in unique]
+    return [_read_run(RunFolder(path)) for path in unique]
 
 
-def _read(folder: RunFolder) -> _Run:
+def _read_run(folder: RunFolder) -> _Run:
     if not (folder.evaluation.is_file() and folder.eval_problems.is_file()):
         raise UserError(
             f"{folder.path} has no finished evaluation. Finish the run, or give the folder that `fastgrpo eval` names."

@@ -3,7 +3,6 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,7 @@ from fastgrpo.rollouts.scorer import TaskScorer
 log = logging.getLogger(__name__)
 
 Line = dict[str, Any]
+Lines = dict[int, Line]  # by line number
 
 _FIELDS = {
     "task": (str, "a task name"),
@@ -66,7 +66,7 @@ def score_task_lines(file: Path, config: Config, gym: Gym) -> list[Line]:
     lines = _read_lines(file)
     parts = {part.title: part for part in config.task.parts}
     required = ("task", "completion") if len(parts) > 1 else ("completion",)
-    by_task: dict[str, dict[int, Line]] = defaultdict(dict)
+    by_task: dict[str, Lines] = defaultdict(dict)
     for number, line in lines.items():
         _require(file, number, line, *required)
         name = line["task"] if len(parts) > 1 else next(iter(parts))
@@ -75,7 +75,7 @@ def score_task_lines(file: Path, config: Config, gym: Gym) -> list[Line]:
         by_task[name][number] = line
     for name, own in by_task.items():
         if parts[name].data:
-            task, problems = _table_problems(file, own, parts[name], gym, PromptConfig(style=config.prompt.style))
+            task, problems = _table_problems(file, own, parts[name], gym, config)
         else:
             task, problems = _gym_problems(file, own, parts[name], gym)
         unscored = []
@@ -91,9 +91,8 @@ def score_task_lines(file: Path, config: Config, gym: Gym) -> list[Line]:
     return list(lines.values())
 
 
-def _table_problems(
-    file: Path, lines: Mapping[int, Line], part: TaskConfig, gym: Gym, prompt: PromptConfig
-) -> tuple[Task, list[Problem]]:
+def _table_problems(file: Path, lines: Lines, part: TaskConfig, gym: Gym, config: Config) -> tuple[Task, list[Problem]]:
+    """Read each line, less its completion, as a row of the task's data."""
     records = [dict(line) for line in lines.values()]
     for record in records:
         del record["completion"]
@@ -101,13 +100,14 @@ def _table_problems(
     if not table.columns:
         raise UserError(f"{file} holds completions alone. Add the columns of each one's row in the data.")
     rows = Rows(table, part.model_copy(update={"skip_bad_rows": False}), needs_prompts=False)
-    task = TableTask(part, gym, 0, rows, None, prompt)
+    task = TableTask(part, gym, 0, rows, None, PromptConfig(style=config.prompt.style))
     for doubt in preflight.reference_doubts(task):
         log.warning("%s", doubt)
     return task, [rows.problem(row) for row in range(len(table))]
 
 
-def _gym_problems(file: Path, lines: Mapping[int, Line], part: TaskConfig, gym: Gym) -> tuple[Task, list[Problem]]:
+def _gym_problems(file: Path, lines: Lines, part: TaskConfig, gym: Gym) -> tuple[Task, list[Problem]]:
+    """Generate each line's problem of the task, from the line's seed and index."""
     named = {}
     for number, line in lines.items():
         _require(file, number, line, "params", "seed", "index")
@@ -121,7 +121,7 @@ def _gym_problems(file: Path, lines: Mapping[int, Line], part: TaskConfig, gym: 
     return task, problems
 
 
-def _read_lines(file: Path) -> dict[int, Line]:
+def _read_lines(file: Path) -> Lines:
     lines = {}
     for number, text in enumerate(read_text(file).split("\n"), 1):  # not splitlines(): JSON may hold a raw U+2028
         if not text.strip():
@@ -140,6 +140,7 @@ def _read_lines(file: Path) -> dict[int, Line]:
 
 
 def _require(file: Path, number: int, line: Line, *names: str) -> None:
+    """Refuse a line in which one of these fields is missing or of the wrong type. Only `params` may be left out."""
     for name in names:
         kind, description = _FIELDS[name]
         if name == "params" and line.get(name) is None:
@@ -152,7 +153,7 @@ def _require(file: Path, number: int, line: Line, *names: str) -> None:
             raise UserError(f"{file}, line {number}: '{name}' should be {description}, not {given}.")
 
 
-def _generate(gym: Gym, file: Path, lines: Mapping[int, Line]) -> dict[int, Item | Failure]:
+def _generate(gym: Gym, file: Path, lines: Lines) -> dict[int, Item | Failure]:
     """Generate each line's problem. Lines that share a problem generate it once."""
     by_source = defaultdict(list)
     for number, line in lines.items():

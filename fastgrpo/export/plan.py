@@ -13,7 +13,7 @@ PRECISIONS = {"merged": ("f16", "bf16"), "gguf-lora": ("f32", "f16"), "gguf": ("
 
 
 class Plan:
-    """What the arguments of `export_model` come to."""
+    """The arguments of `export_model`, checked and resolved against the run that they name."""
 
     def __init__(
         self,

@@ -22,14 +22,11 @@ def call_in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     ours, theirs = Pipe()
     with TemporaryDirectory(prefix="fastgrpo-") as temporary, ours:
         path = os.pathsep.join(filter(None, sys.path))
-        with theirs:
-            # Not multiprocessing, which would run the caller's script again.
-            child = subprocess.Popen(
-                [sys.executable, "-Pc", f"import {__name__} as process; process.serve({theirs.fileno()})"],
-                env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path, "TMPDIR": temporary},
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": path, "TMPDIR": temporary}
+        # Not multiprocessing, which would run the caller's script again.
+        command = [sys.executable, "-Pc", f"import {__name__} as process; process.serve({theirs.fileno()})"]
+        with theirs:  # closing our copy lets us see the child's end as the end of the pipe
+            child = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
         try:
             with suppress(EOFError, ConnectionError):
                 ours.send((function, arguments))
@@ -48,7 +45,7 @@ def call_in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def serve(descriptor: int) -> None:
-    """Receive the call in the fresh process, make it, and send back what came of it."""
+    """Receive the call in the fresh process, make it, and send back its result or its error."""
     connection = Connection(descriptor)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the caller gets the interrupt too, and reports it
     logger = logging.getLogger("fastgrpo")

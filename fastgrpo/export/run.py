@@ -26,7 +26,7 @@ class ExportResult:
     output: Path
     modelfile: Path | None  # the file for Ollama, beside a GGUF model
     error: float  # how far the reloaded export's logits are from the trained model's, relative to their spread
-    effect: float | None  # how far training moved the logits, on the same scale; None without an adapter
+    effect: float | None  # how far training moved the logits, on the same scale; None if the base is unknown
 
     def __str__(self) -> str:
         written = " and ".join(str(path) for path in (self.output, self.modelfile) if path)

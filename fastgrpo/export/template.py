@@ -37,7 +37,7 @@ def keep_prompt(tokenizer: Tokenizer, run: RunPrompt) -> None:
     if renderer.template:
         template = _chat(own, run, renderer, prompt)
     else:
-        template = _plain(own, run, renderer, pretrained.bos_token if adds_bos(pretrained) else "")
+        template = _plain(own, run, renderer, prompt, pretrained.bos_token if adds_bos(pretrained) else "")
     exported = render(pretrained, [{"role": "user", "content": SLOT}], template) or ""
     if tuple(pretrained(exported, add_special_tokens=False)["input_ids"]) != renderer.render(problem).ids:
         log.warning(
@@ -63,6 +63,7 @@ def render(pretrained: Any, messages: list[Message], template: str | None = None
 
 
 def _chat(own: str, run: RunPrompt, renderer: Renderer, prompt: str) -> str:
+    """Return the model's own template, with the run's messages set before it and the reply's start after it."""
     assert renderer.template
     variables = renderer.template.variables
     date = TODAY.strftime("%d %b %Y")
@@ -76,11 +77,10 @@ def _chat(own: str, run: RunPrompt, renderer: Renderer, prompt: str) -> str:
     return _between(f"{{% if {_IS_ON} %}}{setup}{{% endif %}}", own, after if start else "")
 
 
-def _plain(own: str, run: RunPrompt, renderer: Renderer, bos: str) -> str:
+def _plain(own: str, run: RunPrompt, renderer: Renderer, prompt: str, bos: str) -> str:
     """Return the template for a run that used none: the messages' texts, parted by blank lines."""
-    problem = run.problem(SLOT)
-    texts = "\n\n".join(message["content"] for message in renderer.messages(problem))
-    start = renderer.text(problem).removeprefix(texts)
+    texts = "\n\n".join(message["content"] for message in renderer.messages(run.problem(SLOT)))
+    start = prompt.removeprefix(texts)
     body = (
         f"{_messages(run, renderer, True)}{{{{ {_literal(bos)} }}}}"
         "{% for message in messages %}{{ ('' if loop.first else '\\n\\n') + message['content'] }}{% endfor %}"
@@ -120,6 +120,7 @@ def _assignments(variables: Mapping[str, Any]) -> str:
 
 
 def _between(before: str, own: str, after: str) -> str:
+    """Put the model's own template between our two blocks, each of them marked so that it can be removed again."""
     if after:  # Jinja drops a template's last line end
         own = own.removesuffix("\n") + EXPORT_START + after + EXPORT_END
     return EXPORT_START + before + EXPORT_END + own

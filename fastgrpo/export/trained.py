@@ -64,6 +64,7 @@ class Trained:
         return model
 
     def take_merged(self) -> Any:
+        """Hand the model over in the export's dtype, with its adapter added to its weights."""
         model = self.take()
         if not self.plan.adapter:
             return model.to(self.dtype)

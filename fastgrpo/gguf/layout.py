@@ -59,5 +59,6 @@ def check_supported(shape: Any) -> None:
 
 
 def _regroup(name: str, weights: Tensor, shape: Any, head: tuple[int, int]) -> Tensor:
+    """Read each head's rows as a grid of the size `head`, and transpose it. Only Llama's queries and keys need it."""
     is_rotated = shape.model_type == "llama" and re.match(r"blk\.\d+\.attn_[qk]\.", name)
     return weights.unflatten(0, (-1, *head)).transpose(1, 2).reshape(weights.shape) if is_rotated else weights

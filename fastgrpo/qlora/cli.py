@@ -58,6 +58,7 @@ def serve(arguments: Sequence[str], channel: Channel) -> int:
 
 
 def _load(options: Options) -> tuple[Config, "Backend"]:
+    """Load the base model and any starting adapter. Return the config with the model's own context limit."""
     backends.check_requirements(options.config, training=True)
     locate_model(options.config.model.name)
     # The unpacked files go as soon as they are loaded, since drivers often end a trainer by killing it.
@@ -65,6 +66,7 @@ def _load(options: Options) -> tuple[Config, "Backend"]:
         base = options.config.model.name
         config = options.config.updated("model", name=model if is_gguf(base) else base)
         backends.import_libraries(config.model)
+        # These import transformers, which must come after Unsloth.
         from fastgrpo.gguf import layout, lora
         from fastgrpo.gguf.model import unpack
 
@@ -81,11 +83,12 @@ def _load(options: Options) -> tuple[Config, "Backend"]:
         try:
             start = Path(adapter) if options.start else None
             return config, backends.load_backend(config, tokenizer, adapter=start, trainable=True)
-        except UserError as error:
+        except UserError as error:  # name the user's files, not our temporary folders
             raise UserError(str(error).replace(adapter, str(options.start)).replace(model, base)) from error
 
 
 def _train(options: Options, config: Config, backend: "Backend", channel: Channel, scratch: Path) -> float:
+    """Train until the last step or a stop, save the adapter whatever happens, and return the last loss."""
     from fastgrpo.qlora.driver import Driver, DriverRenderer
     from fastgrpo.rollouts.queue import RolloutQueue
     from fastgrpo.rollouts.worker import RolloutWorker

@@ -8,8 +8,6 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.config import Config
 from fastgrpo.core.disk import staged
 from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Group, Problem, Prompt, Score
@@ -85,15 +83,15 @@ class Driver(TrainerCallback):
 
 
 class DriverRenderer(Renderer):
-    def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
-        super().__init__(config, tokenizer)
-        self._pretrained = tokenizer.pretrained
-        added = self._pretrained.added_tokens_decoder.values()
-        self._markers = tuple(token.content for token in added if token.special)
-
     def render(self, problem: Problem) -> Prompt:
         """Render the prompt, and refuse one that does not fit: the protocol has no way to ask for another prompt."""
-        prompt = self._as_written(problem) if problem.question.startswith(self._markers) else super().render(problem)
+        pretrained = self._tokenizer.pretrained
+        markers = tuple(token.content for token in pretrained.added_tokens_decoder.values() if token.special)
+        if problem.question.startswith(markers):  # the driver has applied a chat template itself
+            has_bos = adds_bos(pretrained) and problem.question.startswith(pretrained.bos_token)
+            prompt = Prompt(problem, tuple(pretrained(problem.question, add_special_tokens=not has_bos).input_ids), "")
+        else:
+            prompt = super().render(problem)
         if not prompt.ids:
             raise UserError("The prompt is empty.")
         if not self.fits(prompt):
@@ -103,8 +101,3 @@ class DriverRenderer(Renderer):
                 "Raise -c, up to the model's own limit, or lower --grpo-max-tokens."
             )
         return prompt
-
-    def _as_written(self, problem: Problem) -> Prompt:
-        """Tokenize a prompt to which the driver has applied a template itself."""
-        has_bos = adds_bos(self._pretrained) and problem.question.startswith(self._pretrained.bos_token)
-        return Prompt(problem, tuple(self._pretrained(problem.question, add_special_tokens=not has_bos).input_ids), "")

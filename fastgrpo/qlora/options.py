@@ -120,18 +120,15 @@ def parse_options(arguments: Sequence[str]) -> Options:
         raise UserError(f"--lora-out should name a file, but {output} is a folder.")
     if output.resolve() == Path(config.model.name).resolve():
         raise UserError("--lora-out would replace the base model.")
-    try:
-        disk.check_writable(output.parent)
-    except UserError as error:
-        raise UserError(str(error).replace("--output", "--lora-out")) from error
+    disk.check_writable(output.parent)
     return Options(config, output, start, given.save_every)
 
 
 def in_flags(message: str) -> str:
-    """Replace the config keys in a message by the flags that set them."""
+    """Replace the config keys in a message, and `fastgrpo`'s --output, by this program's flags."""
     for key, flag in _FLAG_OF_KEY.items():
         message = message.replace(key, flag)
-    return message
+    return message.replace("another --output", "another --lora-out")
 
 
 def _known_arguments(arguments: Sequence[str]) -> list[str]:

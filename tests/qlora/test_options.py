@@ -65,3 +65,10 @@ def test_mistakes_are_named_by_flag(flags, message):
     with pytest.raises(UserError) as refusal:
         parse(flags)
     assert message in in_flags(str(refusal.value))
+
+
+def test_an_output_that_cannot_be_written_names_our_flag(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UserError) as refusal:
+        parse_options(["--grpo-mode", "--model", "base.gguf", "--lora-out", str(tmp_path / "file" / "out.gguf")])
+    assert "Choose another --lora-out" in in_flags(str(refusal.value))

@@ -56,16 +56,12 @@ class TorchProbe:
 
 def probe_torch() -> TorchProbe:
     """Try torch and Triton in a process of their own, since a broken one can crash or hang whoever imports it."""
+    command = [sys.executable, "-P", "-c", _PROGRAM]
     try:
         # An empty cache, since an earlier build would hide a compiler that has gone, and vLLM keeps its own.
         with TemporaryDirectory(prefix="fastgrpo-") as cache:
-            answer = subprocess.run(
-                [sys.executable, "-P", "-c", _PROGRAM],
-                env=os.environ | {"TRITON_CACHE_DIR": cache},
-                capture_output=True,
-                errors="replace",
-                timeout=_SECONDS,
-            )
+            environment = os.environ | {"TRITON_CACHE_DIR": cache}
+            answer = subprocess.run(command, env=environment, capture_output=True, errors="replace", timeout=_SECONDS)
     except subprocess.TimeoutExpired:
         return TorchProbe(error=f"no answer in {_SECONDS} s")
     facts: dict[str, Any] = {}
@@ -76,6 +72,7 @@ def probe_torch() -> TorchProbe:
 
 
 def _cause(answer: subprocess.CompletedProcess[str]) -> str:
+    """Return the one line that says why the probe failed."""
     if answer.returncode < 0:
         return f"killed by signal {-answer.returncode}"
     compiler = re.search(r"(?m)^\S+: (fatal error: .*|cannot find -l.*)", answer.stderr)
@@ -182,13 +179,12 @@ def _check_card(gpu: Gpu) -> Finding:
 
 
 def _check_driver(gpu: Gpu, torch: TorchProbe) -> Finding:
-    if gpu.driver_branch >= _DRIVER or _runs_vllm(gpu, torch):
+    is_old_card = gpu.torch_build and (gpu.capability or _CAPABILITY) < _CAPABILITY  # a newer driver would not help it
+    if gpu.driver_branch >= _DRIVER or is_old_card or _runs_vllm(gpu, torch):
         return Finding("ok", "driver", gpu.driver)
     if gpu.torch_build is None:
         detail = f"{gpu.driver} is too old for any build of our torch."
         return Finding("problem", "driver", detail, (_NEW_DRIVER,))
-    if (gpu.capability or _CAPABILITY) < _CAPABILITY:  # a newer driver would not help this card
-        return Finding("ok", "driver", gpu.driver)
     detail = f"{gpu.driver} is too old for vLLM, which needs {_DRIVER}. The portable backend does not."
     return Finding("warning", "driver", detail, (_NEW_DRIVER,))
 

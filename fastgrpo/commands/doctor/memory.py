@@ -40,6 +40,12 @@ class Target:
     def uses_vllm(self, config: Config) -> bool:
         return self.unsloth and config.model.vllm
 
+    def width(self, config: Config) -> int:
+        """Return the bytes in a frozen weight that is not quantised, and in an activation."""
+        if self.on_gpu:
+            return 4 if config.model.dtype == "float32" else 2
+        return 4 if config.model.cpu_dtype in ("float32", "bfloat16-mixed") else 2
+
 
 @dataclass(frozen=True)
 class ModelSize:
@@ -74,8 +80,7 @@ def count_parameters(config: Config) -> ModelSize:
 def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int) -> Estimate:
     """Estimate the memory of a step in which every completion reaches its limit."""
     model = config.model
-    is_float32 = model.dtype == "float32" if target.on_gpu else model.cpu_dtype in ("float32", "bfloat16-mixed")
-    width = 4 if is_float32 else 2  # the bytes in a frozen weight that is not quantised, and in an activation
+    width = target.width(config)
     lasting = {
         "weights": _weight_bytes(config, size, width),
         "adapter": 0 if model.full_finetuning else 4 * size.trainable,
@@ -94,9 +99,10 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
     # Sampling and the update take turns with one memory, unless vLLM keeps its cache throughout.
     combine = sum if _vllm_keeps_memory(config, size, target) else max
     # Unless it is set, Unsloth always checkpoints, and the portable backend does once memory is tight.
+    # The first choice that fits is taken, or else the last.
     choices = [target.unsloth, True] if model.gradient_checkpointing is None else [model.gradient_checkpointing]
     for checkpointing in choices:
-        update = _activation_bytes(config, size.shape, target, prompt_tokens, width, checkpointing)
+        update = _activation_bytes(config, size.shape, target, prompt_tokens, checkpointing)
         least = round(sum(lasting.values()) + combine([group_cache, update]))
         if target.memory is None or least <= target.memory:
             break
@@ -179,7 +185,7 @@ def _weight_bytes(config: Config, size: ModelSize, width: int) -> float:
 def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> int:
     if target.on_gpu:  # vLLM's copy of the adapter
         return width * size.trainable if target.uses_vllm(config) else 0
-    starting_policy = 4 * size.trainable
+    starting_policy = 4 * size.trainable  # the reference for the KL
     if width != 4 or size.quantised or config.model.full_finetuning:
         return starting_policy
     # The 16-bit weights that a CPU decodes with. With bfloat16 products, the backward pass has a copy too.
@@ -187,13 +193,11 @@ def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> 
     return starting_policy + copies * 2 * size.weights
 
 
-def _activation_bytes(
-    config: Config, shape: Any, target: Target, prompt_tokens: int, width: int, checkpointing: bool
-) -> int:
+def _activation_bytes(config: Config, shape: Any, target: Target, prompt_tokens: int, checkpointing: bool) -> int:
     device = "cuda" if target.on_gpu else "cpu"
     budget = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[device]
     tokens = max(budget, prompt_tokens + config.completion_tokens(prompt_tokens))
     layers = shape.num_hidden_layers
     kept = layers + ACTIVATIONS if checkpointing else layers * ACTIVATIONS
     logits = min(tokens * shape.vocab_size, CHUNK_LOGITS[device])
-    return kept * shape.hidden_size * tokens * width + 3 * 4 * logits
+    return kept * shape.hidden_size * tokens * target.width(config) + 3 * 4 * logits

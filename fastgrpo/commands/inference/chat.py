@@ -21,7 +21,8 @@ class _Streaming(Renderer):
     _shown = ""
 
     def show(self, ids: Tokens) -> None:
-        self.show_rest((self.opening + self.decode(ids)).rstrip("\N{REPLACEMENT CHARACTER}"))  # half a letter waits
+        # A character whose bytes have not all arrived decodes as the replacement character, and is held back.
+        self.show_rest((self.opening + self.decode(ids)).rstrip("\N{REPLACEMENT CHARACTER}"))
 
     def show_rest(self, text: str) -> None:
         new = text[common_length(self._shown, text) :]

@@ -76,6 +76,7 @@ def _read_prompts(prompts: Any, run_task: TaskConfig) -> tuple[Table, TaskConfig
 
 
 def _problem(rows: Rows, row: int, prompter: Prompter) -> Problem:
+    """Return the row's problem. A bare question is wrapped as the run wrapped its own."""
     problem = rows.problem(row)
     has_own_context = problem.messages or rows.around_question != ("", "")
     return problem if has_own_context else replace(problem, question=prompter.wrap_question(problem.question))

@@ -53,13 +53,12 @@ def plan_inference(
     parts = stored.task.parts if stored and stored.task.mix else []
     chosen = next((part for part in parts if part.title == task), None)
     path = weights.path if weights else None
-    plan = plan_evaluation(
-        path, None if chosen else task, None, settings, needs_task=False, trust_remote_code=trust_remote_code
-    )
+    new_task = None if chosen else task
+    plan = plan_evaluation(path, new_task, None, settings, needs_task=False, trust_remote_code=trust_remote_code)
     first = plan.config.task.parts[0]
     if chosen:
         plan = replace(plan, config=plan.config.model_copy(update={"task": chosen}))
-    elif task and not (first.data or first.is_seeded):
+    elif task and not (first.data or first.is_seeded):  # no problem is drawn from it, so nothing else checks its name
         with Gym() as gym:
             gym.check(first.name, first.params)
     return plan.on_its_base()
@@ -118,6 +117,8 @@ class Prompter:
 
 @dataclass(frozen=True)
 class Policy:
+    """A loaded model, with its adapter on or off."""
+
     worker: RolloutWorker
     uses_adapter: bool = True
 
