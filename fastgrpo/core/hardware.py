@@ -68,10 +68,9 @@ def gpus_are_hidden() -> bool:
 
 def nvidia_smi(*arguments: str) -> str:
     """Return what nvidia-smi prints, a complaint included, or nothing where there is no such program."""
+    command = ["nvidia-smi", *arguments]
     try:
-        answer = subprocess.run(
-            ["nvidia-smi", *arguments], capture_output=True, errors="replace", timeout=30, check=False
-        )
+        answer = subprocess.run(command, capture_output=True, errors="replace", timeout=30, check=False)
     except subprocess.TimeoutExpired:
         return "nvidia-smi did not answer."
     except OSError:

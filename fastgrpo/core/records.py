@@ -136,6 +136,8 @@ class Trajectory:
     prompt: Chat = ()  # in an episode: the problem's messages, as the environment posed them
     messages: Chat = ()  # in an episode: every turn and reply after the prompt
     outcome: Outcome | None = None  # None for a single turn
+    longer_text: str | None = None  # in an evaluation: what a cut-off `text` grew into, given room to finish
+    is_out_of_room: bool = False  # whether it was still going when that room ran out
 
     @property
     def is_void(self) -> bool:

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -69,15 +69,23 @@ def append_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
         file.write("".join(json.dumps(record) + "\n" for record in records))
 
 
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """Return the records that `append_records` wrote, less a last line that a crash cut short."""
+def iter_records(path: Path, check: Callable[[Any], object] = lambda _: None) -> Iterator[dict[str, Any]]:
+    """Yield what `append_records` wrote, less a torn last line. `check` refuses a record with a ValueError."""
     if not path.exists():
-        return []
-    try:
-        with path.open(encoding="utf-8") as file:
-            return [json.loads(line) for line in file if line.endswith("\n")]
-    except ValueError:
-        raise UserError(f"{path} is damaged, or fastgrpo did not write it.") from None
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if line.endswith(b"\n"):
+                try:
+                    record = json.loads(line)
+                    check(record)
+                except (ValueError, RecursionError):
+                    raise UserError(f"{path}, line {number} is damaged, or fastgrpo did not write it.") from None
+                yield record
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    return list(iter_records(path))
 
 
 def recover_records(path: Path) -> list[dict[str, Any]]:

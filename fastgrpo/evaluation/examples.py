@@ -41,7 +41,7 @@ def _from_evaluation(run: RunFolder) -> Examples:
     for row in zip(*answers.values(), strict=False):
         rows[_kind_of_change(row)][row[0]["task"]].append(row)
     by_kind = {kind: _interleave(rows[kind].values()) for kind in sorted(rows)}
-    counts = {kind: len(rows) for kind, rows in by_kind.items()}
+    counts = {kind: len(by_kind[kind]) for kind in by_kind}
     caption = "Evaluation problems: the first few of each kind, by their first sample."
     return Examples(caption, counts, _interleave(by_kind.values())[:_EXAMPLES_SHOWN])
 

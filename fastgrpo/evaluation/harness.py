@@ -41,10 +41,9 @@ def evaluate(
     for policy, worker in policies:
         groups[policy] = evaluate_policy(worker, eval_sets, policy, folder.eval_problems)
 
-    result = summarise(eval_sets, groups, training)
-    result = replace(result, skipped=list(skipped))
+    result = replace(summarise(eval_sets, groups, training), skipped=list(skipped))
     if weights:
-        result = with_steps(result, weights)
+        result = replace(result, step=weights.step, last_step=weights.last_step)
     result.save(folder.evaluation)
     return result
 
@@ -90,12 +89,3 @@ def eval_sampling(renderer: Renderer, task: str, first_problem: int = 0) -> Samp
     # Every policy gets the same seed, which takes noise out of a gain.
     seed = derive_seed("evaluation", task, first_problem)
     return replace(renderer.sampling(settings.samples, temperature, seed), top_p=settings.top_p)
-
-
-def with_steps(result: EvalResult, weights: Weights) -> EvalResult:
-    """Add the step of the weights and, if the run chose them among its steps, the run's last step."""
-    run = weights.run
-    last_step = None
-    if run and weights.path.resolve() in (run.path.resolve(), run.best.resolve()):
-        last_step = run.last_step
-    return replace(result, step=weights.step, last_step=last_step)

@@ -1,6 +1,5 @@
 """Reads a run's .jsonl files, and names the file and line of whatever is damaged or foreign."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.textfiles import iter_records
 
 
 # Each model below lists what the readers of a file count on in its lines.
@@ -88,17 +88,7 @@ class ProblemLine(BaseModel):
 
 def read_lines(path: Path, shape: type[BaseModel]) -> Iterator[dict[str, Any]]:
     """Yield the file's records, less a last line that a run is still writing. A missing file has none."""
-    if not path.exists():
-        return
     try:
-        with path.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                place = f"{path}, line {number}"
-                if line.endswith(b"\n"):
-                    record = json.loads(line)
-                    shape.model_validate(record, strict=True)
-                    yield record
-    except (ValueError, RecursionError):
-        raise UserError(f"{place} is damaged, or fastgrpo did not write it.") from None
+        yield from iter_records(path, lambda record: shape.model_validate(record, strict=True))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.backends.hub import at_revision
+from fastgrpo.backends.hub import resolve_model
 from fastgrpo.config import Config, load_config
 from fastgrpo.config.layers import Reference
 from fastgrpo.config.schema import EvalConfig
@@ -52,15 +52,14 @@ class Plan:
             yield mix.tasks, [EvalSet(name, task.held_out("eval", size)) for name, task in mix.tasks.items()]
 
     def on_its_base(self) -> "Plan":
-        """Return this plan with the model pinned to its `revision`."""
-        name = at_revision(self.config.model.name, self.revision)
-        return replace(self, config=self.config.updated("model", name=name))
+        """Return this plan with the model pinned to its `revision`, or without one to the Hub's newest."""
+        name, revision = resolve_model(self.config.model.name, self.revision)
+        return replace(self, config=self.config.updated("model", name=name), revision=revision)
 
     def counts(self) -> dict[str, tuple[str | None, int]]:
         """Return each task's category and number of problems, without loading a model."""
         if self.suite:
-            with Gym() as gym:
-                return dict(self.suite.counts(gym))
+            return self.suite.counts()
         with self.open_eval_sets() as (_, eval_sets):
             return {eval_set.name: (None, len(eval_set.problems)) for eval_set in eval_sets}
 

@@ -37,7 +37,7 @@ class TrainingPrompts:
     def __init__(self, rollouts: Iterable[Mapping[str, str]], *, is_complete: bool = True) -> None:
         self.is_complete = is_complete
         self.starts_from_adapter = False
-        self.reworded: set[str] = set()  # tasks whose rows were trained on in other words, which no text may match
+        self.reworded: set[str] = set()  # tasks whose rows were trained on in other words, so a comparison misses them
         self._texts: set[str] = set()
         self._by_answer: dict[str | None, set[tuple[str | None, str]]] = defaultdict(set)
         for task, prompt, answer in {(each.get("task"), each["prompt"], each.get("answer")) for each in rollouts}:

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Group, Outcome, Problem, Prompt, Score, Trajectory
 from fastgrpo.core.secrets import redacted_rollouts, without_known
-from fastgrpo.evaluation.finishing import Continued
 from fastgrpo.evaluation.lines import ProblemLine, read_lines
 
 _SCORE_KEYS = ("correct", "lenient", "format", "rewards", "reward", "gym_score", "error")
@@ -64,7 +64,7 @@ def _to_sample(trajectory: Trajectory) -> dict[str, Any]:
     sample = {"completion": trajectory.text, "truncated": trajectory.truncated}
     sample |= {key: getattr(trajectory.score, key) for key in _SCORE_KEYS}
     sample |= episode_record(trajectory)
-    if isinstance(trajectory, Continued):
+    if trajectory.longer_text is not None:
         sample |= {"continued": trajectory.longer_text, "out_of_room": trajectory.is_out_of_room}
     return sample
 
@@ -75,7 +75,5 @@ def _from_sample(sample: dict[str, Any]) -> Trajectory:
     if "ending" in sample:
         counts = sample.get("turns", 0), sample.get("calls"), sample.get("failures", {})  # older runs lack them
         outcome = Outcome(sample["ending"], *counts, rewards={}, success=None)
-    fields = {"text": sample["completion"], "truncated": sample["truncated"], "score": score, "outcome": outcome}
-    if "continued" in sample:
-        return Continued(**fields, longer_text=sample["continued"], is_out_of_room=bool(sample.get("out_of_room")))
-    return Trajectory(**fields)
+    trajectory = Trajectory(text=sample["completion"], truncated=sample["truncated"], score=score, outcome=outcome)
+    return replace(trajectory, longer_text=sample.get("continued"), is_out_of_room=bool(sample.get("out_of_room")))

@@ -64,19 +64,19 @@ def _alert_line(alert: Mapping[str, Any]) -> str:
     return f"Step {alert['step']}: {FAILED if quotes_error else public(alert['text'])}"
 
 
-def write_report(runs: Sequence[RunFolder], path: Path) -> None:
-    read = [_Run(folder, name) for folder, name in zip(runs, _names(runs), strict=True)]
+def write_report(folders: Sequence[RunFolder], path: Path) -> None:
+    runs = [_Run(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
     settings, differences = {}, {}
-    for key in dict.fromkeys(chain.from_iterable(run.settings for run in read)):
-        values = [run.settings.get(key, "") for run in read]
+    for key in dict.fromkeys(chain.from_iterable(run.settings for run in runs)):
+        values = [run.settings.get(key, "") for run in runs]
         settings[key] = _public_values(values)
         if len(set(values)) > 1:
             differences[key] = settings[key]
-    tasks = chain.from_iterable(run.result.tasks.values() for run in read if run.result)
+    tasks = chain.from_iterable(run.result.tasks.values() for run in runs if run.result)
     has_warm = any(task.warm for task in tasks)
     columns = ["base", "warm", "trained", "gain", "gain over warm"] if has_warm else ["base", "trained", "gain"]
-    charts = make_charts([(run.metrics, run.validation) for run in read])
-    page = render("report.html", runs=read, columns=columns, charts=charts, settings=settings, differences=differences)
+    charts = make_charts([(run.metrics, run.validation) for run in runs])
+    page = render("report.html", runs=runs, columns=columns, charts=charts, settings=settings, differences=differences)
     write_text(path, page)
 
 

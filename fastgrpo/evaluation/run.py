@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo import backends
-from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config, yaml_files
 from fastgrpo.core import disk, secrets
 from fastgrpo.core.errors import UserError
@@ -42,18 +41,17 @@ def run_evaluation(plan: Plan, output: Path | None = None) -> EvalResult:
     parent = output or (run or RunFolder(Path("outputs"))).evals
     disk.check_writable(parent)
     backends.check_requirements(plan.config, training=False)
-    revision = plan.revision or locate_model(plan.config.model.name)
-    config = plan.on_its_base().config
+    plan = plan.on_its_base()
 
     with disk.explaining_disk_errors(parent, _RESUMING), plan.open_eval_sets() as (tasks, asked):
-        tokenizer = backends.load_tokenizer(config.model, weights.path if weights else None)
-        config, eval_sets = _fit_context(Renderer(config, tokenizer), asked, tokenizer.max_positions)
+        tokenizer = backends.load_tokenizer(plan.config.model, weights.path if weights else None)
+        config, eval_sets = _fit_context(Renderer(plan.config, tokenizer), asked, tokenizer.max_positions)
         skipped = [eval_set.name for eval_set in asked if eval_set not in eval_sets]
         digests = digests_of(config, tasks)
         if run and not plan.suite:
             _warn_of_changes(run, config, digests)
         training = TrainingPrompts.of_run(run, tasks) if run else None
-        settings = _deciding_settings(plan, config, revision, digests)
+        settings = _deciding_settings(plan, config, digests)
         folder = RunFolder(parent / _fingerprint(settings, config, eval_sets))
 
         def load_policies() -> Generator[tuple[str, RolloutWorker], None, None]:
@@ -118,12 +116,12 @@ def _warn_of_changes(run: RunFolder, config: Config, digests: Digests) -> None:
             log.warning("The %s of %s has changed since the run. The new is used.", kind, ", ".join(names))
 
 
-def _deciding_settings(plan: Plan, config: Config, revision: str | None, digests: Digests) -> dict[str, Any]:
+def _deciding_settings(plan: Plan, config: Config, digests: Digests) -> dict[str, Any]:
     """Return the settings that decide the results, as settings.yaml holds them."""
     resolved = config.resolved()
     del resolved["eval"]["suite"], resolved["eval"]["suite_size"]  # these are a training run's
     weights = str(plan.weights.path.resolve()) if plan.weights else None
-    settings: dict[str, Any] = {"weights": weights, "model_revision": revision}
+    settings: dict[str, Any] = {"weights": weights, "model_revision": plan.revision}
     settings |= {section: resolved[section] for section in ("model", "prompt", "rollout", "eval")}
     if plan.suite:
         settings["suite"] = secrets.withheld(plan.suite.model_dump(mode="json"))

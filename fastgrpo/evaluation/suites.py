@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,7 +10,6 @@ from pydantic import AliasChoices, Field, model_validator
 from fastgrpo.config import TaskConfig, presets, validate, yaml_files
 from fastgrpo.config.fields import Integer, Number, Section, Seed
 from fastgrpo.core.errors import UserError, suggest
-from fastgrpo.core.records import Problem
 from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.gym import Gym
 from fastgrpo.problems.gym_task import GeneratorError, GymTask
@@ -105,7 +103,10 @@ class Suite(Section):
         """Return the tasks and their problems. `extract` is the `task.extract` that suits the prompt."""
         entries = self._entries(gym, extract)  # every name and param is checked before any problem is made
         log.info("Making the problems of %d tasks.", len(entries))
-        eval_sets = [EvalSet(task.name, self._draw(task, size), category) for category, task, size in entries]
+        eval_sets = []
+        for category, task, size in entries:
+            problems = task.held_out("eval", size) if self.held_out else task.first_items(size)
+            eval_sets.append(EvalSet(task.name, problems, category))
         return {task.name: task for _, task, _ in entries}, eval_sets
 
     def check(self) -> None:
@@ -113,17 +114,19 @@ class Suite(Section):
         with Gym() as gym:
             self._entries(gym)
 
-    def counts(self, gym: Gym) -> Iterator[tuple[str, tuple[str, int]]]:
-        """Yield each task's category and size. Only held-out problems can run short, so only they are made."""
-        for category, task, size in self._entries(gym):
-            if self.held_out and task.config.name not in SLOW_TASKS:
-                self._draw(task, size)
-            else:
+    def counts(self) -> dict[str, tuple[str | None, int]]:
+        """Return each task's category and size. Only held-out problems can run short, so only they are all made."""
+        with Gym() as gym:
+            entries = self._entries(gym)
+            for _, task, size in entries:
+                if self.held_out and task.config.name not in SLOW_TASKS:
+                    task.held_out("eval", size)
+                    continue
                 try:
                     task.first_items(1)
                 except GeneratorError:  # one failure may be bad luck
                     task.first_items(min(size, 8))
-            yield task.name, (category, size)
+        return {task.name: (category, size) for category, task, size in entries}
 
     def _entries(self, gym: Gym, extract: str | None = None) -> list[tuple[str, GymTask, int]]:
         """Return each task with its category and size."""
@@ -142,9 +145,6 @@ class Suite(Section):
                     config = config.model_copy(update={"params": config.params | {"size": size}})
                 entries.append((category.category, GymTask(config, gym, run_seed=0), size))
         return entries
-
-    def _draw(self, task: GymTask, size: int) -> list[Problem]:
-        return task.held_out("eval", size) if self.held_out else task.first_items(size)
 
 
 def load_suite(reference: str | Path) -> Suite:

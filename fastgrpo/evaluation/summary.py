@@ -11,7 +11,6 @@ from statistics import fmean
 from typing import Any
 
 from fastgrpo.core.records import Group, Problem
-from fastgrpo.evaluation.finishing import Continued
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.results import SKILL, EvalResult, Gain, TaskResult, is_rate
 from fastgrpo.evaluation.statistics import Interval, paired_interval, pass_at_k, wilson_interval
@@ -96,7 +95,7 @@ def _task_result(
         gain_over_warm=_gains(rows["warm"], rows["trained"]) if "warm" in rows else {},
         starts_from_adapter=bool(training and training.starts_from_adapter),
         held_out_by_seed=eval_set.problems[0].seed is not None,
-        out_of_room=sum(isinstance(each, Continued) and each.is_out_of_room for each in samples),
+        out_of_room=sum(each.is_out_of_room for each in samples),
     )
 
 

@@ -14,8 +14,8 @@ from fastgrpo.core.disk import file_digest
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = ["config.json", "generation_config.json"]
-_SETTINGS += ["tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja"]
+_TOKENIZER = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "chat_template.jinja")
+_SETTINGS = ("config.json", "generation_config.json", *_TOKENIZER)
 _IGNORED_KEYS = ("transformers_version", "_name_or_path")  # they say who saved the model, and not what it is
 _CUSTOM_DATASET_LENGTH = 64  # only the digest of a user's own ProceduralDataset is this long, and only it covers code
 _OTHER_SCHEME = "The code of %s may have changed since the run began: another version of fastgrpo hashed it."
@@ -23,7 +23,7 @@ _OTHER_SCHEME = "The code of %s may have changed since the run began: another ve
 
 @dataclass(frozen=True)
 class Digests:
-    data: dict[str, str]  # by task: the data's digest, `@SCHEME:` for all code digests, and the solution writer's
+    data: dict[str, str]  # by task, as DATA@SCHEME:WRITER: the data's digest, how code is hashed, the writer's digest
     rewards: dict[str, str]  # by function, the task's other functions included
     start: str | None = None  # of the trained weights that the run started from
     teacher: str | None = None  # of the teacher's weights, if a run trained them

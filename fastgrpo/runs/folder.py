@@ -170,9 +170,8 @@ class RunFolder:
             return
         # A kill may have left a part of the weights. Any other file may be the user's.
         ours = {STEP}.union(*(manifest.unchanged(self.path, checksums) for checksums in checkpoints))
-        for file in saved:
-            if file.relative_to(self.path).as_posix() in ours:
-                discard(file)
+        for file in saved & {self.path / name for name in ours}:
+            discard(file)
         self.keep([file for file in files if file.exists()])
 
     def withdraw_evaluation(self) -> None:

@@ -69,7 +69,7 @@ def _is_unmoved_project_code(code: Code, run: RunFolder) -> bool:
     if is_sandboxed or code.reference.startswith("textarena:"):
         return origin is not None
     if code.file:
-        # A relative path would follow the folder to any machine.
+        # Only a path that was stored as an absolute one counts. A relative one follows the folder to any machine.
         stored_texts: list[str] = []
         map_text(run.stored()["task"], stored_texts.append)
         file = code.file if code.reference in stored_texts else None

@@ -71,6 +71,12 @@ class Weights:
         return None
 
     @property
+    def last_step(self) -> int | None:
+        """The run's last step, if the run chose these weights among its steps."""
+        run = self.run
+        return run.last_step if run and self.path.resolve() in (run.path.resolve(), run.best.resolve()) else None
+
+    @property
     def is_adapter(self) -> bool:
         return (self.path / MARKERS[0]).is_file()
 
@@ -96,8 +102,7 @@ class Weights:
         return self.run.provenance().get("model_revision") if self.run else None
 
     def is_trained_on(self, model: str) -> bool:
-        config = self.config
-        return config is not None and config.model.name == model
+        return self.run is not None and self.run.load_config().model.name == model
 
     def check_base(self, model: str) -> None:
         """Refuse the local model that the run trained on, if it now holds other weights."""
@@ -116,9 +121,8 @@ class Weights:
 
     def base(self, option: str) -> str:
         """Return the model that training started from. If that is unknown, advise the user to give `option`."""
-        config = self.config
-        if config:
-            return config.model.name
+        if self.run:
+            return self.run.load_config().model.name
         if not self.is_adapter:
             raise UserError(
                 f"{self.path} is a whole model with no record of its base. "

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
@@ -14,6 +14,8 @@ Level = Literal["info", "warning", "error"]
 
 _MILESTONES = (0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10, 20, 50, 100)
 _CLEAR = 3  # standard errors
+# An alert is left out while that of an earlier rule, which says the same, is ongoing.
+_COVERED_BY = {"reward_stuck": "no_signal", "truncation": "no_signal", "high_kl_with_gain": "high_kl"}
 _LIMITS = {
     "max_turns": "Raise rollout.max_turns",
     "tokens": "Raise model.max_seq_length, and any rollout.episode_tokens",
@@ -24,22 +26,13 @@ _LIMITS = {
 
 @dataclass(frozen=True)
 class Alert:
-    step: int
+    """A line of alerts.jsonl. A rule yields one at each step at which it holds."""
+
+    step: int = field(default=0, kw_only=True)
     kind: str
-    level: Level
+    level: Level = field(default="warning", kw_only=True)
     title: str
-    text: str
-
-
-@dataclass(frozen=True)
-class _Finding:
-    """A rule that holds at this step. Its text gives the cause and the remedy."""
-
-    kind: str
-    title: str
-    text: str
-    level: Level = "warning"
-    unless: str = ""  # the kind of an earlier rule whose alert says the same
+    text: str  # the cause and the remedy
 
 
 class AlertRules:
@@ -56,10 +49,10 @@ class AlertRules:
         alerts = self._milestone(step)
         for check in (_no_signal, _silent_faults, _stuck_low, _unfinished_rollouts, _large_updates, _bad_trends):
             for found in check(self._history, self._config):
-                if self._is_ongoing(found.unless):
+                if self._is_ongoing(_COVERED_BY.get(found.kind, "")):
                     continue
                 if not self._is_ongoing(found.kind):
-                    alerts.append(Alert(step, found.kind, found.level, found.title, found.text))
+                    alerts.append(replace(found, step=step))
                 self._last_held[found.kind] = len(self._history.batches)
         return alerts
 
@@ -75,10 +68,10 @@ class AlertRules:
             return []
         self._best_reward = now
         text = f"The mean reward of the last {history.short} batches is {now:.2f}; it began at {start:.2f}."
-        return [Alert(step, "milestone", "info", f"Reward reached {passed[-1]:g}", text)]
+        return [Alert("milestone", f"Reward reached {passed[-1]:g}", text, step=step, level="info")]
 
 
-def _no_signal(history: History, config: Config) -> Iterator[_Finding]:
+def _no_signal(history: History, config: Config) -> Iterator[Alert]:
     # A good run has dry spells once it has learnt the easy part, so only the start is judged quickly.
     is_start = len(history.batches) < history.long
     window = history.batches[-history.long :]
@@ -90,10 +83,10 @@ def _no_signal(history: History, config: Config) -> Iterator[_Finding]:
             f"Rewards differ within {round(signal * groups)} of the last {groups} groups, "
             f"and GRPO learns from nothing else. {diagnose(window, config)}"
         )
-        yield _Finding("no_signal", "No signal", text)
+        yield Alert("no_signal", "No signal", text)
 
 
-def _silent_faults(history: History, config: Config) -> Iterator[_Finding]:
+def _silent_faults(history: History, config: Config) -> Iterator[Alert]:
     """Find mistakes in the setup. They show from the first steps, so the window need not be full."""
     window = history.batches[-history.short :]
     accuracy, stated = mean(window, "accuracy"), mean(window, "lenient_accuracy")
@@ -105,7 +98,7 @@ def _silent_faults(history: History, config: Config) -> Iterator[_Finding]:
             "where it is looked for. Read rollouts.jsonl, then set task.extract (tags, boxed, last_number or a regular "
             "expression) to what the model writes, or show the layout in prompt.system or prompt.shots."
         )
-        yield _Finding("unread_answers", "Right answers are not extracted", text)
+        yield Alert("unread_answers", "Right answers are not extracted", text)
 
     constant = []
     for key in window[-1] if window else ():
@@ -119,7 +112,7 @@ def _silent_faults(history: History, config: Config) -> Iterator[_Finding]:
             f"These task.rewards have not differed within any group, so they teach nothing: {', '.join(constant)}. "
             "See what they pay a right and a wrong completion with `fastgrpo score`."
         )
-        yield _Finding("constant_reward", "A reward never varies", text)
+        yield Alert("constant_reward", "A reward never varies", text)
 
     gap = mean(window, "sampler_gap")
     if gap > 0.1:
@@ -130,10 +123,10 @@ def _silent_faults(history: History, config: Config) -> Iterator[_Finding]:
         )
         if config.train.sampler_correction is False:
             text += " Set train.sampler_correction=true in a new run."
-        yield _Finding("sampler_gap", "Sampler and trainer disagree", text)
+        yield Alert("sampler_gap", "Sampler and trainer disagree", text)
 
 
-def _stuck_low(history: History, config: Config) -> Iterator[_Finding]:
+def _stuck_low(history: History, config: Config) -> Iterator[Alert]:
     window = history.last(history.long)
     key = _success_key(window)
     is_low = mean(window, key) <= (0.05 if key == "accuracy" else 0.1)
@@ -143,13 +136,13 @@ def _stuck_low(history: History, config: Config) -> Iterator[_Finding]:
             f"The mean reward is {mean(window, 'reward'):.2f} over {len(window)} batches, "
             f"and {key} has not risen since the start. {diagnose(window, config)}"
         )
-        yield _Finding("reward_stuck", "Reward stuck low", text, unless="no_signal")
+        yield Alert("reward_stuck", "Reward stuck low", text)
 
 
-def _unfinished_rollouts(history: History, config: Config) -> Iterator[_Finding]:
+def _unfinished_rollouts(history: History, config: Config) -> Iterator[Alert]:
     window = history.last(history.short)
     if mean(window, "truncated") > 0.4:
-        yield _Finding("truncation", "Completions cut off", explain_truncation(window, config), unless="no_signal")
+        yield Alert("truncation", "Completions cut off", explain_truncation(window, config))
 
     if mean(window, "void") > 0.2 and not config.train.mask_void:
         text = (
@@ -157,21 +150,21 @@ def _unfinished_rollouts(history: History, config: Config) -> Iterator[_Finding]
             "answer. Such turns are unlikely text, and can blow the gradient up. Set train.mask_void=true, or teach "
             "the layout with a warm start."
         )
-        yield _Finding("void_turns", "Turns without a call or an answer", text)
+        yield Alert("void_turns", "Turns without a call or an answer", text)
 
     if mean(window, "tool_failures") > mean(window, "tool_calls") / 2:
         kind = max(FAILURES, key=lambda kind: mean(window, f"tool_failures/{kind}"))
         advice = "rollouts.jsonl has each call, and the error that the model read."
-        yield _Finding("tool_failures", "Tool calls fail", f"Most tool calls fail, chiefly as '{kind}'. {advice}")
+        yield Alert("tool_failures", "Tool calls fail", f"Most tool calls fail, chiefly as '{kind}'. {advice}")
 
     for ending, remedy in _LIMITS.items():
         share = mean(window, f"ended/{ending}")
         if share > 0.4:
             text = f"{share:.0%} of episodes end early, as ended/{ending} shows. {remedy}."
-            yield _Finding("episodes_cut_short", "Episodes cut short", text)
+            yield Alert("episodes_cut_short", "Episodes cut short", text)
 
 
-def _large_updates(history: History, config: Config) -> Iterator[_Finding]:
+def _large_updates(history: History, config: Config) -> Iterator[Alert]:
     if history.kl > 0.5:
         distance = f"The policy is {history.kl:.2f} nats a token from its start"
         since = history.batches[history.short :][-history.long :]
@@ -179,27 +172,27 @@ def _large_updates(history: History, config: Config) -> Iterator[_Finding]:
         if rise(history.first(history.short), since, "reward") > 2:
             advice = "If the model must keep its other skills, raise train.beta."
             text = f"{distance}, and the reward has risen with it. {advice}"
-            yield _Finding("high_kl_with_gain", "KL above 0.5", text, "info", unless="high_kl")
+            yield Alert("high_kl_with_gain", "KL above 0.5", text, level="info")
         else:
             text = f"{distance}, with no clear gain in reward. Lower train.learning_rate, or raise train.beta."
-            yield _Finding("high_kl", "KL above 0.5", text)
+            yield Alert("high_kl", "KL above 0.5", text)
 
     *before, loss = history.losses or [0.0]  # none may be logged yet
     sizes = [abs(earlier) for earlier in before if math.isfinite(earlier)]
     remedy = "Lower train.learning_rate or train.updates_per_batch"
     if math.isinf(loss):
         text = f"The loss is not a finite number. {remedy}, or try a wider model.dtype."
-        yield _Finding("loss_spike", "Loss spike", text)
+        yield Alert("loss_spike", "Loss spike", text)
     # The loss hovers around 0, where any step is a multiple of the last: a spike must be large, too.
     elif len(sizes) >= 5 and abs(loss) > max(2, 10 * fmean(sizes)):
         text = (
             f"The loss is {loss:.3g}, where its usual size is {fmean(sizes):.3f}: the policy moved too far, "
             f"or a reward is out of scale. {remedy}, or set train.scale_rewards=group."
         )
-        yield _Finding("loss_spike", "Loss spike", text)
+        yield Alert("loss_spike", "Loss spike", text)
 
 
-def _bad_trends(history: History, config: Config) -> Iterator[_Finding]:
+def _bad_trends(history: History, config: Config) -> Iterator[Alert]:
     window = history.last(history.long)
     start, now = mean(history.first(history.short), "entropy"), mean(window, "entropy")
     is_solved = mean(window, "accuracy") >= 0.9
@@ -209,7 +202,7 @@ def _bad_trends(history: History, config: Config) -> Iterator[_Finding]:
             f"Entropy fell from {start:.2f} to {now:.3f} nats a token, so the samples of a problem are alike. "
             f"{EXPLORE}, lower train.learning_rate, or raise train.beta."
         )
-        yield _Finding("entropy_collapse", "Entropy collapse", text)
+        yield Alert("entropy_collapse", "Entropy collapse", text)
 
     length = mean(window, "length")
     key = _success_key(window)
@@ -220,7 +213,7 @@ def _bad_trends(history: History, config: Config) -> Iterator[_Finding]:
             f"Completions grew from {mean(shorter, 'length'):.0f} to {length:.0f} tokens with no gain in {key}. "
             "Read rollouts.jsonl for repetition, and try train.algorithm=dr_grpo or a higher train.beta."
         )
-        yield _Finding("length_blow_up", "Length blow-up", text)
+        yield Alert("length_blow_up", "Length blow-up", text)
 
     for before in history.earlier():
         if rise(before, window, "accuracy") < -_CLEAR and rise(before, window, "reward") > _CLEAR:
@@ -230,7 +223,7 @@ def _bad_trends(history: History, config: Config) -> Iterator[_Finding]:
                 "else pays better than a right answer. Raise task.accuracy_weight, "
                 "or lower task.format_weight and the weights in task.rewards."
             )
-            yield _Finding("reward_hacking", "Reward rises while accuracy falls", text)
+            yield Alert("reward_hacking", "Reward rises while accuracy falls", text)
 
 
 def _success_key(window: Window) -> str:

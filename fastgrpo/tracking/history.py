@@ -68,7 +68,7 @@ def rise(before: Window, after: Window, key: str) -> float:
     old, new = values(before, key), values(after, key)
     if min(len(old), len(new)) < 2:
         return math.nan
-    variance = 0.0
+    variance = 0.0  # by hand: `statistics.variance` and `**` raise on a huge reward, where a product is just infinite
     for sample in (old, new):
         centre = fmean(sample)
         variance += fmean((value - centre) * (value - centre) for value in sample) / (len(sample) - 1)

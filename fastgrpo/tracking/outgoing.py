@@ -11,7 +11,7 @@ from fastgrpo.config import yaml_files
 from fastgrpo.core.disk import staged
 from fastgrpo.core.public import public, public_rollouts, public_settings, without_paths
 from fastgrpo.core.secrets import without_known
-from fastgrpo.core.textfiles import append_records, write_text
+from fastgrpo.core.textfiles import append_records, iter_records, write_text
 
 _LINES_AT_ONCE = 1000
 _PATH_KEY = re.compile(r"(_path|_file|_dir)$")
@@ -46,9 +46,9 @@ def _public_model_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _change_rollouts(file: Path) -> None:
-    with staged(file) as new, file.open(encoding="utf-8") as lines:
+    records = iter_records(file)
+    with staged(file) as new:
         new.touch()
-        records = (json.loads(line) for line in lines if line.endswith("\n"))
         while some := list(islice(records, _LINES_AT_ONCE)):
             append_records(new, public_rollouts(some))
 

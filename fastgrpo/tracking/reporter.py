@@ -46,13 +46,13 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
         if self._repository:
             self._repository.create()
         self._open(step)
-        for metrics in read_records(self._folder.metrics):
+        for metrics in read_records(self._folder.metrics):  # replayed, so that no alert comes a second time
             if metrics["step"] <= step:
                 self._rules.observe(metrics["step"], metrics)
         if not any(alert["kind"] == "start" for alert in read_records(self._folder.alerts)):
             config = self._config
             text = f"{config.model.name} on {config.task.title}, for {config.train.steps} steps."
-            self._announce(Alert(0, "start", "info", "Training started", text))
+            self._announce(Alert("start", "Training started", text, level="info"))
 
     def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
         self._step = step
@@ -82,7 +82,7 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
         evaluation = EvalResult.load(file) if file.is_file() else None
         tasks = evaluation.tasks if evaluation else {}
         text = " ".join([f"{steps} steps.", *(_outcome(name, task) for name, task in tasks.items())])
-        end = Alert(steps, "end", "info", "Training finished", text)
+        end = Alert("end", "Training finished", text, step=steps, level="info")
         if asdict(end) not in read_records(self._folder.alerts):
             self._open(steps)
             self._tracker.log(steps, _evaluation_metrics(tasks))
@@ -107,7 +107,7 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
     def _record_stop(self, error: BaseException) -> None:
         """Report what stopped the run. The error's text stays in the run folder."""
         is_failure = isinstance(error, Exception)
-        alert = Alert(self._step, "stopped", "error", "Run stopped", FAILED if is_failure else INTERRUPTED)
+        alert = Alert("stopped", "Run stopped", FAILED if is_failure else INTERRUPTED, step=self._step, level="error")
         self._tracker.alert(alert)
         if is_failure:
             first_line = redacted(str(error)).strip().partition("\n")[0]

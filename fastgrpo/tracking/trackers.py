@@ -7,11 +7,12 @@ import logging
 import re
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
+from unittest.mock import patch
 
 from fastgrpo.backends.hub import time_limit
 from fastgrpo.config import Config
@@ -45,14 +46,9 @@ def check(tracking: TrackingConfig) -> None:
             log.warning("%s The run goes on.", error)
 
 
-@contextmanager
-def hiding_command_line() -> Iterator[None]:
+def hiding_command_line() -> AbstractContextManager[object]:
     """Hide the command line from Trackio, which would send it with every --set and has no setting against that."""
-    command, sys.orig_argv = sys.orig_argv, ["python"]
-    try:
-        yield
-    finally:
-        sys.orig_argv = command
+    return patch.object(sys, "orig_argv", ["python"])
 
 
 class _TrackedRun:

@@ -1,5 +1,6 @@
 import re
 import shutil
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,7 +12,6 @@ from fastgrpo import UserError
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.curves import draw_curves, make_charts
 from fastgrpo.evaluation.examples import choose_examples
-from fastgrpo.evaluation.finishing import Continued
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.runs.folder import RunFolder
 from tests.evaluation.outcomes import make_run, outcomes, sample, with_score
@@ -82,7 +82,7 @@ def test_an_answer_that_lacks_only_its_tags_is_marked(tmp_path):
 
 
 def test_the_report_leads_with_skill_and_shows_the_finished_text(tmp_path):
-    slow = Continued(**vars(with_score(sample(False, "It is"), lenient=True)), longer_text="It is seven")
+    slow = replace(with_score(sample(False, "It is"), lenient=True), longer_text="It is seven")
     text = page_of(make_run(tmp_path / "run", STEPS, outcomes(slow), outcomes(1))).text
     assert re.search(r"Skill on 1 problems\s+100.0% →\s+100.0%.*Strict accuracy", text, re.DOTALL)
     assert "1 still right" in text and "[the token limit]  seven" in text
