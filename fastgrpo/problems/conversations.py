@@ -72,6 +72,7 @@ def final_reply(chat: Chat, *, even_muted: bool) -> str | None:
 
 
 def with_system(chat: Chat, system: Any) -> Chat:
+    """Put a `system` cell's text at the start of the chat, unless its system message has that text already."""
     if not (isinstance(system, str) and system.strip()):
         return chat
     if chat[0]["role"] not in SYSTEM_ROLES:
@@ -106,6 +107,7 @@ def with_tagged_calls(message: Message) -> Message:
 
 
 def encodable(text: str) -> str:
+    """Return the text as it is. Raises ValueError if it holds a lone surrogate."""
     try:
         text.encode()
     except UnicodeEncodeError:
@@ -135,10 +137,10 @@ def _messages(given: Mapping[str, Any]) -> list[Message]:
     """Convert a message. It becomes several if it holds tools' results among its parts."""
     role, content = _role_and_content(given)
     rest = {key: value for key, value in given.items() if value is not None and key not in ("from", "value")}
-    calls = _listed(rest.pop("tool_calls", None)) + _listed(rest.pop("function_call", None))
+    calls = _tool_calls(rest.pop("tool_calls", None)) + _tool_calls(rest.pop("function_call", None))
     message = rest | {"role": role, "content": content or ""}
     if calls:
-        message["tool_calls"] = [_tool_call(call) for call in calls]
+        message["tool_calls"] = calls
     if role in _CALL_ROLES:
         return [_call_turn(message | {"role": "assistant"})]
     if role == "tool":
@@ -158,10 +160,10 @@ def _call_turn(message: Message) -> Message:
             return tagged
         thought, closing, value = value.rpartition("</think>")
         thought += closing
-    calls = _listed(value)
+    calls = _tool_calls(value)
     if not calls:
         raise ValueError("a function_call turn holds no call")
-    return message | {"content": encodable(thought), "tool_calls": [_tool_call(call) for call in calls]}
+    return message | {"content": encodable(thought), "tool_calls": calls}
 
 
 def _from_parts(message: Message, parts: Sequence[Any]) -> list[Message]:
@@ -239,11 +241,10 @@ def _joined(earlier: Message, later: Message) -> Message:
     return joined
 
 
-def _listed(cell: Any) -> list[Any]:
-    data = _data(cell)
-    if not data:
-        return []
-    return list(data) if isinstance(data, list | tuple) else [data]
+def _tool_calls(cell: Any) -> list[dict[str, Any]]:
+    """Read one call or a list of them, perhaps written as text."""
+    data = _data(cell) or []
+    return [_tool_call(call) for call in data] if isinstance(data, list | tuple) else [_tool_call(data)]
 
 
 def _data(cell: Any) -> Any:

@@ -23,7 +23,7 @@ class Frame:
     shots: tuple[Problem, ...] = ()
     tools: tuple[Mapping[str, Any], ...] = ()
     around_question: tuple[str, ...] | None = ("", "")  # texts from other columns; None if they differ by row
-    has_options: bool | None = None
+    has_options: bool | None = None  # whether questions are shown with their options; None if that is unknown
 
     @classmethod
     def of(cls, task: Task) -> "Frame":

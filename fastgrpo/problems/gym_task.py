@@ -23,11 +23,11 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = 1000  # items in a row with nothing of use, before a task counts as exhausted
 _WINDOW = 24  # groups to see before judging a level
-_IMBALANCE = 1 / 3
+_IMBALANCE = 1 / 3  # the share of a window by which one kind of group must prevail, for the level to move
 _FIRST_BLOCK = 4
-_BLOCK = 32
+_BLOCK = 32  # the most items in a block, and the most that may fail in a row
 _BLOCKS_AHEAD = 3
-_MOST_TIMEOUTS = 4
+_MOST_TIMEOUTS = 4  # among the failures in a row, of a source that gets no patience
 _SAMPLES = 4  # items that stand for a user's own dataset
 
 

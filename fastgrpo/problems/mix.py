@@ -26,7 +26,10 @@ _LONGEST_WAIT = 8  # passes; the model changes, so every problem is tried again 
 
 
 class Mix:
-    """With `skip_no_signal`, a problem without signal sits out a pass, and twice as many each time it has none."""
+    """Draws problems from several tasks.
+
+    With `skip_no_signal`, a problem without signal sits out a pass, and twice as many each time it has none.
+    """
 
     def __init__(self, tasks: Sequence[Task], *, skip_no_signal: bool = False, has_hints: bool = False) -> None:
         self.tasks = {task.name: task for task in tasks}
@@ -138,11 +141,10 @@ def with_epochs_as_steps(config: Config, mix: Mix) -> Config:
         raise UserError("rollout.skip_no_signal needs your own data, or a task.size without a curriculum.")
     if config.train.epochs is None:
         return config
-    steps = _steps_of_epochs(config, mix)
-    if steps is None:
-        endless = next(name for name, task in mix.tasks.items() if task.epoch_size is None)
-        raise UserError(f"train.epochs needs task.size, because {endless} never runs out of problems.")
-    return config.updated("train", steps=steps)
+    for name, task in mix.tasks.items():
+        if task.epoch_size is None:
+            raise UserError(f"train.epochs needs task.size, because {name} never runs out of problems.")
+    return config.updated("train", steps=_steps_of_epochs(config, mix))
 
 
 def _steps_of_epochs(config: Config, mix: Mix) -> int | None:

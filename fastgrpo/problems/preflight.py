@@ -46,7 +46,7 @@ def check(task: Task, config: Config, steps: int) -> None:
         if unseen and not (task.config.transform or task.config.environment_factory):
             log.info("%s: the model does not see the columns %.300s.", task.name, ", ".join(unseen))
         doubts += [*reference_doubts(task), *_conflicting_answers(task, unseen)]
-    # A generated problem takes time to make, and as it is, it needs none of these checks.
+    # A generated problem takes time to make, and needs these checks only if the user's keys change how it is scored.
     problem = None
     if task.config.rewards or task.config.extract or isinstance(task, TableTask):
         problem = task.example()
@@ -71,9 +71,7 @@ def _try_rewards(task: Task, config: Config, problem: Problem, steps: int) -> Re
 
 def check_lengths(task: Task, fits: Callable[[Problem], bool]) -> None:
     """Warn of training rows that will be skipped as too long. Of much data, a random sample is measured."""
-    if not isinstance(task, TableTask):
-        return
-    sample = task.training_sample(_SAMPLE)
+    sample = task.training_sample(_SAMPLE) if isinstance(task, TableTask) else []
     too_long = sum(not fits(problem) for problem in sample)
     if too_long:
         count = f"{too_long:,}" if len(sample) == task.epoch_size else f"about {too_long / len(sample):.1%}"
@@ -115,9 +113,11 @@ def reference_doubts(task: TableTask) -> Iterator[str]:
         return
     sample = {row: rows.answers(row)[0] for row in islice(rows.questions, _SAMPLE)}
 
-    def cite(found: Sequence[int]) -> str:
-        row = found[0]
-        return f"{len(found)} of the first {len(sample)}, such as {sample[row]!r:.80} ({rows.table.place(row)})"
+    def cite(found: Sequence[int], fault: str, remedy: str = "") -> Iterator[str]:
+        """Yield a warning with an example, if any rows were found."""
+        if found:
+            example = f"{sample[found[0]]!r:.80} ({rows.table.place(found[0])})"
+            yield f"{fault}: {len(found)} of the first {len(sample)}, such as {example}. {remedy}".rstrip()
 
     worked = [row for row, text in sample.items() if _is_worked_solution(text)]
     if 2 * len(worked) >= len(sample):
@@ -125,28 +125,21 @@ def reference_doubts(task: TableTask) -> Iterator[str]:
         pattern = "boxed" if last_box(text) else "a regular expression"
         if _HASHES.search(text):
             pattern = "'#### (.+)'"
-        yield (
-            f"Answers look like worked solutions, which a completion would have to match whole: {cite(worked)}. "
-            f"Set task.answer_pattern to {pattern}."
-        )
+        fault = "Answers look like worked solutions, which a completion would have to match whole"
+        yield from cite(worked, fault, f"Set task.answer_pattern to {pattern}.")
     elif config.extract == "last_number":
         words = [row for row in sample if _loses_its_number(task, rows.problem(row))]
-        if words:
-            yield f"task.extract=last_number cannot match some answers: {cite(words)}. Try boxed or tags."
+        yield from cite(words, "task.extract=last_number cannot match some answers", "Try boxed or tags.")
     if config.answer_pattern == "boxed":
         several = [row for row in sample if len(set(boxes(str(rows.answer_cells[row])))) > 1]
-        if several:
-            yield f"task.answer_pattern=boxed takes only the last box where a cell has several: {cite(several)}."
+        yield from cite(several, "task.answer_pattern=boxed takes only the last box where a cell has several")
     elif config.answer_pattern:
         cut = [row for row, text in sample.items() if text.count("{") > text.count("}")]
-        if cut:
-            yield f"task.answer_pattern cuts answers short: {cite(cut)}. For \\boxed{{}}, set it to boxed."
+        yield from cite(cut, "task.answer_pattern cuts answers short", "For \\boxed{}, set it to boxed.")
     lists = [row for row, text in sample.items() if text.startswith(("['", '["')) and unpacked(text) is not text]
-    if lists:
-        yield (
-            f"Answers are lists written as text, and must be matched whole: {cite(lists)}. If any item is right, "
-            "save them as lists in JSON or Parquet, or parse them in task.transform; if not, set task.match=json."
-        )
+    fault = "Answers are lists written as text, and must be matched whole"
+    if_any = "If any item is right, save them as lists in JSON or Parquet, or parse them in task.transform"
+    yield from cite(lists, fault, f"{if_any}; if not, set task.match=json.")
 
 
 def _is_worked_solution(text: str) -> bool:
@@ -177,11 +170,11 @@ def _conflicting_answers(task: TableTask, unseen: Sequence[str]) -> Iterator[str
         first = firsts.setdefault(question, row)
         if first != row and rows.answers(first) != rows.answers(row):
             clashes.append((first, row))
-    differing = []
-    for name in unseen:
-        cells = rows.table.columns[name]
-        if any(cells[first] != cells[row] for first, row in clashes):
-            differing.append(name)
+
+    def differs(cells: Sequence[object]) -> bool:
+        return any(cells[first] != cells[row] for first, row in clashes)
+
+    differing = [name for name in unseen if differs(rows.table.columns[name])]
     if not differing:
         return
     first, row = clashes[0]

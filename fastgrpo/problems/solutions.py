@@ -75,7 +75,7 @@ class Solutions:
         ends_in_answer = last["role"] == "assistant" and not last.get("tool_calls")
         if not ends_in_answer and self._task.has_verdicts:
             return None
-        if ends_in_answer and not is_muted(last):
+        if ends_in_answer and not is_muted(last):  # a muted turn is not taught, so it need not be right
             last = self._lay_out_reply(problem, last)
             if not self._is_right(problem, last["content"]):
                 return None
@@ -122,14 +122,14 @@ class Solutions:
             return text  # the working ends in its answer, and every further token costs time
         reasoning, reply = split_reasoning({"content": text})
         working = _TAGS.sub("", reasoning if reasoning and reply == answer else text).strip()
-        if self._is_bare and not self.are_free_text:
+        if self._is_bare and not self.are_free_text:  # any working would be read as a part of the answer
             working = ""
         return example_completion(answer, self._style, self._task.config.extract, working)
 
     def before_answer(self, solution: str) -> str:
         """Return the longest start of the solution in which its final answer cannot yet be read."""
         answer = self._answer(solution) or solution
-        position = solution.rsplit("</answer>", 1)[0].rfind(answer)
+        position = solution.rsplit("</answer>", 1)[0].rfind(answer)  # not in the closing tag's own letters
         start = solution[: max(0, position)]
         return self.before_answer(start) if start and self._answer(start) == answer else start
 
@@ -147,7 +147,8 @@ class Solutions:
         """Lay out a reply. Its reasoning becomes the working if the style has a place for that, or else stays apart."""
         if self._style == "think":
             reply = with_reasoning(reply)
-        elif self.are_episodes and "</think>" in reply["content"]:  # no answer is begun, so it has room, as calls do
+        elif self.are_episodes and "</think>" in reply["content"]:
+            # An episode's turn is not prefilled with <answer>, so reasoning can come first, as it does before a call.
             reasoning, text = split_reasoning({"content": reply["content"]})
             thought = f"<think>{reasoning}</think>\n" if reasoning else ""
             return reply | {"content": thought + self.laid_out(problem, text)}
@@ -184,9 +185,9 @@ def open_solutions(tasks: Mapping[str, Task], config: Config) -> dict[str, Solut
     """Return each task's solutions, if the run uses any. A warm start or hints that would have none are refused."""
     if config.warm_start.episodes or not (config.warm_start.steps or config.rollout.hints):
         return {}
-    found = {name: Solutions(task, config) for name, task in tasks.items()}
+    found = {}
     for name, task in tasks.items():
-        solutions = found[name]
+        solutions = found[name] = Solutions(task, config)
         keys = "task.solution_column or task.solution_writer" if task.config.data else "task.solution_writer"
         can_be_checked = task.has_verdicts or task.config.environment is not None
         asks_teacher = solutions.come_from_teacher and config.teacher.model

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -59,9 +59,7 @@ class TableTask(Task):
         if 0 < len(shown) < prompt.shots:
             raise UserError(f"prompt.shots: {self.name} has only {len(shown)} training prompts with a solution.")
         self.shots = tuple(self._shot(rows.problem(row), prompt.style) for row in shown)
-        for row in shown:
-            training.remove(row)
-        self._training = self._data.with_copies(training)[: config.size]
+        self._training = self._data.with_copies(row for row in training if row not in shown)[: config.size]
         self.epoch_size: int = len(self._training)
         self._taken = 0
         self._orders: dict[int, list[int]] = {}  # of the latest epoch alone
@@ -112,11 +110,8 @@ class TableTask(Task):
 
     @cached_property
     def _held_texts(self) -> set[str]:
-        texts: set[str] = set()
-        for source, rows in self._held.values():
-            for row in rows:
-                texts.update(_texts_of(source.problem(row)))
-        return texts
+        problems = [source.problem(row) for source, rows in self._held.values() for row in rows]
+        return set(chain.from_iterable(map(_texts_of, problems)))
 
     def judge(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[Verdict] | None:
         references = [problem.reference for problem in problems]
@@ -155,17 +150,16 @@ class TableTask(Task):
         return derive_seed(*[self.rows.questions[row] for row in self._training])
 
     def _without_test_prompts(self) -> list[int]:
-        data = self._data
+        """Return the data's distinct prompts, less those that the test set has too."""
         tested = self._test.firsts if self._test else {}
-        overlap = {data.firsts[key] for key in tested if key in data.firsts}
-        if not overlap:
-            return data.order
-        log.warning(
-            f"{len(overlap)} of the {len(tested)} test prompts of {self.name} are in task.data too, so their "
-            f"{len(data.with_copies(overlap))} rows there are left out of training. The first is at "
-            f"{self.rows.table.place(min(overlap))}. Check task.eval_data and task.eval_split."
-        )
-        return [row for row in data.order if row not in overlap]
+        overlap = {self._data.firsts[key] for key in tested if key in self._data.firsts}
+        if overlap:
+            log.warning(
+                f"{len(overlap)} of the {len(tested)} test prompts of {self.name} are in task.data too, so their "
+                f"{len(self._data.with_copies(overlap))} rows there are left out of training. The first is at "
+                f"{self.rows.table.place(min(overlap))}. Check task.eval_data and task.eval_split."
+            )
+        return [row for row in self._data.order if row not in overlap]
 
     def _shot(self, problem: Problem, style: str) -> Problem:
         """Return the problem with its solution in the layout that is rewarded."""
@@ -197,7 +191,7 @@ class _DistinctPrompts:
 
     def with_copies(self, firsts: Iterable[int]) -> list[int]:
         """Return the rows, each followed by those that repeat its prompt."""
-        if not self._copies:
+        if not self._copies:  # the usual case, and far quicker
             return list(firsts)
         return [row for first in firsts for row in (first, *self._copies.get(first, ()))]
 

@@ -41,7 +41,7 @@ class Instance(NamedTuple):
 
 
 class Environment:
-    """Instances are made as episodes need them, and are then used again."""
+    """A task's tools and instances. Instances are made as episodes need them, and are then used again."""
 
     def __init__(self, config: TaskConfig, modules: dict[str, ModuleType]) -> None:
         self.config = config
@@ -59,8 +59,8 @@ class Environment:
         self._idle: dict[str | None, list[Instance]] = defaultdict(list)
         self._lent: dict[int, Instance] = {}
         self._warned: set[str] = set()
-        self._hung_seeds: set[int | None] = set()
-        """The seeds that hung since the last call that returned. A group shares one, and is likely to hang as one."""
+        # Hangs are counted by seed, because a group shares one and is likely to hang as one.
+        self._hung_seeds: set[int | None] = set()  # since the last call that returned
         self._can_close = True
         self.failures_in_a_row = 0  # whole episodes that have failed since the last that did not
         self.gives_reward = self.is_game
@@ -75,6 +75,7 @@ class Environment:
         return side_by_side(calls, 0 if needs_generators else self.config.tool_workers)
 
     def name_for(self, problem: Problem) -> str | None:
+        """Return the factory that the problem's row names, or None if the task has no named ones."""
         if not isinstance(self.config.environment_factory, dict):
             return None
         name = problem.columns.get("environment")
@@ -84,29 +85,26 @@ class Environment:
         return name
 
     def acquire(self, name: str | None) -> Instance:
-        try:
+        try:  # episodes may reset on several threads, so there is no checking first
             instance = self._idle[name].pop()
         except IndexError:
             lane = new_lane(self.config)
-            instance = Instance(name, self.call(lane, "__init__", self._factories[name], timed=False), lane)
+            instance = Instance(name, self.call(lane, "__init__", self._factories[name]), lane)
         self._lent[id(instance.target)] = instance
         return instance
 
     def release(self, target: Any, *, is_broken: bool = False) -> None:
         """Take an instance back, once the rewards have read it."""
         instance = self._lent.pop(id(target), None)
-        if instance is None:
-            return
-        if is_broken or instance.lane.is_hung:
+        if instance and (is_broken or instance.lane.is_hung):
             self._close(instance)
-        else:
+        elif instance:
             self._idle[instance.name].append(instance)
 
-    def call(
-        self, lane: Lane, method: str, function: Callable[[], Any], *, seed: int | None = None, timed: bool = True
-    ) -> Any:
+    def call(self, lane: Lane, method: str, function: Callable[[], Any], *, seed: int | None = None) -> Any:
+        """Call an instance's method on its lane. Raises `EnvironmentFailed` if it raises or hangs."""
         try:
-            result = lane.call(function, timed=timed)
+            result = lane.call(function, timed=method != "__init__")  # making an instance has no time limit
         except Hung as error:
             self._hung_seeds.add(seed)
             message = f"The environment's {method} {error} (task.tool_seconds)."

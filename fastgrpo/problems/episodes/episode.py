@@ -19,7 +19,7 @@ _ATTEMPTS = 3
 
 
 class Episode:
-    """Call `reset`, then `step` until there is an `ending`, and then `finish`."""
+    """One play of a problem. Call `reset`, then `step` until there is an `ending`, and then `finish`."""
 
     def __init__(self, environment: Environment, problem: Problem, seed: int) -> None:
         self.problem = problem  # as the environment poses it
@@ -39,7 +39,7 @@ class Episode:
         if self.environment.has_instances:
             with self._ending_on_failure():
                 self._instance = self.environment.acquire(self.environment.name_for(self.problem))
-                self.problem = self._posed(self._first_observation(self._instance.target))
+                self.problem = self._posed(self._first_observation(self._instance))
 
     def step(self, turn: Turn, *, is_last: bool = False) -> list[Message]:
         """Return what the model reads after this turn, which is nothing if the episode ends with it."""
@@ -87,13 +87,13 @@ class Episode:
             None if is_game else target,
         )
 
-    def _first_observation(self, target: Any) -> str:
+    def _first_observation(self, instance: Instance) -> str:
         if self.environment.is_game:
             return read_opening(self._call("reset", seed=self._seed))
         row = dict(self.problem.columns)
-        if self._instance and self._instance.name is not None:
+        if instance.name is not None:
             del row["environment"]  # it chose the class, and TRL does not pass it on
-        parameters = inspect.signature(target.reset).parameters
+        parameters = inspect.signature(instance.target.reset).parameters
         if "seed" in parameters:
             row.setdefault("seed", self._seed)
         if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):

@@ -17,8 +17,8 @@ from fastgrpo.rewards.matching import KeyPath, Reference, without_padding
 
 log = logging.getLogger(__name__)
 
-_LONGEST_ANSWER = 12  # words, of one that is matched unasked
-_LONGEST_REPLY = 3  # likewise, of a solution, which may as well be an example of good writing
+_LONGEST_ANSWER = 12  # the most words in an answer that is matched although no key names its column
+_LONGEST_REPLY = 3  # the same for a solution, which may as well be an example of good writing
 _SAMPLE = 1000  # rows
 _FEW = 2  # rows, which say nothing about their column
 _ABOUT_CASE = re.compile(
@@ -45,9 +45,9 @@ class Answers:
         rows = [row for row, cell in enumerate(cells) if any_can_fail or not is_plain(cell)]
         where = ", for the accuracy reward" if config.rewards and not config.answer_column else ""
         checked = reader.each(self.texts, rows, "Reading answers", where)
-        self._decimal_comma: bool = False
-        if config.match in ("auto", "numeric") and not self.reading:
-            self._decimal_comma = has_decimal_commas(checked, table, expected=bool(like and like._decimal_comma))
+        has_numbers = config.match in ("auto", "numeric") and not self.reading
+        expected = bool(like and like._decimal_comma)
+        self._decimal_comma: bool = has_numbers and has_decimal_commas(checked, table, expected=expected)
 
     def texts(self, row: int) -> tuple[str, ...]:
         """Return the answers that the row accepts. Raises ValueError for a cell that cannot be used."""
@@ -136,6 +136,7 @@ def _padding_of(cells: Sequence[Any]) -> frozenset[KeyPath]:
         for key, value in record.items():
             kind = nulls if value is None else filled
             kind.add((*path, key))
+    # Arrow leaves the objects at each path with equal keys. If they differ, the nulls are the user's.
     is_even = all(len(found) == 1 for found in keys.values())
     return frozenset(nulls & filled if is_even else ())
 
@@ -152,10 +153,10 @@ def _objects(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Mapping[
 
 def _tests_letter_case(question: str, answer: str) -> bool:
     """Return whether the question speaks of case, or ends in its answer in another case, so that a copy would pass."""
-    ending = question.rstrip(" \n.?!\"'`")
     if answer.casefold() in ("yes", "no", "true", "false"):
         return False
     if _ABOUT_CASE.search(question):
         return True
+    ending = question.rstrip(" \n.?!\"'`")
     is_echo = ending.casefold().endswith(answer.casefold()) and not ending.endswith(answer)
     return is_echo and not ending[: -len(answer)].endswith((" or ", "/"))

@@ -121,7 +121,7 @@ def has_decimal_commas(answers: Mapping[int, tuple[str, ...]], table: Table, *, 
         numbers += [(row, text) for text in texts if ("," in text or "." in text) and _NUMERIC.fullmatch(text)]
     if not all(_DECIMAL_COMMA.fullmatch(text) for _, text in numbers):
         return False
-    if expected:
+    if expected:  # the training rows have them, and nothing here speaks against it
         return True
     doubtful = [(row, text) for row, text in numbers if _DECIMALS_OR_THOUSANDS.fullmatch(text)]
     certain = sum("," in text and not _DECIMALS_OR_THOUSANDS.fullmatch(text) for _, text in numbers)

@@ -11,13 +11,13 @@ _LOST_VALUE = re.compile(r"#(?:NAME\?|DIV/0!|VALUE!|REF!|NUM!|NULL!|N/A)|-?\d\.\
 _GARBLED = re.compile(
     r"[\ufffd\x80-\x84\x86-\x9f]"  # what decoders leave for bytes that they do not know
     r"|â€|ï¿½|(?<=[a-z])Ã[\xa1-\xba\xbc]"  # UTF-8 that was read as Windows-1252
-    r"|\b[À-ÿ]{5,} [À-ÿ]{3,}\b|\b[À-ÿ]{3,} [À-ÿ]{5,}\b"  # Cyrillic or Greek that was
+    r"|\b[À-ÿ]{5,} [À-ÿ]{3,}\b|\b[À-ÿ]{3,} [À-ÿ]{5,}\b"  # Cyrillic or Greek that was read as Windows-1252
 )
 _CODE_PAGES = ("cp1252", "cp1250", "cp1251", "mac_roman")
+# What text holds once it is decoded aright: a Latin letter, a symbol, an emoji, or two foreign characters in a row.
 # Any other lone character is an accident: the bytes of a German word's last letter and an ellipsis are valid UTF-8 too.
 _RESTORED = re.compile(r"[\xa0-\u017f\u2000-\u22ff\U0001f000-\U0001faff]|[^\x00-\x7f]{2}")
 _SCIENCE = re.compile(r"(?<![^\W\d])Å[²³]|≈.|[√¬][π∞µΩ∑∏]")  # which happens to be valid UTF-8
-_LOST_WORDS = re.compile(r"[\W\d]*")
 
 
 class Converted(str):
@@ -25,7 +25,7 @@ class Converted(str):
 
 
 def check_undamaged(cell: Any, *, is_text_meant: bool = False, is_csv: bool = False) -> None:
-    """Raise ValueError for a spoilt cell. With `is_text_meant`, only dates count."""
+    """Raise ValueError for a spoilt cell. With `is_text_meant`, odd text is trusted and only dates count."""
     is_csv_text = is_csv and isinstance(cell, str)
     if isinstance(cell, Converted) or (is_csv_text and _SHORT_DATE.fullmatch(cell)):
         raise ValueError(
@@ -78,7 +78,7 @@ def _texts(cell: Any) -> Iterator[str]:
 def _find_garbling(text: str) -> int | None:
     if text.isascii():  # Excel saves each letter that its code page lacks as a question mark
         lost = sum(map(len, re.findall(r"\?{3,}", text)))
-        is_all_lost = "??? ???" in text and _LOST_WORDS.fullmatch(text)
+        is_all_lost = "??? ???" in text and re.fullmatch(r"[\W\d]*", text)
         is_mostly_lost = lost >= 10 and lost > 2 * sum(map(str.isalpha, text))
         return 0 if is_all_lost or is_mostly_lost else None
     found = _GARBLED.search(text)

@@ -21,7 +21,7 @@ from fastgrpo.core.console import progress
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import MAX_BYTES, decode, read_bytes, unfenced
 from fastgrpo.problems.tables.grids import read_delimited
-from fastgrpo.problems.tables.table import BEFORE, Table, check_rows, from_records, plain
+from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, Table, check_rows, from_records, plain
 from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.problems.tables.workbooks import read_workbook
 
@@ -68,7 +68,7 @@ def read_file(file: File, task: TaskConfig) -> Table | dict[str, Table]:
     # Undo what the file picked up on its way: a DOS end mark, a Markdown fence, macOS's loose accents.
     text = unicodedata.normalize("NFC", unfenced(text.removesuffix("\x1a")))
     if suffix in (".json", ".jsonl", ".ndjson"):
-        return _read_json(text, origin, prompt_columns, () if task.has_old_reader else BEFORE)
+        return _read_json(text, origin, prompt_columns, () if task.has_old_reader else CONTEXT_COLUMNS)
     # Excel saves a table as "Unicode Text" with tabs, under the name .txt.
     if suffix != ".txt" or task.answer_column or "\t" in text.lstrip().partition("\n")[0].strip():
         return read_delimited(text, origin, prompt_columns, keeps_unnamed=not task.has_old_reader)
@@ -104,7 +104,6 @@ def _open_zstd(stream: Any) -> Any:
 
 
 def _read_parquet(data: bytes, origin: str) -> Table:
-    import pyarrow
     import pyarrow.parquet
 
     try:
@@ -120,15 +119,12 @@ def _read_json(text: str, origin: str, prompt_columns: list[str], shared: Sequen
     records = _parse_tidy_lines(text)
     if records:
         return from_records(origin, records, range(1, len(records) + 1))
-    values, lines = [], []
-    for value, line in progress(_json_values(text, origin), f"Reading {origin}", text.count("\n")):
-        values.append(value)
-        lines.append(line)
-    document = values[0] if len(values) == 1 else None
+    found = list(progress(_json_values(text, origin), f"Reading {origin}", text.count("\n")))
+    document, line = found[0] if len(found) == 1 else (None, 0)
     if isinstance(document, list):
         return from_records(origin, document)
     if not isinstance(document, dict):
-        return from_records(origin, values, lines)
+        return from_records(origin, [value for value, _ in found], [line for _, line in found])
     table = from_columns(origin, document, prompt_columns)
     if table is not None:
         return table
@@ -142,7 +138,7 @@ def _read_json(text: str, origin: str, prompt_columns: list[str], shared: Sequen
         hold_objects = lists and all(rows and isinstance(rows[0], dict) for rows in lists.values())
         if hold_objects or lists.keys() & SPLIT_WORDS:
             return {key: _with_texts(from_records(f"{origin} ({key})", rows), texts) for key, rows in lists.items()}
-    return from_records(origin, values, lines)
+    return from_records(origin, [document], [line])
 
 
 def _with_texts(table: Table, texts: Mapping[str, str]) -> Table:
@@ -174,8 +170,7 @@ def _parse_tidy_lines(text: str) -> list[Any] | None:
         return None
     with suppress(ValueError, RecursionError):
         values = json.loads("[" + text.replace("\n", ",") + "]", object_pairs_hook=_without_duplicates)
-        if len(values) == text.count("\n") + 1:
-            return values
+        return values if len(values) == text.count("\n") + 1 else None
     return None
 
 

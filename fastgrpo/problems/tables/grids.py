@@ -21,7 +21,7 @@ HEADER_WITHIN = 30  # lines
 
 
 class _QuoteError(UserError):
-    pass
+    """The file's double quotes cannot be read as quoting."""
 
 
 class Header(NamedTuple):
@@ -143,7 +143,7 @@ def table_below(rows: Iterable[Row], origin: str, header: Header, *, keeps_unnam
                 continue
             cells = cells[:width] + [""] * (width - len(cells))
             lowered = [cell.lower() for cell in cells]
-            if lowered == spellings:  # as in joined files
+            if lowered == spellings:  # the header again, as in joined files
                 repeats.append(line)
                 continue
             if sorted(lowered) == sorted(spellings):

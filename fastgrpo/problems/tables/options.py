@@ -82,8 +82,9 @@ def _under_the_same_header(table: Table, column: str) -> dict[str, Sequence[Any]
     if not unnamed:
         return {}
     pairs = zip(table.columns[column], table.columns[unnamed[0]], strict=True)
-    go_on = [bool(second) and len(_split(str(first))) < 3 for first, second in pairs if first]
-    return {name: table.columns[name] for name in unnamed} if 2 * sum(go_on) > len(go_on) else {}
+    # A first cell that splits into three or more is a whole list.
+    is_continued = [bool(second) and len(_split(str(first))) < 3 for first, second in pairs if first]
+    return {name: table.columns[name] for name in unnamed} if 2 * sum(is_continued) > len(is_continued) else {}
 
 
 def _vague_lists(table: Table) -> Iterator[OptionColumns]:

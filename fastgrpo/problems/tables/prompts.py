@@ -12,7 +12,7 @@ from fastgrpo.core.errors import UserError
 from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
 from fastgrpo.problems.tables.files import prompt_columns_of
 from fastgrpo.problems.tables.reader import RowReader
-from fastgrpo.problems.tables.table import BEFORE, UNNAMED, Table, plain, unpacked
+from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, UNNAMED, Table, plain, unpacked
 from fastgrpo.problems.tables.template import PromptTemplate
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _BEFORE_A_QUESTION = (
     *("article", "paragraph", "story", "document", "premise", "body", "narrative", "scenario", "dialogue"),
     *("flores_passage", "table", "text", "problem"),
 )
-_AFTER = ("input",)
+_INPUT = "input"  # the one column that is shown after the question
 _SAMPLE = 50  # rows
 _MEDIA = ("image", "images", "image_1", "image_path", "image_url", "audio", "video")
 _MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)\b|^data:", re.IGNORECASE)
@@ -44,6 +44,7 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
             return _read_prompt(template.fill({name: cells[row] for name, cells in columns.items()}))
 
         return reader.each(fill, rows, "Filling task.prompt_template")
+
     named = [name for name in table.columns if not name.startswith(UNNAMED)]
     is_alone = required and len(named) == 1
     column = config.prompt_column or table.find(named if is_alone else prompt_columns_of(config))
@@ -57,6 +58,12 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
             f"Set task.prompt_column to a column of {table.origin}, or task.prompt_template to several: "
             f"{', '.join(table.columns):.300}."
         )
+    return _read_column(reader, column)
+
+
+def _read_column(reader: RowReader, column: str) -> dict[int, Any]:
+    """Read a column of prompts, each with the context or the system message that other columns hold."""
+    config, table = reader.config, reader.table
     cells = reader.cells(column, "prompt_column")
     is_chat = holds_conversations(cells)
     context = _context_of(reader, column, is_chat)
@@ -64,6 +71,7 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
     systems = reader.cells(system, "prompt_column") if system else None
     if context:
         is_constant = all(cell == other[0] for other in context.values() for cell in other)
+        # A placeholder stands for the question, so the texts on its two sides can be split off.
         reader.around_question = tuple(_in_context("\0", context, 0).split("\0")) if is_constant else None
     if not (is_chat or context or reader.faults) and _are_text_prompts(cells):
         return dict(enumerate(cells))
@@ -78,7 +86,7 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
             return _read_prompt(_in_context(prompt, context, row))
         return prompt
 
-    return reader.each(read, rows, "Reading prompts", f", column '{column}'")
+    return reader.each(read, range(len(table)), "Reading prompts", f", column '{column}'")
 
 
 def _read_prompt(cell: Any) -> str | Conversation:
@@ -121,7 +129,7 @@ def _context_of(reader: RowReader, column: str, is_chat: bool) -> dict[str, Sequ
     # One that holds the question is the row written out for training, often with its answer.
     texts = [name for name in beside_a_question if not _mostly_holds(table, name, column)]
     taken = {table.find([name]) for name in (column, config.answer_column, config.solution_column) if name}
-    found = [table.find([name]) for name in [*BEFORE, *texts, *_AFTER]]
+    found = [table.find([name]) for name in [*CONTEXT_COLUMNS, *texts, _INPUT]]
     names = [name for name in found if name and name not in taken]
 
     text = table.find(["text"]) or ""
@@ -151,7 +159,7 @@ def _in_context(question: str, context: Mapping[str, Sequence[Any]], row: int) -
         # A short text, such as an input of 5, can be a part of the question by chance.
         is_quoted = len(text) > 12 and " ".join(text.split()) in " ".join(question.split())
         if text and text != question and not is_quoted:
-            side = after if plain(name) in _AFTER else before
+            side = after if plain(name) == _INPUT else before
             side.append(text)
     return "\n\n".join([*before, question, *after])
 
@@ -165,11 +173,9 @@ def _mostly_holds(table: Table, name: str, other: str) -> bool:
 
 
 def _is_media(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return bool(_MEDIA_FILE.search(cell))
     if isinstance(cell, list | tuple):
         return any(map(_is_media, cell))
-    return not isinstance(cell, int | float | None)
+    return bool(_MEDIA_FILE.search(cell)) if isinstance(cell, str) else not isinstance(cell, int | float | None)
 
 
 def _as_text(cell: Any) -> str:

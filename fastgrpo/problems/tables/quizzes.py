@@ -68,7 +68,7 @@ def read_quiz(
 
     names = [name for layout in layouts for name in layout.cells]
     for name in names:
-        reader.cells(name, "prompt_template")
+        reader.cells(name, "prompt_template")  # marks the column as used, and has it checked for damage
     if not config.prompt_template:
         log.info("Each prompt of %s is shown with its options, from %s.", table.origin, ", ".join(names))
         prompts |= reader.each(lambda row: _with_options(prompts[row], options[row]), list(options), "Posing")
@@ -105,7 +105,7 @@ def by_label(options: Options, answer: str) -> str | None:
     letter = options.own_labels.get(answer) or matching.choice(answer)
     if not letter or letter not in options.texts:
         return None
-    # E. coli is no label.
+    # An answer such as "E. coli" only looks like a label.
     is_label = answer in options.own_labels or matching.is_bare_choice(answer) or answer.endswith(options.texts[letter])
     return letter if is_label and (len(answer) < 4 or answer not in options.texts.values()) else None
 

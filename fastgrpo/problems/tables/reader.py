@@ -35,15 +35,14 @@ class RowReader:
 
     def cells(self, name: str, key: str) -> Sequence[Any]:
         """Return the column that `task.KEY` names, and note that it is used."""
-        table = self.table
-        cells = table.cells(name)
+        cells = self.table.cells(name)
         if cells is None:
-            names = list(table.columns)
-            for column, values in table.columns.items():
+            names = list(self.table.columns)
+            for column, values in self.table.columns.items():
                 if isinstance(values[0], Mapping):
                     names += [f"{column}.{part}" for part in values[0]]
-            raise UserError(f"task.{key}: {table.origin} has no column '{name}'. {suggest(name, names)}")
-        self.used.add(table.find([name, name.partition(".")[0]]) or name)
+            raise UserError(f"task.{key}: {self.table.origin} has no column '{name}'. {suggest(name, names)}")
+        self.used.add(self.table.find([name, name.partition(".")[0]]) or name)
         self._read[name] = cells
         return cells
 

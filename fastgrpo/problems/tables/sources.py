@@ -68,12 +68,10 @@ class _Source:
 
     def _from_object(self, data: Any) -> Table:
         origin = f"task.{self.key}"
-        if isinstance(data, Mapping):
-            table = from_columns(origin, data, prompt_columns_of(self.task))
-            if table is None:
-                return self._choose(data, origin, _from_dataset)
-        else:
-            table = _from_dataset(data, origin)
+        prompt_columns = prompt_columns_of(self.task)
+        table = from_columns(origin, data, prompt_columns) if isinstance(data, Mapping) else _from_dataset(data, origin)
+        if table is None:  # the mapping holds splits, and not columns
+            return self._choose(data, origin, _from_dataset)
         if self.split and (self.split_key, self.split) != ("split", "train"):
             raise UserError(f"task.{self.split_key}: {origin} has no splits. Unset it.")
         return table
@@ -94,8 +92,7 @@ class _Source:
             return self._from_library()
         splits, others = contents_of(folder, self.task)
         if splits:
-            labels = {split: f"{split} ({_listed(list(files))})" for split, files in splits.items()}
-            table = self._choose(splits, str(folder), self._from_shards, labels)
+            table = self._choose(splits, str(folder), self._from_shards)
             self._log_unread(f"Not read from {folder}", others)
             wants_numbers = self.task.has_old_reader and self.task.rewards
             is_delimited = all(shard.separator for shard in table.shards or [table])
@@ -178,13 +175,7 @@ class _Source:
         preferred += [name for name in with_prompts if name.lower() != "test"] + with_prompts
         return replace(self, usual_splits=preferred)._choose(parts, origin, lambda table, _: table)
 
-    def _choose(
-        self,
-        splits: Mapping[str, Any],
-        origin: str,
-        read: Callable[[Any, str], Table],
-        labels: Mapping[str, str] | None = None,
-    ) -> Table:
+    def _choose(self, splits: Mapping[str, Any], origin: str, read: Callable[[Any, str], Table]) -> Table:
         """Return the table that `read` makes of the split that is asked for, or else of the usual one."""
         split = self.split or next((name for name in self.usual_splits if name in splits), self.usual_splits[0])
         names = [split] if split in splits else (_SPLIT_NAME.findall(split) or [split])
@@ -193,7 +184,7 @@ class _Source:
                 raise UserError(f"task.{self.split_key}: {origin} has no split '{name}'. {suggest(name, splits)}")
         tables = {name: read(splits[name], origin if name == "train" else f"{origin} ({name})") for name in names}
         table = tables[split] if split in splits else self._sliced(tables, split, f"{origin} ({split})")
-        others = [labels[name] if labels else str(name) for name in splits if name not in names]
+        others = [_label(name, content) for name, content in splits.items() if name not in names]
         self._log_unread(f"Other splits of {origin}", others)
         return replace(table, splits=list(splits))
 
@@ -237,6 +228,11 @@ def _with_numbers(table: Table, task: TaskConfig) -> Table:
 
 def _was_saved_to_disk(folder: Path) -> bool:
     return any((folder / marker).is_file() for marker in ("state.json", "dataset_dict.json"))
+
+
+def _label(split: str, content: Any) -> str:
+    """Name a split in the log. A folder's split, which is a dict of files, is shown with their paths."""
+    return f"{split} ({_listed([str(path) for path in content])})" if isinstance(content, dict) else str(split)
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -17,7 +17,8 @@ from fastgrpo.gym.verdicts import spelling
 
 MAX_ROWS = 1_000_000
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
-BEFORE = ("system", "system_prompt", "instruction", "background", "context", "contexts", "passage", "passages")
+# The columns whose text is shown before a prompt.
+CONTEXT_COLUMNS = ("system", "system_prompt", "instruction", "background", "context", "contexts", "passage", "passages")
 OPTION_LISTS = ("choices", "options", "answer_choices", "answer_options", "endings", "question.choices")
 UNNAMED = "unnamed_"  # with its number, the name of a column that has values and no header
 
@@ -65,11 +66,8 @@ class Table:
     def find(self, names: Iterable[str]) -> str | None:
         """Return the first of these columns that the table has, however its header spells it."""
         spellings = {plain(column): column for column in self.columns}
-        for name in names:
-            column = name if name in self.columns else spellings.get(plain(name))
-            if column:
-                return column
-        return None
+        found = (name if name in self.columns else spellings.get(plain(name)) for name in names)
+        return next((column for column in found if column), None)
 
     def cells(self, name: str) -> Sequence[Any] | None:
         """Return a column, or by a dotted name such as `reward_model.ground_truth` a part of it, if there is one."""

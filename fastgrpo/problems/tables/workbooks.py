@@ -60,9 +60,8 @@ def _read_sheet(sheet: Any, origin: str, prompt_columns: Sequence[str], as_store
         return [_text(cell, as_stored) for cell in cells]
 
     numbered = enumerate(progress(sheet.iter_rows(), f"Reading {origin}", size), 1)
-    rows: Iterator[Row] = ((line, read(line, cells)) for line, cells in numbered)
     merged = [] if as_stored else _merged_ranges(sheet)
-    rows = _filled_down(rows, merged, prompt_columns)
+    rows = _filled_down(((line, read(line, cells)) for line, cells in numbered), merged, prompt_columns)
     top = list(islice(rows, HEADER_WITHIN))
     header = choose_header([Header(line, "", cells) for line, cells in top], origin, prompt_columns)
     for area in merged:  # a name that is merged over several columns keeps them in the table
@@ -96,7 +95,7 @@ def _filled_down(rows: Iterable[Row], merged: Sequence[Any], prompt_columns: Seq
     """
     prompt_names = {plain(name) for name in prompt_columns}
     prompt_places: set[int] = set()
-    starting: dict[int, list[Any]] = {}
+    starting: dict[int, list[Any]] = {}  # the merged ranges, by their first line
     for area in merged:
         starting.setdefault(area.min_row, []).append(area)
     carried: dict[int, tuple[str, int]] = {}  # by place: the text, and its last line
