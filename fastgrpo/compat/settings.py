@@ -28,7 +28,7 @@ AVERAGES: dict[str, Average] = {
 def algorithm(trainer: Any) -> Algorithm:
     """Return the loss that the arguments ask for. As in TRL, `beta` and the bounds are the trainer's attributes."""
     args = trainer.args
-    level, action = args.vllm_importance_sampling_mode.split("_")
+    level, _, action = args.vllm_importance_sampling_mode.partition("_")
     low = args.vllm_importance_sampling_clip_min or 0.0
     return Algorithm(
         ratio=args.importance_sampling_level,

@@ -5,13 +5,12 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from pydantic import TypeAdapter
-from pydantic_core import to_jsonable_python
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_callback import ExportableState
 
@@ -19,7 +18,7 @@ from fastgrpo.core import ranks
 from fastgrpo.core.errors import DivergedError
 from fastgrpo.core.limits import Terminated
 from fastgrpo.core.records import Row
-from fastgrpo.core.secrets import without_known
+from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.runs.checkpoints import PLACE, Checkpoint, Checkpoints
 from fastgrpo.runs.lock import check_in_place
@@ -169,14 +168,13 @@ class Saver(Checkpointer):
         (folder / PLACE).write_text(json.dumps({"step": snapshot.step, "mix": snapshot.place}) + "\n")
         scaler = trainer.optimizer.scaler
         callbacks = {name: each.state()["attributes"] for name, each in self._stateful_callbacks().items()}
-        rollouts = to_jsonable_python(snapshot.rollouts, fallback=lambda array: array.tolist())
         state = {
             "optimizer": trainer.optimizer.state_dict(),
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
             "generators": snapshot.generators,
             "callbacks": json.dumps(callbacks),
-            "rollouts": json.dumps(without_known(rollouts)),
+            "rollouts": json.dumps(snapshot.rollouts, default=_to_json),
         }
         with (folder / _TRAINING_STATE).open("wb") as file:  # given a path, torch hides why a write failed
             torch.save(state, file)
@@ -200,6 +198,14 @@ class Saver(Checkpointer):
         """Return those that declare state to keep, such as EarlyStoppingCallback's count of validations."""
         callbacks = self.trainer.callback_handler.callbacks
         return {type(each).__name__: each for each in callbacks if isinstance(each, ExportableState)}
+
+
+def _to_json(value: Any) -> Any:
+    """Convert a tensor or a record for `json.dumps`. Secrets are hidden as they are in rollouts.jsonl."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    [record] = redacted_rollouts([{field.name: getattr(value, field.name) for field in fields(value)}])
+    return record
 
 
 def batch_state(batch: Batch) -> dict[str, Any]:

@@ -98,6 +98,7 @@ def _train_and_choose_weights(run: Run, backend: "Backend", worker: RolloutWorke
     return validator.choose_weights(step) if validator else step
 
 
+@releasing_memory()  # the optimiser's state, which would crowd the evaluation
 def _train(
     run: Run, backend: "Backend", worker: RolloutWorker, validator: Validator | None, callbacks: Sequence[Any]
 ) -> int:

@@ -132,7 +132,7 @@ def explaining_failures(folder: RunFolder) -> Iterator[None]:
 
 @contextmanager
 def releasing_memory() -> Iterator[None]:
-    """Free the model on exit. A notebook keeps the last exception, whose frames would otherwise hold it."""
+    """Free what the body made, even if a cycle holds it, or the frames of an exception that a notebook keeps."""
     try:
         yield
     except BaseException as error:

@@ -23,6 +23,7 @@ from fastgrpo.training.events import Events
 from fastgrpo.training.examples import Example, collect_examples
 from fastgrpo.training.loss import cross_entropy
 from fastgrpo.training.setup import FolderCheck, Run
+from fastgrpo.training.stopping import releasing_memory
 from fastgrpo.training.trainer import GRPOTrainer
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,7 @@ def _save_examples(run: Run, backend: Backend, worker: RolloutWorker) -> dict[st
     return run.mix.state() if run.config.train.epochs is None else before
 
 
+@releasing_memory()  # the optimiser's state, before GRPO builds its own
 def _train(run: Run, backend: Backend) -> Checkpoint:
     folder = run.folder
     records = ranks.from_writer(lambda: read_records(folder.examples))

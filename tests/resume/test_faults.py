@@ -1,3 +1,4 @@
+import gc
 import resource
 import weakref
 from contextlib import nullcontext
@@ -9,10 +10,13 @@ import torch
 from safetensors.torch import load
 from transformers import TrainerCallback
 
+import fastgrpo
 from fastgrpo import RunError
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.head import Head
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.training.validation import Validator
+from tests.from_zero.conftest import settings_for
 from tests.resume.rig import During, Steps, checkpoint_names, interrupt, outcome, weights
 
 
@@ -140,6 +144,30 @@ def test_a_write_that_is_cut_short_loses_nothing(train, output, undisturbed, cap
     assert checkpoint_names(output) == ["checkpoint-2"]
     train()
     assert outcome(output) == outcome(undisturbed)
+
+
+def test_an_optimiser_is_freed_before_the_next_part_of_the_run(tiny, output, monkeypatch):
+    from fastgrpo.training.trainer import GRPOTrainer
+
+    optimisers, alive = [], []
+    create, save = GRPOTrainer.create_optimizer, RunFolder.save_weights
+
+    def note_alive():
+        alive.append([reference() is not None for reference in optimisers])
+
+    def noting_create(trainer):
+        note_alive()
+        optimisers.append(weakref.ref(create(trainer)))
+        return trainer.optimizer
+
+    monkeypatch.setattr(GRPOTrainer, "create_optimizer", noting_create)
+    monkeypatch.setattr(RunFolder, "save_weights", lambda *arguments: note_alive() or save(*arguments))
+    gc.disable()  # or a collection might come by luck
+    try:
+        fastgrpo.train(output=output, settings=settings_for(tiny(), warm_start__steps=1, train__steps=1, eval__size=0))
+    finally:
+        gc.enable()
+    assert alive == [[], [False], [False, False]]
 
 
 @pytest.mark.parametrize("is_interrupted", [False, True])

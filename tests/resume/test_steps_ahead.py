@@ -1,5 +1,7 @@
 """Sampling several batches in one call, and more groups than a batch keeps."""
 
+from dataclasses import replace
+
 import pytest
 
 import fastgrpo
@@ -9,6 +11,7 @@ from fastgrpo.config import load_config
 from fastgrpo.core.hardware import GIB
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.problems.mix import Mix
+from fastgrpo.rollouts.worker import RolloutWorker
 from tests.resume.rig import Crash, During, Steps, crash, interrupt, outcome, table_settings
 
 
@@ -83,6 +86,35 @@ def test_waiting_rollouts_are_dropped_when_a_reward_is_edited(run, tmp_path):
         run(During(1, interrupt), **settings)
     file.write_text("def constant(completions):\n    return [20.0] * len(completions)\n")
     assert [line["reward"] for line in run(**settings).metrics] == [1, 20, 20, 20]
+
+
+def notes_a_header(completions, log_extra):
+    log_extra("sent", ["Bearer abc123def456ghi789"] * len(completions))
+    return [float(len(text)) for text in completions]
+
+
+def test_waiting_rollouts_hide_what_the_log_hides(run, tmp_path):
+    settings = {"rollout__steps_ahead": 2, "task__rewards": [notes_a_header], "train__steps": 2}
+    with pytest.raises(KeyboardInterrupt):
+        run(During(1, interrupt), **settings)
+    saved = (tmp_path / "run/checkpoints/checkpoint-1/training_state.pt").read_bytes()
+    assert b"Bearer [hidden]" in saved
+    assert b"abc123def456ghi789" not in saved
+    assert outcome(run(**settings).output) == outcome(run(output="whole", **settings).output)
+
+
+def test_a_waiting_tool_call_may_hold_half_a_character(run, tmp_path, monkeypatch):
+    def with_call(*arguments):  # a model can write this name as a JSON escape
+        message = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"\ud800": 1}}}]}
+        groups = play(*arguments)
+        return [replace(g, trajectories=tuple(t.with_messages([message]) for t in g.trajectories)) for g in groups]
+
+    play = RolloutWorker.play
+    monkeypatch.setattr(RolloutWorker, "play", with_call)
+    with pytest.raises(KeyboardInterrupt):
+        run(During(1, interrupt), rollout__steps_ahead=2, train__steps=2)
+    run(steps := Steps(), rollout__steps_ahead=2, train__steps=2)
+    assert steps.run == [2]
 
 
 def varies_for_every_third(prompts, completions):
