@@ -18,7 +18,7 @@ from fastgrpo.core.records import Trajectory
 from fastgrpo.core.seeds import derive_seed
 from fastgrpo.rollouts.metrics import training_metrics
 from fastgrpo.training.batches import Batch, BatchSource, to_row, trained_tokens, trajectories_of, with_advantages
-from fastgrpo.training.checkpointing import batch_state, restore_batch
+from fastgrpo.training.checkpointing import restore_batch
 
 _EVAL_COMPLETIONS = 256  # in one call to the sampler
 
@@ -37,10 +37,10 @@ class ScriptBatches(BatchSource):
         return self._waiting.popleft()
 
     def state(self) -> Any:
-        return {"batches": [batch_state(batch) for batch in self._waiting], "entropy": self.trainer.script_log.entropy}
+        return {"batches": [batch.reused() for batch in self._waiting], "entropy": self.trainer.script_log.entropy}
 
-    def restore(self, state: Any, device: torch.device) -> None:
-        self._waiting.extend(restore_batch(batch, device) for batch in state["batches"])
+    def restore(self, state: Any) -> None:
+        self._waiting.extend(map(restore_batch, state["batches"]))
         self.trainer.script_log.entropy = state["entropy"]
 
     def _sample(self, step: int) -> list[Batch]:
@@ -76,12 +76,13 @@ class ScriptBatches(BatchSource):
         return [first, *later]
 
 
-def eval_losses(trainer: Any, dataset: Any, rollouts: ScriptRollouts) -> tuple[int, list[float]]:
+def eval_losses(trainer: Any, dataset: Any) -> tuple[int, list[float]]:
     """Return the number of rows, and the loss of each of TRL's evaluation batches. Many are sampled at once."""
     args = trainer.args
     samples = args.num_generations_eval or args.num_generations
     prompts_per_batch = max(1, args.per_device_eval_batch_size // samples)
     batches_per_call = max(1, _EVAL_COMPLETIONS // (prompts_per_batch * samples))
+    rollouts = ScriptRollouts(trainer)
     rows = each_row(dataset)
     count = 0
     losses = []

@@ -8,8 +8,6 @@ from fastgrpo.compat.settings import AVERAGES
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.secrets import withheld
 
-LOSS_TYPES = tuple(AVERAGES)
-
 
 def _names(*lines: str) -> frozenset[str]:
     return frozenset(" ".join(lines).split())
@@ -63,7 +61,7 @@ _PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_pen
 _GENERATION_KEYS = {"stop", "stop_strings", "include_stop_str_in_output", "top_p", "top_k", "min_p"}
 # Each of these is honoured where its test holds, and refused elsewhere.
 LIMITED: dict[str, tuple[Callable[[Any], bool], str]] = {
-    "loss_type": (lambda args: args.loss_type in LOSS_TYPES, f"Choose from: {', '.join(LOSS_TYPES)}."),
+    "loss_type": (lambda args: args.loss_type in AVERAGES, f"Choose from: {', '.join(AVERAGES)}."),
     "scale_rewards": (lambda args: args.scale_rewards in ("group", "batch", "none"), "Choose group, batch or none."),
     "importance_sampling_level": (
         lambda args: args.importance_sampling_level in ("token", "sequence"),
@@ -100,14 +98,6 @@ LIMITED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "fsdp_config": (lambda args: not args.fsdp, "Leave it unset."),
 }
 
-# Refused unless they have their defaults. So is any field that a later release adds.
-REFUSED = _names(
-    "repetition_penalty vllm_structured_outputs_regex delta multi_objective_aggregation sync_ref_model",
-    "top_entropy_quantile entropy_coef use_adaptive_entropy off_policy_mask_threshold cast_lm_head_to_fp32",
-    "neftune_noise_alpha bf16_full_eval fp16_full_eval auto_find_batch_size include_num_input_tokens_seen",
-    "save_only_model ignore_data_skip remove_unused_columns log_completions_hub_repo deepspeed parallelism_config",
-)
-
 # The parts of TRL's own loop. A subclass that replaces one would be ignored.
 _NEVER_CALLED = _names(
     "compute_loss _compute_loss training_step prediction_step evaluation_loop _prepare_inputs _inner_training_loop",
@@ -126,7 +116,7 @@ def check(args: Any) -> None:
             is_supported, advice = LIMITED[name]
             if not is_supported(args):
                 refusals.append(f"{name}={value!r:.80} is not supported. {advice}")
-        elif name not in HONOURED | NO_EFFECT and value != default:
+        elif name not in HONOURED | NO_EFFECT and value != default:  # also any field that a later release adds
             refusals.append(f"{name}={value!r:.80} is not supported. Leave it at {default!r}.")
     if refusals:
         raise UserError("fastgrpo's GRPOTrainer cannot follow this GRPOConfig:\n  " + "\n  ".join(refusals))
@@ -135,8 +125,7 @@ def check(args: Any) -> None:
 
 
 def check_subclasses(classes: Sequence[type]) -> None:
-    defined = {name for kind in classes for name in vars(kind)}
-    replaced = sorted(_NEVER_CALLED & defined)
+    replaced = sorted(name for name in _NEVER_CALLED if any(name in vars(kind) for kind in classes))
     if replaced:
         raise UserError(f"{classes[0].__name__} overrides {', '.join(replaced)}, which fastgrpo's loop never calls.")
 

@@ -104,8 +104,3 @@ class ScriptSaver(Saver):
         if state.best_global_step == state.global_step or best.is_dir():
             state.best_model_checkpoint = str(best)
         state.save_to_json(folder / _STATE)
-
-    def rotate(self) -> None:
-        """Remove the oldest checkpoints. As in transformers, the best one stays, and counts towards the limit."""
-        best = self.trainer.state.best_model_checkpoint
-        self.store.rotate(self.trainer.run_config.train.keep_checkpoints, Path(best) if best else None)

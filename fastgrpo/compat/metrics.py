@@ -35,17 +35,12 @@ class ScriptLog:
         above = metrics["clip_fraction"] & (inputs.advantages > 0)
         self.clipped_shares.append(torch.stack([below.sum(1), above.sum(1)], 1) / inputs.mask.sum(1, keepdim=True))
         metrics["clipped_above"] = above
-        if algorithm.beta and inputs.reference_logprobs is not None:
+        reference = inputs.reference_logprobs
+        if algorithm.beta and reference is not None:
             current = logprobs.detach()
             old = current if inputs.old_logprobs is None else inputs.old_logprobs
-            metrics["kl_penalty"] = objectives.kl_penalty(
-                current, old, inputs.reference_logprobs, inputs.mask, algorithm
-            )
+            metrics["kl_penalty"] = objectives.kl_penalty(current, old, reference, inputs.mask, algorithm)
         return loss, metrics
-
-    def add_texts(self, prompts: Sequence[Any], completions: Sequence[Any]) -> None:
-        self._trainer._logs["prompt"].extend(prompts)
-        self._trainer._logs["completion"].extend(completions)
 
     def add_groups(self, mode: Mode, groups: Sequence[Group]) -> None:
         """Add groups that have their advantages, and what the reward functions logged for them."""

@@ -10,11 +10,6 @@ from fastgrpo.core.secrets import PLACEHOLDER, map_text, split
 from fastgrpo.tracking.trackers import WANDB_PRIVACY, hiding_command_line
 
 
-def note_secrets(args: Any) -> None:
-    """Have errors, logs and rollouts hide the secrets among the arguments."""
-    split(vars(args))
-
-
 @contextmanager
 def without_secrets(args: Any) -> Iterator[None]:
     """Put None in each secret's place. A placeholder would be sent as the token by whoever loads the arguments."""

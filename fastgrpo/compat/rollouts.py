@@ -13,7 +13,6 @@ from fastgrpo.compat import settings
 from fastgrpo.compat.data import TASK, to_problem
 from fastgrpo.core.limits import WATCHDOG
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory
-from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.rollouts.prompts import Renderer, cut_at_stop
 from fastgrpo.rollouts.templates import CLOCK
 from fastgrpo.rollouts.worker import RolloutWorker
@@ -23,18 +22,17 @@ from fastgrpo.training.batches import trajectories_of
 class ScriptRollouts:
     """From a dataset's rows to scored groups, under the trainer's settings as they are now."""
 
-    def __init__(self, trainer: Any, environment: Environment | None) -> None:
+    def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._environment = environment
         trainer.chat_template_kwargs = CLOCK | trainer.chat_template_kwargs  # for the reward models' templates
         renderer = ScriptRenderer(trainer.run_config, trainer.backend.tokenizer)
-        environments = {TASK: environment} if environment else {}
+        environments = {TASK: trainer.environment} if trainer.environment else {}
         self.worker = RolloutWorker(renderer, trainer.backend, ScriptScorer(trainer), environments)
 
     def roll_out(
         self, rows: Sequence[Mapping[str, Any]], samples: int, seed: int, *, is_corrected: bool = False
     ) -> list[Group]:
-        environment = self._environment
+        environment = self._trainer.environment
         renderer = self.worker.renderer
         problems = [to_problem(row, bool(environment and environment.has_instances)) for row in rows]
         prompts = [renderer.render(environment.with_tools(each) if environment else each) for each in problems]
@@ -81,7 +79,8 @@ class ScriptScorer:
             ids = [list(each.completion_ids) for each in trajectories]
             table = trainer._calculate_rewards(rows, prompts, completions, ids).tolist()
         scores = map(self._score, table, trajectories)
-        trainer.script_log.add_texts(prompts, completions)
+        trainer._logs["prompt"].extend(prompts)  # for `log_completions`
+        trainer._logs["completion"].extend(completions)
         return [group.with_values("score", list(islice(scores, len(group.trajectories)))) for group in groups]
 
     def _texts(self, problem: Problem, trajectory: Trajectory) -> tuple[Any, Any]:

@@ -42,12 +42,6 @@ def algorithm(trainer: Any) -> Algorithm:
     )
 
 
-def precision(args: Any) -> str | None:
-    if args.bf16:
-        return "bfloat16"
-    return "float16" if args.fp16 else None
-
-
 def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], episodes: Mapping[str, Any]) -> Config:
     """Return the config of the script's run. `episodes` holds the tools and the environment's factory."""
     if any(episodes.values()) and not examples[0].messages:

@@ -28,7 +28,7 @@ from fastgrpo.compat.folder import ScriptFolder, ScriptSaver
 from fastgrpo.compat.metrics import ScriptLog
 from fastgrpo.compat.rollouts import ScriptRollouts
 from fastgrpo.config.algorithms import Algorithm
-from fastgrpo.core import console
+from fastgrpo.core import console, secrets
 from fastgrpo.core.errors import UserError
 from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.problems.episodes.environment import Environment
@@ -78,12 +78,12 @@ class ScriptTrainer(GRPOTrainer):
     ) -> None:
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or trl.GRPOConfig(f"{name.split('/')[-1]}-GRPO")
-        privacy.note_secrets(args)
+        secrets.split(vars(args))  # from here on, errors, logs and rollouts hide the secrets among them
         fields.check(args)
         fields.check_subclasses(type(self).__mro__[: type(self).__mro__.index(ScriptTrainer)])
         if rollout_func:
             raise UserError("rollout_func is not supported. Use tools or environment_factory.")
-        placeholder = trl_setup.placeholder_dataset()  # a script's own dataset may be of any kind
+        placeholder = trl_setup.PLACEHOLDER_DATASET  # a script's own dataset may be of any kind
         # The backend has the reference and the engine, and decides on checkpointing.
         ours = {"beta": 0.0, "use_vllm": False, "gradient_checkpointing": False, "use_liger_kernel": False}
         ours |= {"bf16_full_eval": False, "fp16_full_eval": False}  # Unsloth sets one, which would later be refused
@@ -114,11 +114,13 @@ class ScriptTrainer(GRPOTrainer):
         self._read_settings()
         config = self.run_config
         tokenizer = LoadedTokenizer(self._tokenizer, self.model)
-        self.backend = backends.adopt_backend(config, tokenizer, self.model, settings.precision(args))
-        self._environment = Environment(config.task, {}) if config.has_episodes else None
+        half = "bfloat16" if args.bf16 else "float16"
+        precision = half if args.bf16 or args.fp16 else None
+        self.backend = backends.adopt_backend(config, tokenizer, self.model, precision)
+        self.environment = Environment(config.task, {}) if config.has_episodes else None
         self.script_log = ScriptLog(self)
         self.learner = Learner(self, self.script_log.logged_loss)
-        if not (reward_funcs or (self._environment and self._environment.gives_reward)):
+        if not (reward_funcs or (self.environment and self.environment.gives_reward)):
             raise UserError("Give reward_funcs, or an environment_factory whose environment has get_reward.")
         if args.use_vllm and not config.model.vllm:
             log.warning("use_vllm: fastgrpo samples with vLLM only where Unsloth loaded the model with fast_inference.")
@@ -148,7 +150,7 @@ class ScriptTrainer(GRPOTrainer):
 
             self.control = TrainerControl()
             self.state = TrainerState()
-            batches = ScriptBatches(self, rows, ScriptRollouts(self, self._environment))
+            batches = ScriptBatches(self, rows, ScriptRollouts(self))
             events = ScriptEvents(self, [Journal(folder.metrics, folder.rollouts), reporter], stop)
             checkpoints = ScriptSaver(self, batches, rows, Checkpoints(folder), start, stop)
             checkpoints.saves_last_step = args.save_strategy in ("steps", "epoch")
@@ -187,7 +189,7 @@ class ScriptTrainer(GRPOTrainer):
         began = time.time()
         generators = generator_states()
         with self.backend.borrowed():
-            count, losses = eval_losses(self, dataset, ScriptRollouts(self, self._environment))
+            count, losses = eval_losses(self, dataset)
         set_generator_states(generators)  # so that evaluating does not change the training that follows
         metrics = {f"{metric_key_prefix}_loss": fmean(losses or [math.nan])}
         metrics |= speed_metrics(metric_key_prefix, began, num_samples=count, num_steps=len(losses))
@@ -224,7 +226,7 @@ class ScriptTrainer(GRPOTrainer):
 
     def _read_settings(self) -> None:
         """Read the arguments and the dataset, which a script may have changed since the last time."""
-        privacy.note_secrets(self.args)
+        secrets.split(vars(self.args))
         privacy.guard_trackers(self)
         fields.check(self.args)
         examples = data.first_problems(self, bool(self._episodes["environment_factory"]))

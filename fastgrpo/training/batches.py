@@ -27,6 +27,7 @@ class Batch:
     policy_version: int | None = None  # the learner's version when the rows were sampled, if they were
 
     # The learner fills these in, on [rows, targets], and reads them if the batch is used again.
+    # They stay on the CPU, so that a checkpoint can take the batch as it is.
     old_logprobs: torch.Tensor | None = None
     reference_logprobs: torch.Tensor | None = None
 
@@ -45,7 +46,7 @@ class BatchSource:
     def state(self) -> Any:
         """Return the rollouts that are sampled and not yet used up, for a checkpoint. Every rank calls this."""
 
-    def restore(self, state: Any, device: torch.device) -> None:
+    def restore(self, state: Any) -> None:
         """Take back what `state` returned, which has been through JSON."""
 
 
@@ -77,7 +78,7 @@ class RolloutBatches(BatchSource):
     def state(self) -> Any:
         return self.queue.state()
 
-    def restore(self, state: Any, device: torch.device) -> None:
+    def restore(self, state: Any) -> None:
         self.queue.restore(state)
 
 

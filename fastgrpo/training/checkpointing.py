@@ -5,9 +5,9 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from pydantic import TypeAdapter
@@ -52,10 +52,6 @@ class Checkpointer:
         """Save the step that just ended, if the schedule, a callback or the end of training asks for it."""
 
 
-class Problems(Protocol):
-    def state(self) -> dict[str, Any]: ...
-
-
 @dataclass(frozen=True)
 class Snapshot:
     """All that the writing rank needs to save a step without the others, beside the weights and the optimiser."""
@@ -70,7 +66,7 @@ class Snapshot:
 class Saver(Checkpointer):
     trainer: Any
     batches: BatchSource
-    problems: Problems
+    problems: Any  # a `Mix`, or a script's rows; its `state()` is the place in them
     store: Checkpoints
     start: Checkpoint | None  # its weights and its place in the problems are restored before the trainer is built
     stop: StopRequest
@@ -110,7 +106,7 @@ class Saver(Checkpointer):
         edits = self.store.run.provenance().get("reward_changes", [])
         has_new_rewards = any(edit["after_step"] == self.start.step for edit in edits)
         if "rollouts" in saved and not has_new_rewards:
-            self.batches.restore(json.loads(saved["rollouts"]), trainer.backend.device)
+            self.batches.restore(json.loads(saved["rollouts"]))
 
     def restore_random_states(self) -> None:
         if ranks.index() < len(self._generators):
@@ -153,14 +149,11 @@ class Saver(Checkpointer):
         with self.stop.saving():
             ranks.from_writer(lambda: self._write(snapshot))
             if ranks.is_writer():
-                self.rotate()
+                best = self.trainer.state.best_model_checkpoint  # a script's stays, as in transformers
+                self.store.rotate(settings.keep_checkpoints, Path(best) if best else None)
         self._saved_step = step
         self._saved_at = time.monotonic()
         events.saved(step)
-
-    def rotate(self) -> None:
-        """Remove the oldest checkpoints."""
-        self.store.rotate(self.trainer.run_config.train.keep_checkpoints)
 
     def write_files(self, folder: Path, snapshot: Snapshot) -> None:
         trainer = self.trainer
@@ -204,23 +197,17 @@ def _to_json(value: Any) -> Any:
     """Convert a tensor or a record for `json.dumps`. Secrets are hidden as they are in rollouts.jsonl."""
     if hasattr(value, "tolist"):
         return value.tolist()
+    if not is_dataclass(value):
+        return str(value)  # such as a date in a message of the data. It has been scored, so only a log could read it
     [record] = redacted_rollouts([{field.name: getattr(value, field.name) for field in fields(value)}])
     return record
 
 
-def batch_state(batch: Batch) -> dict[str, Any]:
-    """Return what a further update on the batch reads, for a source's `state`."""
-    state = dict(vars(batch.reused()))
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor):
-            state[name] = value.cpu()
-    return state
-
-
-def restore_batch(state: dict[str, Any], device: torch.device) -> Batch:
+def restore_batch(state: dict[str, Any]) -> Batch:
+    """Rebuild a batch that has been through JSON."""
     batch = Batch(**state)
     batch.rows = TypeAdapter(list[Row]).validate_python(state["rows"])
     for name in ("old_logprobs", "reference_logprobs"):
         if state[name] is not None:
-            setattr(batch, name, torch.tensor(state[name], device=device))
+            setattr(batch, name, torch.tensor(state[name]))
     return batch

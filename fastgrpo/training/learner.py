@@ -133,11 +133,11 @@ class Learner:
                 sums[name] = sums.get(name, 0) + values.detach().sum()
 
         if inputs.old_logprobs is None:
-            batch.old_logprobs = current  # later updates on this batch need no forward pass to find them
+            batch.old_logprobs = current.cpu()  # later updates on this batch need no forward pass to find them
             if batch.policy_version == self.version:
                 sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs().sum()
-        if batch.reference_logprobs is not None:
-            sums["kl"] = objectives.kl_estimate(current, batch.reference_logprobs, inputs.mask).sum()
+        if inputs.reference_logprobs is not None:
+            sums["kl"] = objectives.kl_estimate(current, inputs.reference_logprobs, inputs.mask).sum()
 
         metrics = {"loss": float(sums.pop("loss"))}  # the rows' weights have already made it a mean
         for name, total in sums.items():
@@ -146,9 +146,9 @@ class Learner:
 
     @torch.no_grad()
     def logprobs(self, rows: Sequence[Row]) -> Tensor:
-        """Return the log-probs of the rows' targets under the current weights, on [rows, targets]."""
+        """Return the log-probs of the rows' targets under the current weights, on [rows, targets] and on the CPU."""
         width = max(len(row.targets) for row in rows)
         table = torch.zeros(len(rows), width, device=self.backend.device)
         for indices, logprobs in self.backend.logprobs(rows, self.trainer.run_config.rollout.temperature):
             table[indices, : logprobs.shape[1]] = logprobs.to(table.dtype)
-        return table
+        return table.cpu()

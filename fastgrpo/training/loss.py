@@ -35,8 +35,8 @@ class LossInputs:
             advantages=at_targets("advantages"),
             weights=torch.tensor([[row.weight] for row in batch.rows], device=device),
             sampled_logprobs=at_targets("sampled_logprobs"),
-            old_logprobs=batch.old_logprobs,
-            reference_logprobs=batch.reference_logprobs,
+            old_logprobs=None if batch.old_logprobs is None else batch.old_logprobs.to(device),
+            reference_logprobs=None if batch.reference_logprobs is None else batch.reference_logprobs.to(device),
         )
 
     def select(self, rows: Sequence[int], width: int) -> "LossInputs":

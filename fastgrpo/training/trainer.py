@@ -48,7 +48,7 @@ class GRPOTrainer(trl.GRPOTrainer):
                 callbacks=list(callbacks),
                 # TRL refuses to start without these two. Only its own loop would read them.
                 reward_funcs=[trl_setup.no_reward],
-                train_dataset=trl_setup.placeholder_dataset(),
+                train_dataset=trl_setup.PLACEHOLDER_DATASET,
             )
         self.args.beta = self.beta = arguments["beta"]  # only now, or TRL would have built a reference model
         trl_setup.check_arguments(self.args, arguments)

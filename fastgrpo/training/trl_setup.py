@@ -16,6 +16,7 @@ from fastgrpo.backends.base import Backend
 from fastgrpo.config import Config, algorithms
 from fastgrpo.core.errors import RunError
 
+PLACEHOLDER_DATASET = Dataset.from_dict({"prompt": [""]})
 _LOSS_TYPES = {"sequence": "grpo", "token": "dapo", "constant": "dr_grpo"}
 _OPTIMIZERS = {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_8bit"}
 
@@ -68,14 +69,14 @@ def build_arguments(wanted: dict[str, Any]) -> Any:
     # gradient checkpointing, too.
     wanted = wanted | {"beta": 0.0}
     arguments = trl.GRPOConfig(**wanted, gradient_checkpointing=False)
-    for name in _differences(arguments, wanted):
-        if hasattr(arguments, name):
-            setattr(arguments, name, wanted[name])
+    for name, value in wanted.items():
+        if getattr(arguments, name, value) != value:
+            setattr(arguments, name, value)
     return arguments
 
 
 def check_arguments(arguments: Any, wanted: dict[str, Any]) -> None:
-    changed = _differences(arguments, wanted)
+    changed = [name for name, value in wanted.items() if getattr(arguments, name, ...) != value]
     if changed:
         listing = ", ".join(f"{name}={getattr(arguments, name, '?')} for {wanted[name]}" for name in changed)
         raise RunError(f"The trainer did not keep our settings: {listing}. Install the versions in constraints.txt.")
@@ -83,10 +84,6 @@ def check_arguments(arguments: Any, wanted: dict[str, Any]) -> None:
 
 def no_reward(**_: Any) -> list[float]:
     return []
-
-
-def placeholder_dataset() -> Dataset:
-    return Dataset.from_dict({"prompt": [""]})
 
 
 @contextmanager
@@ -128,7 +125,3 @@ def declare_validation(trainer: Any, interval: int, best_score: float | None) ->
     trainer.args.metric_for_best_model = "eval_score"
     trainer.args.greater_is_better = True
     trainer.state.best_metric = best_score
-
-
-def _differences(arguments: Any, wanted: dict[str, Any]) -> list[str]:
-    return [name for name, value in wanted.items() if getattr(arguments, name, ...) != value]

@@ -4,7 +4,8 @@ import logging
 import random
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
+from itertools import chain, count, islice
 from typing import Any
 
 from fastgrpo.backends.base import Backend
@@ -35,21 +36,19 @@ class ExampleBatches(BatchSource):
 
     config: Config
     examples: Sequence[Example]
-    _orders: dict[int, list[Example]] = field(default_factory=dict)
 
     def next(self, step: int, trainer_state: Any = None) -> Batch:
         size = self.config.warm_start.batch_size
-        chosen = [self._example(number) for number in range((step - 1) * size, step * size)]
+        epoch, place = divmod((step - 1) * size, len(self.examples))
+        from_this_epoch = chain.from_iterable(map(self._shuffled, count(epoch)))
+        chosen = list(islice(from_this_epoch, place, place + size))
         tokens = sum(example.targets for example in chosen)
         rows = [example.row(1 / tokens) for example in ranks.share(chosen)]
         return Batch(rows, tokens, metrics={"tokens": tokens})
 
-    def _example(self, number: int) -> Example:
-        epoch, place = divmod(number, len(self.examples))
-        if epoch not in self._orders:
-            shuffler = random.Random(derive_seed(self.config.train.seed, "warm start", epoch))
-            self._orders = {epoch: shuffler.sample(self.examples, len(self.examples))}
-        return self._orders[epoch][place]
+    def _shuffled(self, epoch: int) -> list[Example]:
+        shuffler = random.Random(derive_seed(self.config.train.seed, "warm start", epoch))
+        return shuffler.sample(self.examples, len(self.examples))
 
 
 def warm_start(run: Run, backend: Backend, worker: RolloutWorker) -> Checkpoint:

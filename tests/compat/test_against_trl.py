@@ -12,6 +12,7 @@ import fastgrpo
 from fastgrpo import objectives
 from fastgrpo.compat import batches
 from fastgrpo.compat import fields as known
+from fastgrpo.compat.settings import AVERAGES
 from fastgrpo.core.records import Completion
 from tests.compat.scripts import arbitrary, dataset, length, make, record_turns, stock, weights
 from tests.episodes.plays import add, call
@@ -55,7 +56,7 @@ def compare(model, tmp_path, **more):
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])
-@pytest.mark.parametrize("loss_type", known.LOSS_TYPES)
+@pytest.mark.parametrize("loss_type", AVERAGES)
 def test_each_loss_type(model, tmp_path, loss_type, level):
     """Every second step is off-policy, so that clipping and the KL's ratio count."""
     shape = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "num_iterations": 2, "max_steps": 4}
@@ -164,8 +165,17 @@ def test_each_correction_for_vllm(model, tmp_path, mode):
     assert torch.allclose(found, torch.tensor(expected[mode]))
 
 
+# The fields that are refused unless they have their defaults.
+REFUSED = """
+    repetition_penalty vllm_structured_outputs_regex delta multi_objective_aggregation sync_ref_model
+    top_entropy_quantile entropy_coef use_adaptive_entropy off_policy_mask_threshold cast_lm_head_to_fp32
+    neftune_noise_alpha bf16_full_eval fp16_full_eval auto_find_batch_size include_num_input_tokens_seen
+    save_only_model ignore_data_skip remove_unused_columns log_completions_hub_repo deepspeed parallelism_config
+""".split()  # noqa: SIM905
+
+
 def test_every_field_is_honoured_without_effect_or_refused():
-    kinds = [known.HONOURED, known.NO_EFFECT, known.LIMITED.keys(), known.REFUSED]
+    kinds = [known.HONOURED, known.NO_EFFECT, known.LIMITED.keys(), REFUSED]
     listed = sorted(name for kind in kinds for name in kind)
     unsloths = ["max_seq_length", "vllm_sampling_params", *(name for name in listed if name.startswith("unsloth_"))]
     assert listed == sorted([*(each.name for each in fields(fastgrpo.GRPOConfig)), *unsloths])
@@ -185,7 +195,7 @@ BEYOND = {
 }
 
 
-@pytest.mark.parametrize("name", sorted({*known.REFUSED, *known.LIMITED} - {"vllm_sampling_params"}))
+@pytest.mark.parametrize("name", sorted({*REFUSED, *known.LIMITED} - {"vllm_sampling_params"}))
 def test_what_is_refused_is_named_before_the_model_loads(tmp_path, name):
     args = fastgrpo.GRPOConfig(str(tmp_path), use_cpu=True, importance_sampling_level="sequence")
     known.check(args)

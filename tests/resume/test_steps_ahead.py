@@ -1,6 +1,7 @@
 """Sampling several batches in one call, and more groups than a batch keeps."""
 
 from dataclasses import replace
+from datetime import date
 
 import pytest
 
@@ -103,9 +104,10 @@ def test_waiting_rollouts_hide_what_the_log_hides(run, tmp_path):
     assert outcome(run(**settings).output) == outcome(run(output="whole", **settings).output)
 
 
-def test_a_waiting_tool_call_may_hold_half_a_character(run, tmp_path, monkeypatch):
+def test_a_waiting_tool_call_may_hold_half_a_character_or_a_date(run, tmp_path, monkeypatch):
     def with_call(*arguments):  # a model can write this name as a JSON escape
         message = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"\ud800": 1}}}]}
+        message["sent"] = date(2024, 1, 1)
         groups = play(*arguments)
         return [replace(g, trajectories=tuple(t.with_messages([message]) for t in g.trajectories)) for g in groups]
 

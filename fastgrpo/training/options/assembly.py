@@ -1,7 +1,8 @@
 """Builds a run's batch source, with the options that its config turns on."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config, algorithms
@@ -15,7 +16,7 @@ from fastgrpo.training.options.distillation import DistilledBatches
 from fastgrpo.training.options.hints import Hints
 from fastgrpo.training.options.overlap import OverlappingWorker
 from fastgrpo.training.options.reuse import ReusedBatches
-from fastgrpo.training.options.signal import PreferSignal
+from fastgrpo.training.options.signal import prefer_signal
 
 
 @contextmanager
@@ -28,15 +29,13 @@ def open_batches(
 
     options: list[DrawOption] = []
     if config.rollout.oversample > 1 or config.rollout.dynamic_sampling:
-        options.append(PreferSignal(queue))
+        options.append(partial(prefer_signal, queue))
     if config.rollout.hints:
         options.append(Hints(mix, solutions, queue))
-    batches: BatchSource = RolloutBatches(config, queue, options)
 
-    with ExitStack() as stack:
-        if config.teacher.distils:
-            batches = DistilledBatches(batches, stack.enter_context(open_teacher(config, tokenizer)), config)
+    with open_teacher(config, tokenizer) if config.teacher.distils else nullcontext() as teacher:
+        batches = RolloutBatches(config, queue, options)
+        if teacher:
+            batches = DistilledBatches(config, queue, options, teacher=teacher)
         updates = algorithms.resolve(config.train).updates_per_batch
-        if updates > 1:
-            batches = ReusedBatches(batches, updates)
-        yield batches
+        yield ReusedBatches(batches, updates) if updates > 1 else batches

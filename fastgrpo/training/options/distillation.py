@@ -7,37 +7,28 @@ from typing import Any
 import torch
 
 from fastgrpo.backends.base import Backend
-from fastgrpo.config import Config
 from fastgrpo.core import ranks
-from fastgrpo.training.batches import Batch, BatchSource
+from fastgrpo.training.batches import Batch, RolloutBatches
 
 
-@dataclass
-class DistilledBatches(BatchSource):
+@dataclass(kw_only=True)
+class DistilledBatches(RolloutBatches):
     """Adds to each token's advantage how much likelier the teacher finds it than the student did."""
 
-    source: BatchSource
     teacher: Backend
-    config: Config
 
     def next(self, step: int, trainer_state: Any = None) -> Batch:
-        batch = self.source.next(step, trainer_state)
+        batch = super().next(step, trainer_state)
         started = time.perf_counter()
         kl = self._teach(batch)
         batch.metrics["teacher_kl"] = sum(ranks.gather(kl)) / max(batch.tokens, 1)
         batch.metrics["scoring_seconds"] += time.perf_counter() - started
         return batch
 
-    def state(self) -> Any:
-        return self.source.state()
-
-    def restore(self, state: Any, device: torch.device) -> None:
-        self.source.restore(state, device)
-
     @torch.no_grad()
     def _teach(self, batch: Batch) -> float:
         """Change the advantages of the batch's rows, and return the sum of their tokens' KL estimates."""
-        rows = list(batch.rows)
+        rows = list(batch.rows)  # a copy, because the teacher reads it while the batch's are replaced
         kl = 0.0
         for indices, logprobs in self.teacher.logprobs(rows, self.config.rollout.temperature):
             for index, line in zip(indices, logprobs.tolist(), strict=True):

@@ -45,7 +45,8 @@ class OverlappingWorker(RolloutWorker):
 @contextmanager
 def in_background(calls: Sequence[Callable[[], T]]) -> Iterator[list[Future[T]]]:
     """Run the calls in turn on another thread. On exit, cancel those that wait, and wait for the one that runs."""
-    with ThreadPoolExecutor(1, initializer=_stream_setter()) as thread:
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    with ThreadPoolExecutor(1, initializer=_use_stream, initargs=(stream,)) as thread:
         futures = [thread.submit(call) for call in calls]
         try:
             yield futures
@@ -56,14 +57,8 @@ def in_background(calls: Sequence[Callable[[], T]]) -> Iterator[list[Future[T]]]
                     wait(running)
 
 
-def _stream_setter() -> Callable[[], None]:
-    """Return a function that gives a new thread this one's GPU and stream, in place of the first GPU's default."""
-    if not torch.cuda.is_initialized():
-        return lambda: None
-    stream = torch.cuda.current_stream()
-
-    def take_over() -> None:
+def _use_stream(stream: Any) -> None:
+    """Give this thread the stream and its GPU, in place of the first GPU's default."""
+    if stream is not None:
         torch.cuda.set_device(stream.device)
         torch.cuda.set_stream(stream)
-
-    return take_over

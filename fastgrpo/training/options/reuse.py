@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from fastgrpo.core import ranks
 from fastgrpo.training.batches import Batch, BatchSource
-from fastgrpo.training.checkpointing import batch_state, restore_batch
+from fastgrpo.training.checkpointing import restore_batch
 
 
 @dataclass
@@ -22,10 +20,10 @@ class ReusedBatches(BatchSource):
         return batch
 
     def state(self) -> Any:
-        shares = ranks.gather(batch_state(self._unfinished)) if self._unfinished else []
+        shares = ranks.gather(self._unfinished.reused()) if self._unfinished else []
         return {"source": self.source.state(), "shares": shares}
 
-    def restore(self, state: Any, device: torch.device) -> None:
-        self.source.restore(state["source"], device)
+    def restore(self, state: Any) -> None:
+        self.source.restore(state["source"])
         if len(state["shares"]) == ranks.count():  # with another number of ranks, a new batch takes its place
-            self._unfinished = restore_batch(state["shares"][ranks.index()], device)
+            self._unfinished = restore_batch(state["shares"][ranks.index()])
