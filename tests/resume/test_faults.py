@@ -49,8 +49,8 @@ def test_nan_gradients_in_a_row_stop_the_run(train, output):
 def test_the_loss_scaler_may_skip_more_and_resumes_at_its_scale(train, output, tmp_path, monkeypatch):
     from fastgrpo.training.trainer import GRPOTrainer
 
-    def with_scaler(self, *arguments):  # accelerate makes one only on a GPU
-        construct(self, *arguments)
+    def with_scaler(self, *arguments, **options):  # accelerate makes one only on a GPU
+        construct(self, *arguments, **options)
         self.accelerator.scaler = torch.amp.GradScaler("cpu")
         monkeypatch.setattr(self.accelerator, "unscale_gradients", lambda: unscale(self), raising=False)
 
