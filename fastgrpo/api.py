@@ -20,9 +20,9 @@ from fastgrpo.evaluation.plan import Plan, plan_evaluation
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import run_evaluation
 from fastgrpo.runs import trust
+from fastgrpo.runs.changes import has_begun
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.naming import default_folder
-from fastgrpo.runs.resume import has_begun
 from fastgrpo.runs.signatures import code_of
 from fastgrpo.training.run import TrainResult, run_training
 

@@ -10,13 +10,11 @@ from typing import Any
 
 from fastgrpo.config import Config
 from fastgrpo.core.errors import UserError
-from fastgrpo.runs.changes import check_digests, check_unchanged, has_begun, refusal, settled
+from fastgrpo.runs.changes import check_digests, has_begun, refusal
 from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
 from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder, has_weights
 from fastgrpo.runs.weights import Weights
-
-__all__ = ["check_unchanged", "has_begun", "settled"]
 
 log = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ from fastgrpo.problems.solutions import Solutions, open_solutions
 from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
-from fastgrpo.runs import resume
+from fastgrpo.runs import changes, resume
 from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder, in_stored_precision
 from fastgrpo.runs.lock import check_in_place, locked
@@ -88,8 +88,8 @@ def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
         if ranks.is_writer():
             stack.enter_context(locked(output))
         if not restart:
-            ranks.from_writer(lambda: resume.check_unchanged(folder, config))
-        settled = ranks.from_writer(lambda: resume.settled(folder, config, restart=restart))
+            ranks.from_writer(lambda: changes.check_unchanged(folder, config))
+        settled = ranks.from_writer(lambda: changes.settled(folder, config, restart=restart))
         config = config.updated("model", dtype=settled.model.dtype)
         config = config.updated("train", sampler_correction=settled.train.sampler_correction)
         config = config.updated("train", format_when_wrong=settled.train.format_when_wrong)

@@ -8,9 +8,9 @@ from fastgrpo.config import load_config, presets
 from fastgrpo.config.task import HARDER_SUMS
 from fastgrpo.core import hardware
 from fastgrpo.core.errors import UserError
+from fastgrpo.runs.changes import check_unchanged
 from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.resume import check_unchanged
 from tests.resume.rig import ROWS, Crash, During, crash, noisy, outcome
 
 UNTUNED = {"train.learning_rate": 5e-6, "rollout.steps_ahead": 1, "rollout.num_generations": 6}
