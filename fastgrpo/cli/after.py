@@ -4,6 +4,7 @@ import io
 import json
 import logging
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -162,4 +163,4 @@ def compare(
     if not (runs and baselines):
         raise UserError("Give the runs of both sides, as in: fastgrpo compare outputs/new-* --against outputs/old-*")
     result = comparing.compare(runs, baselines)
-    print(result.to_json() if as_json else console.printable(result))
+    print(json.dumps(asdict(result)) if as_json else console.printable(result))

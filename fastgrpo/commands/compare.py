@@ -1,10 +1,9 @@
 """`fastgrpo compare`: whether some runs did better than others, beyond the luck of the problems and of the seeds."""
 
-import json
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
@@ -12,13 +11,13 @@ from statistics import fmean, stdev
 from typing import Literal
 
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.records import Metrics
 from fastgrpo.evaluation.lines import ProblemLine, read_lines
 from fastgrpo.evaluation.records import from_record
 from fastgrpo.evaluation.report import find_runs, read_settings
 from fastgrpo.evaluation.results import SKILL, Table, gain_cell, headline, is_rate, label
 from fastgrpo.evaluation.statistics import Interval, paired_interval, welch_interval
 from fastgrpo.evaluation.summary import complete_skill, largest_difference, problem_metrics
-from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.folder import RunFolder
 
 Verdict = Literal["better", "worse", "cannot tell"]
@@ -58,9 +57,6 @@ class Comparison:
     differences: list[Difference]
     settings: dict[str, dict[str, list[str]]]  # those that are not the same in all runs, with each side's values
     notes: list[str]
-
-    def to_json(self) -> str:
-        return json.dumps(asdict(self))
 
     def __str__(self) -> str:
         figures = Table(["", "", "problems", "A", "B", "A - B, over problems", "over seeds"])

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fastgrpo.compat.folder import ScriptFolder
-from fastgrpo.rollouts.metrics import Metrics
+from fastgrpo.core.records import Metrics
 from fastgrpo.training.events import Events
 
 

@@ -9,9 +9,9 @@ from transformers import TrainerState
 from fastgrpo.compat.data import TASK
 from fastgrpo.config import Config
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.records import Metrics
 from fastgrpo.core.textfiles import append_records
 from fastgrpo.evaluation.report import write_report
-from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs import resume
 from fastgrpo.runs.checkpoints import PLACE, Checkpoint, Checkpoints
 from fastgrpo.runs.digests import Digests, base_digest

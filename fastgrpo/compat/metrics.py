@@ -10,9 +10,8 @@ from torch import Tensor
 
 from fastgrpo import objectives
 from fastgrpo.config.algorithms import Algorithm
-from fastgrpo.core.records import Group, Trajectory
-from fastgrpo.rollouts.metrics import Metrics, training_metrics
-from fastgrpo.training.batches import trajectories_of
+from fastgrpo.core.records import Group, Metrics, Trajectory, trajectories_of
+from fastgrpo.rollouts.metrics import training_metrics
 from fastgrpo.training.loss import LossInputs, LossOutput, policy_loss
 
 Mode = Literal["train", "eval"]

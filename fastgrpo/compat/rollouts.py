@@ -12,11 +12,10 @@ from trl.chat_template_utils import parse_response
 from fastgrpo.compat import settings
 from fastgrpo.compat.data import TASK, to_problem
 from fastgrpo.core.limits import WATCHDOG
-from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory
+from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory, trajectories_of
 from fastgrpo.rollouts.prompts import Renderer, cut_at_stop
 from fastgrpo.rollouts.templates import CLOCK
 from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.training.batches import trajectories_of
 
 
 class ScriptRollouts:

@@ -30,9 +30,9 @@ from fastgrpo.compat.rollouts import ScriptRollouts
 from fastgrpo.config.algorithms import Algorithm
 from fastgrpo.core import console, secrets
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.records import Metrics
 from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.problems.episodes.environment import Environment
-from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.lock import locked
 from fastgrpo.tracking.monitors import Journal

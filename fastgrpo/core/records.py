@@ -7,6 +7,7 @@ from itertools import compress
 from typing import Any, Literal, get_args
 
 Tokens = tuple[int, ...]
+Metrics = dict[str, float]
 Message = dict[str, Any]
 Chat = tuple[Message, ...]
 Ending = Literal["finished", "cut_off", "max_turns", "tokens", "tool_output", "malformed", "environment"]
@@ -230,6 +231,10 @@ class Row:
     def inputs(self) -> Tokens:
         """What the model must read to predict every target."""
         return self.ids[: self.sources[-1] + 1]
+
+
+def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]
 
 
 def shared_system(problems: Sequence[Problem]) -> Chat:

@@ -11,9 +11,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 from tabulate import tabulate
 
 from fastgrpo.core.errors import UserError
+from fastgrpo.core.records import Metrics
 from fastgrpo.core.textfiles import read_text, write_text
 from fastgrpo.evaluation.statistics import Interval
-from fastgrpo.rollouts.metrics import Metrics
 
 SKILL = "lenient_accuracy"
 

@@ -10,11 +10,11 @@ from itertools import chain
 from statistics import fmean
 from typing import Any
 
-from fastgrpo.core.records import Group, Problem
+from fastgrpo.core.records import Group, Metrics, Problem
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.results import SKILL, EvalResult, Gain, TaskResult, is_rate
 from fastgrpo.evaluation.statistics import Interval, paired_interval, pass_at_k, wilson_interval
-from fastgrpo.rollouts.metrics import Metrics, columns, is_right, means, trajectory_metrics
+from fastgrpo.rollouts.metrics import columns, is_right, means, trajectory_metrics
 
 
 @dataclass(frozen=True)

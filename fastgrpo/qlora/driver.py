@@ -10,12 +10,11 @@ from transformers import TrainerCallback
 
 from fastgrpo.core.disk import staged
 from fastgrpo.core.errors import RunError, UserError
-from fastgrpo.core.records import Group, Problem, Prompt, Score
+from fastgrpo.core.records import Group, Metrics, Problem, Prompt, Score
 from fastgrpo.gguf.lora import write_adapter
 from fastgrpo.gguf.vocabulary import adds_bos
 from fastgrpo.qlora.options import Options
 from fastgrpo.qlora.protocol import Channel, decimal, parse_prompt, parse_rewards
-from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.rollouts.prompts import Renderer
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
 from fastgrpo.core.errors import RunError, UserError, suggest
-from fastgrpo.core.records import Group, Problem, Score, Trajectory
+from fastgrpo.core.records import Group, Problem, Score, Trajectory, trajectories_of
 from fastgrpo.rewards.loading import blaming, load_function, on_event_loop
 
 BUILT_IN = ("accuracy", "format")
@@ -147,7 +147,7 @@ class RewardFunctions:
         """Return TRL's arguments, with an entry per completion in each. A column that is read adds itself to `read`."""
         group_ids = [at for at, group in enumerate(groups) for _ in group.trajectories]
         problems = [groups[at].problem for at in group_ids]
-        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        trajectories = trajectories_of(groups)
         prompts: list[Any] = [problem.question for problem in problems]
         completions: list[Any] = [each.text for each in trajectories]
         if trajectories[0].outcome:

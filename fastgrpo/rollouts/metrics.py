@@ -4,10 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import compress
 from statistics import fmean
 
-from fastgrpo.core.records import ENDINGS, Group, Score, Trajectory
+from fastgrpo.core.records import ENDINGS, Group, Metrics, Score, Trajectory, trajectories_of
 from fastgrpo.rewards.functions import BUILT_IN
 
-Metrics = dict[str, float]
 Values = Mapping[str, float | None]
 """Metrics of which some may not apply."""
 
@@ -33,7 +32,7 @@ def trajectory_metrics(trajectory: Trajectory) -> Values:
 
 def training_metrics(groups: Sequence[Group]) -> Metrics:
     """Return the trajectories' means, with what only training needs: length, entropy and signal."""
-    trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+    trajectories = trajectories_of(groups)
     if not trajectories:
         return {}
     logprobs = [logprob for each in trajectories for logprob in compress(each.logprobs, each.mask)]

@@ -7,7 +7,7 @@ from typing import Any
 
 from fastgrpo.config import Config
 from fastgrpo.core.errors import RunError
-from fastgrpo.core.records import Group, Problem, Score, Trajectory
+from fastgrpo.core.records import Group, Problem, Score, Trajectory, trajectories_of
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.task import Task
 from fastgrpo.rewards.extraction import lenient_answer
@@ -41,7 +41,7 @@ class TaskScorer:
 
     def _task_scores(self, task: Task, groups: Sequence[Group], trainer_state: Any) -> list[Score]:
         problems = [group.problem for group in groups for _ in group.trajectories]
-        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        trajectories = trajectories_of(groups)
         texts = [trajectory.text for trajectory in trajectories]
         scores = _judge(task, problems, texts, [find_answer(text, task.extract, self.config) for text in texts])
         ratings = task.rewards.rate(groups, trainer_state) if self.calls_rewards else [Rating() for _ in texts]

@@ -41,19 +41,13 @@ def has_begun(folder: RunFolder) -> bool:
     return folder.was_started and (folder.has_steps or has_saved)
 
 
-def settled(folder: RunFolder, config: Config, *, restart: bool = False) -> Config:
-    """Return the config to store. Where it leaves the arithmetic open, a run that has begun keeps its own."""
+def dtype_to_store(folder: RunFolder, config: Config, *, restart: bool = False) -> str:
+    """Return `model.dtype`. Where `auto` means bfloat16 on a CPU, the run says so, and keeps it on any processor."""
     if restart or not has_begun(folder):
         is_mixed = config.model.cpu_dtype == "bfloat16-mixed" and not hardware.has_nvidia_gpu()
     else:
-        stored = _fixed_values(folder.stored())
-        is_mixed = stored.get("model.dtype") == "bfloat16-mixed"
-        for key in ("sampler_correction", "format_when_wrong"):
-            if getattr(config.train, key) is None:
-                config = config.updated("train", **{key: stored.get(f"train.{key}")})
-    if config.model.dtype == "auto" and is_mixed:
-        return config.updated("model", dtype="bfloat16-mixed")
-    return config
+        is_mixed = folder.stored()["model"].get("dtype") == "bfloat16-mixed"
+    return "bfloat16-mixed" if config.model.dtype == "auto" and is_mixed else config.model.dtype
 
 
 def check_unchanged(folder: RunFolder, config: Config) -> None:
@@ -61,7 +55,8 @@ def check_unchanged(folder: RunFolder, config: Config) -> None:
     if not has_begun(folder):
         return
     saved = _fixed_values(folder.stored())
-    as_stored = yaml_files.dump(settled(folder, config).resolved())  # so that both have been through YAML
+    config = config.updated("model", dtype=dtype_to_store(folder, config))
+    as_stored = yaml_files.dump(config.resolved())  # so that both have been through YAML
     has_digests = folder.digests() is not None
     lines = ""
     for key, value in _fixed_values(yaml_files.parse(as_stored, "")).items():

@@ -8,11 +8,10 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from fastgrpo.core.records import Group
+from fastgrpo.core.records import Group, Metrics
 from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.textfiles import append_records
 from fastgrpo.evaluation.records import episode_record
-from fastgrpo.rollouts.metrics import Metrics
 
 _FIELDS = {
     "accuracy": "accuracy {:.0%}",

@@ -7,11 +7,10 @@ from dataclasses import asdict, dataclass, replace
 
 from fastgrpo.config import Config
 from fastgrpo.core.public import FAILED, INTERRUPTED
-from fastgrpo.core.records import Group
+from fastgrpo.core.records import Group, Metrics
 from fastgrpo.core.secrets import redacted
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.results import EvalResult, TaskResult
-from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.tracking.alerts import Alert, AlertRules
 from fastgrpo.tracking.hub import Repository

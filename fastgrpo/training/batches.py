@@ -11,8 +11,8 @@ from fastgrpo import objectives
 from fastgrpo.config import Config, algorithms
 from fastgrpo.config.schema import RewardScaling
 from fastgrpo.core import ranks
-from fastgrpo.core.records import Group, Row, Trajectory
-from fastgrpo.rollouts.metrics import Metrics, training_metrics
+from fastgrpo.core.records import Group, Metrics, Row, Trajectory, trajectories_of
+from fastgrpo.rollouts.metrics import training_metrics
 from fastgrpo.rollouts.queue import Draw, RolloutQueue
 
 
@@ -146,10 +146,6 @@ def _sampling_metrics(draw: Draw) -> Metrics:
         "scorer_errors": sum(trajectory.score.error is not None for trajectory in trajectories),
         "replaced_groups": len(draw.dropped),
     }
-
-
-def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:
-    return [trajectory for group in groups for trajectory in group.trajectories]
 
 
 def _by_task(groups: Sequence[Group], task_metrics: dict[str, Metrics]) -> Metrics:

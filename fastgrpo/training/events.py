@@ -8,7 +8,7 @@ from typing import Any
 from transformers.trainer_utils import speed_metrics
 
 from fastgrpo.core import ranks
-from fastgrpo.rollouts.metrics import Metrics
+from fastgrpo.core.records import Metrics
 from fastgrpo.tracking.monitors import Monitor
 from fastgrpo.training.batches import Batch
 from fastgrpo.training.stopping import StopRequest

@@ -14,8 +14,7 @@ from fastgrpo import objectives
 from fastgrpo.backends.base import Backend
 from fastgrpo.core import ranks
 from fastgrpo.core.errors import DivergedError, RunError
-from fastgrpo.core.records import Row
-from fastgrpo.rollouts.metrics import Metrics
+from fastgrpo.core.records import Metrics, Row
 from fastgrpo.training.batches import Batch
 from fastgrpo.training.events import Events
 from fastgrpo.training.loss import Loss, LossInputs

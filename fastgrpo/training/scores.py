@@ -5,8 +5,8 @@ from itertools import chain
 from math import sqrt
 from statistics import fmean, stdev
 
+from fastgrpo.core.records import Metrics
 from fastgrpo.evaluation.statistics import t_quantile
-from fastgrpo.rollouts.metrics import Metrics
 
 # A few problems seldom pass a t-test, so a large fall on several of them counts without one.
 _LARGE_FALL = 0.2

@@ -11,7 +11,7 @@ from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import resolve_model
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
-from fastgrpo.core.records import Group, Problem
+from fastgrpo.core.records import Group, Metrics, Problem
 from fastgrpo.evaluation.provenance import digests_of
 from fastgrpo.evaluation.suites import load_suite
 from fastgrpo.evaluation.summary import EvalSet
@@ -19,7 +19,6 @@ from fastgrpo.problems import preflight
 from fastgrpo.problems.frames import save_frames
 from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
 from fastgrpo.problems.solutions import Solutions, open_solutions
-from fastgrpo.rollouts.metrics import Metrics
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
 from fastgrpo.runs import changes, resume
@@ -89,10 +88,8 @@ def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
             stack.enter_context(locked(output))
         if not restart:
             ranks.from_writer(lambda: changes.check_unchanged(folder, config))
-        settled = ranks.from_writer(lambda: changes.settled(folder, config, restart=restart))
-        config = config.updated("model", dtype=settled.model.dtype)
-        config = config.updated("train", sampler_correction=settled.train.sampler_correction)
-        config = config.updated("train", format_when_wrong=settled.train.format_when_wrong)
+        dtype = ranks.from_writer(lambda: changes.dtype_to_store(folder, config, restart=restart))
+        config = config.updated("model", dtype=dtype)
 
         mix = stack.enter_context(open_mix(config))
         config = with_epochs_as_steps(config, mix)

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from fastgrpo.core import ranks
-from fastgrpo.core.records import Problem
+from fastgrpo.core.records import Metrics, Problem
 from fastgrpo.core.seeds import derive_seed, generator_states, set_generator_states
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.summary import problem_metrics
-from fastgrpo.rollouts.metrics import Metrics, means
+from fastgrpo.rollouts.metrics import means
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.folder import RunFolder
