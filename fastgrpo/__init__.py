@@ -9,19 +9,8 @@ if TYPE_CHECKING:
     from fastgrpo.api import Chat, EvalResult, TrainResult, chat, evaluate, generate, train
     from fastgrpo.compat import GRPOConfig, GRPOTrainer
 
-__all__ = [
-    "Chat",
-    "EvalResult",
-    "GRPOConfig",
-    "GRPOTrainer",
-    "RunError",
-    "TrainResult",
-    "UserError",
-    "chat",
-    "evaluate",
-    "generate",
-    "train",
-]
+__all__ = ["Chat", "EvalResult", "RunError", "TrainResult", "UserError", "chat", "evaluate", "generate", "train"]
+__all__ += ["GRPOConfig", "GRPOTrainer"]  # for TRL scripts
 
 
 def __getattr__(name: str) -> Any:

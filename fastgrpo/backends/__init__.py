@@ -12,9 +12,9 @@ from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import hardware, ranks
 from fastgrpo.core.errors import RunError, UserError
 
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
-    from fastgrpo.backends.tokenizer import Tokenizer
+if TYPE_CHECKING:  # for annotations alone: these import transformers, which Unsloth must patch first
+    from fastgrpo.backends.base import Backend as Backend
+    from fastgrpo.backends.tokenizer import Tokenizer as Tokenizer
 
 log = logging.getLogger(__name__)
 

@@ -61,10 +61,6 @@ def locate_model(name: str) -> str | None:
         ) from error
 
 
-def at_revision(name: str, revision: str | None) -> str:
-    return resolve_model(name, revision)[0]
-
-
 def resolve_model(name: str, revision: str | None) -> tuple[str, str | None]:
     """Return what to load for the Hub commit `revision`, and that commit. It is the newest, unless one is given.
 

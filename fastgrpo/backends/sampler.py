@@ -7,8 +7,7 @@ from fastgrpo.core.records import Completion, Sampling, Tokens
 
 
 class Sampler(Protocol):
-    context: int
-    """The most tokens in a prompt and its completion together."""
+    context: int  # the most tokens in a prompt and its completion together
 
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
         """Sample `sampling.samples` completions of each prompt."""

@@ -17,8 +17,7 @@ from typing import Any
 from fastgrpo.core.errors import UserError
 
 _PREFIX = "<python>:"
-SCRIPT_DATA = f"{_PREFIX}train_dataset"
-"""The `task.data` of a TRL script's run."""
+SCRIPT_DATA = f"{_PREFIX}train_dataset"  # the `task.data` of a TRL script's run
 _objects: dict[str, Any] = {}
 
 

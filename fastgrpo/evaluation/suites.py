@@ -71,8 +71,7 @@ class Suite(Section):
     system_prompt_id: str | None = None
     developer_role: Literal["system", "developer", "user"] | None = _either("developer_role", "system_role")
     eval_repeats: Integer | None = _either("eval_repeats", "completions_per_prompt", ge=1)
-    held_out: bool = False
-    """Take only questions that fastgrpo never trains on, instead of each seed's first items."""
+    held_out: bool = False  # take only questions that fastgrpo never trains on, instead of each seed's first items
 
     def settings(self) -> dict[str, Any]:
         """Return the config keys that the suite sets."""

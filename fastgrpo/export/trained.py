@@ -27,7 +27,8 @@ class Trained:
         self.plan = plan
         if plan.adapter and {"num_virtual_tokens", "adapter_len"} & adapters.read_settings(plan.adapter).keys():
             raise UserError(f"The adapter in {plan.adapter} learns a prompt, which no export holds. Load it with PEFT.")
-        self.location = hub.loadable(hub.at_revision(plan.model, plan.revision if plan.adapter else None))
+        name, _ = hub.resolve_model(plan.model, plan.revision if plan.adapter else None)
+        self.location = hub.loadable(name)
         self.tokenizer = Tokenizer(self.location, plan.adapter, trust_remote_code=plan.trust_remote_code)
         # Not the tokenizer's shape, which is only the text part of a vision-language model's config.
         self._shape = AutoConfig.from_pretrained(self.location, trust_remote_code=plan.trust_remote_code)
@@ -89,7 +90,7 @@ class Trained:
         if not self.plan.config:
             return None
         try:
-            start = hub.at_revision(self.plan.config.model.name, self.plan.revision)
+            start, _ = hub.resolve_model(self.plan.config.model.name, self.plan.revision)
             return probe_logits(self.load(hub.loadable(start)), ids)
         except (UserError, RunError):
             log.warning("%s cannot be loaded, so the effect of training is not measured.", self.plan.config.model.name)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING
 
 from fastgrpo import backends
 from fastgrpo.backends.hub import is_gguf, locate_model
@@ -18,9 +17,6 @@ from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.secrets import redacted
 from fastgrpo.qlora.options import Options, in_flags, parse_options, parser
 from fastgrpo.qlora.protocol import Channel, Stop, decimal
-
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +53,7 @@ def serve(arguments: Sequence[str], channel: Channel) -> int:
         return 1
 
 
-def _load(options: Options) -> tuple[Config, "Backend"]:
+def _load(options: Options) -> tuple[Config, "backends.Backend"]:
     """Load the base model and any starting adapter. Return the config with the model's own context limit."""
     backends.check_requirements(options.config, training=True)
     locate_model(options.config.model.name)
@@ -87,7 +83,7 @@ def _load(options: Options) -> tuple[Config, "Backend"]:
             raise UserError(str(error).replace(adapter, str(options.start)).replace(model, base)) from error
 
 
-def _train(options: Options, config: Config, backend: "Backend", channel: Channel, scratch: Path) -> float:
+def _train(options: Options, config: Config, backend: "backends.Backend", channel: Channel, scratch: Path) -> float:
     """Train until the last step or a stop, save the adapter whatever happens, and return the last loss."""
     from fastgrpo.qlora.driver import Driver, DriverRenderer
     from fastgrpo.rollouts.queue import RolloutQueue

@@ -7,8 +7,7 @@ from statistics import fmean
 from fastgrpo.core.records import ENDINGS, Group, Metrics, Score, Trajectory, trajectories_of
 from fastgrpo.rewards.functions import BUILT_IN
 
-Values = Mapping[str, float | None]
-"""Metrics of which some may not apply."""
+Values = Mapping[str, float | None]  # metrics of which some may not apply
 
 
 def is_right(score: Score) -> bool:

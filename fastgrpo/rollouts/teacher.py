@@ -3,17 +3,12 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config
 from fastgrpo.core.errors import UserError
 from fastgrpo.runs.weights import Weights
-
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
-    from fastgrpo.backends.tokenizer import Tokenizer
 
 
 def teacher_config(config: Config) -> Config:
@@ -27,7 +22,7 @@ def teacher_config(config: Config) -> Config:
     return config.updated("model", name=name, adapter=adapter, full_finetuning=False, vllm=False, vllm_server=None)
 
 
-def load_teacher_tokenizer(config: Config, student: "Tokenizer") -> "Tokenizer":
+def load_teacher_tokenizer(config: Config, student: "backends.Tokenizer") -> "backends.Tokenizer":
     """Load the teacher's tokenizer, and refuse one in which the student's ids would mean other tokens."""
     model = teacher_config(config).model
     locate_model(model.name)
@@ -45,7 +40,7 @@ def load_teacher_tokenizer(config: Config, student: "Tokenizer") -> "Tokenizer":
 
 
 @contextmanager
-def open_teacher(config: Config, student: "Tokenizer") -> Iterator["Backend"]:
+def open_teacher(config: Config, student: "backends.Tokenizer") -> Iterator["backends.Backend"]:
     own = teacher_config(config)
     adapter = Path(own.model.adapter) if own.model.adapter else None
     with closing(backends.load_backend(own, load_teacher_tokenizer(config, student), adapter=adapter)) as teacher:

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from fastgrpo import backends
 from fastgrpo.backends.sampler import Sampler
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
@@ -15,9 +16,6 @@ from fastgrpo.problems.task import Task, environments_of
 from fastgrpo.rollouts.episodes import EpisodeLoop
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.scorer import TaskScorer
-
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
 
 
 class Scorer(Protocol):
@@ -34,7 +32,7 @@ class RolloutWorker:
     scoring_seconds: float = 0.0  # spent in the scorer so far, while nothing was being sampled
 
     @classmethod
-    def for_tasks(cls, config: Config, tasks: Mapping[str, Task], backend: "Backend") -> "RolloutWorker":
+    def for_tasks(cls, config: Config, tasks: Mapping[str, Task], backend: "backends.Backend") -> "RolloutWorker":
         return cls(Renderer(config, backend.tokenizer), backend, TaskScorer(tasks, config), environments_of(tasks))
 
     def rollout(self, prompts: Sequence[Prompt], sampling: Sampling, trainer_state: Any = None) -> list[Group]:

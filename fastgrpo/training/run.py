@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from fastgrpo import backends
 from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.errors import DivergedError
@@ -24,9 +25,6 @@ from fastgrpo.tracking.monitors import Journal, ProgressBar
 from fastgrpo.training.setup import FolderCheck, Run, load_model, open_run
 from fastgrpo.training.stopping import releasing_memory
 from fastgrpo.training.validation import Validator
-
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +81,9 @@ def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
             _publish(run)  # before the model closes, because shutting vLLM down can take the process with it
 
 
-def _train_and_choose_weights(run: Run, backend: "Backend", worker: RolloutWorker, callbacks: Sequence[Any]) -> int:
+def _train_and_choose_weights(
+    run: Run, backend: "backends.Backend", worker: RolloutWorker, callbacks: Sequence[Any]
+) -> int:
     """Leave the run's final weights in the backend, the last or the best, and return their step."""
     validator = Validator(worker, run.validation, run.folder, backend) if run.validation else None
     step = run.start.step
@@ -100,7 +100,7 @@ def _train_and_choose_weights(run: Run, backend: "Backend", worker: RolloutWorke
 
 @releasing_memory()  # the optimiser's state, which would crowd the evaluation
 def _train(
-    run: Run, backend: "Backend", worker: RolloutWorker, validator: Validator | None, callbacks: Sequence[Any]
+    run: Run, backend: "backends.Backend", worker: RolloutWorker, validator: Validator | None, callbacks: Sequence[Any]
 ) -> int:
     """Take GRPO's remaining steps, and return the last one."""
     from fastgrpo.training.checkpointing import Saver
@@ -129,7 +129,7 @@ def _train(
     return trainer.state.global_step
 
 
-def _evaluate(run: Run, backend: "Backend", worker: RolloutWorker, warm: Checkpoint | None) -> None:
+def _evaluate(run: Run, backend: "backends.Backend", worker: RolloutWorker, warm: Checkpoint | None) -> None:
     """Compare the base model with the saved weights, and with the warm start's if there was one."""
     from transformers import set_seed
 

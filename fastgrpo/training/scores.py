@@ -12,8 +12,7 @@ from fastgrpo.evaluation.statistics import t_quantile
 _LARGE_FALL = 0.2
 _SEVERAL = 3
 
-Results = dict[str, list[Metrics]]
-"""Each problem's metrics, by task."""
+Results = dict[str, list[Metrics]]  # each problem's metrics, by task
 
 
 def score(tasks: Mapping[str, Metrics]) -> float:

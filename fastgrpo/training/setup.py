@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import resolve_model
@@ -29,10 +28,6 @@ from fastgrpo.runs.weights import check_starting_adapter
 from fastgrpo.tracking.monitors import Monitor
 from fastgrpo.training.options.difficulty import with_room_to_learn
 from fastgrpo.training.stopping import StopRequest, explaining_failures
-
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
-    from fastgrpo.backends.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +96,7 @@ def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
 
 
 @contextmanager
-def load_model(run: Run) -> Iterator["Backend"]:
+def load_model(run: Run) -> Iterator["backends.Backend"]:
     """Load the weights to go on from. Only then is the folder changed, so that a failure to load costs nothing."""
     config, start = run.config, run.start
     checkpoint = start.checkpoint or start.warm
@@ -150,7 +145,7 @@ def _hold_out(run: Run) -> None:
             run.validation[name] = problems
 
 
-def _check_prompts(run: Run, tokenizer: "Tokenizer") -> None:
+def _check_prompts(run: Run, tokenizer: "backends.Tokenizer") -> None:
     """Refuse prompts that are too long."""
     renderer = Renderer(run.config, tokenizer)
     place = run.mix.state()

@@ -20,8 +20,7 @@ from fastgrpo.core.records import Tokens, common_length
 ATTENTION = "fastgrpo_shared"
 
 T = TypeVar("T")
-KeyValues = dict[int, tuple[Tensor, Tensor]]
-"""For each layer, keys and values on [1, key heads, tokens, head size]."""
+KeyValues = dict[int, tuple[Tensor, Tensor]]  # for each layer, keys and values on [1, key heads, tokens, head size]
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 """(layer, query, key, value, scale) to the attention's output on [1, tokens, heads, head size]."""
 

@@ -1,8 +1,8 @@
 """Makes the default task hard enough for the model. A group that is all right teaches nothing."""
 
 import logging
-from typing import TYPE_CHECKING
 
+from fastgrpo import backends
 from fastgrpo.config import Config
 from fastgrpo.config.task import HARDER_SUMS
 from fastgrpo.core import ranks
@@ -12,9 +12,6 @@ from fastgrpo.problems.gym_task import GymTask
 from fastgrpo.rollouts.metrics import training_metrics
 from fastgrpo.rollouts.worker import RolloutWorker
 
-if TYPE_CHECKING:
-    from fastgrpo.backends.base import Backend
-
 log = logging.getLogger(__name__)
 
 _PROBLEMS = 32
@@ -22,7 +19,7 @@ _SAMPLES = 2
 _NEARLY_ALL = 0.75  # of sampled answers. Greedy ones, which the evaluation takes, are right more often
 
 
-def with_room_to_learn(config: Config, backend: "Backend") -> Config:
+def with_room_to_learn(config: Config, backend: "backends.Backend") -> Config:
     """Return the config with the easiest sums that the model often gets wrong, or else with the hardest."""
     with Gym() as gym:
         for params in HARDER_SUMS:
@@ -35,7 +32,7 @@ def with_room_to_learn(config: Config, backend: "Backend") -> Config:
     return config
 
 
-def _lenient_accuracy(config: Config, backend: "Backend", gym: Gym) -> float:
+def _lenient_accuracy(config: Config, backend: "backends.Backend", gym: Gym) -> float:
     """Measure accuracy on training problems, leniently: a model that lacks only the tags soon learns them."""
     # train.seed has no say, so that runs which differ only in it meet the same held-out problems.
     task = GymTask(config.task.model_copy(update={"rewards": []}), gym, run_seed=0)
