@@ -93,10 +93,6 @@ class Weights:
         return parent if parent.is_run and "arguments" in parent.provenance() else None
 
     @property
-    def config(self) -> Config | None:
-        return self.run.load_config() if self.run else None
-
-    @property
     def base_revision(self) -> str | None:
         """The Hub commit of the base model that the run trained on."""
         return self.run.provenance().get("model_revision") if self.run else None

@@ -72,7 +72,7 @@ def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
             warm = warm_start(run, backend, worker)
 
         if not run.start.is_trained:
-            step = _train_and_choose_weights(run, backend, worker, callbacks)
+            step = _train_and_choose(run, backend, worker, callbacks)
             ranks.from_writer(lambda: run.folder.save_weights(backend.save, step))
 
         if ranks.is_writer():
@@ -81,9 +81,7 @@ def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
             _publish(run)  # before the model closes, because shutting vLLM down can take the process with it
 
 
-def _train_and_choose_weights(
-    run: Run, backend: "backends.Backend", worker: RolloutWorker, callbacks: Sequence[Any]
-) -> int:
+def _train_and_choose(run: Run, backend: "backends.Backend", worker: RolloutWorker, callbacks: Sequence[Any]) -> int:
     """Leave the run's final weights in the backend, the last or the best, and return their step."""
     validator = Validator(worker, run.validation, run.folder, backend) if run.validation else None
     step = run.start.step

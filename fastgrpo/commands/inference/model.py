@@ -44,7 +44,7 @@ def plan_inference(
     if (adapter is None) == (model is None):
         raise UserError("Give --adapter or --model, and not both.")
     weights = Weights.find(Path(adapter).expanduser()) if adapter else None
-    stored = weights.config if weights else None
+    stored = weights.run.load_config() if weights and weights.run else None
     defaults: dict[str, Any] = {} if task or stored else dict(_WITHOUT_A_RUN)
     if model:
         defaults["model.name"] = str(model)
