@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 
 if TYPE_CHECKING:
     from fastgrpo.api import Chat, EvalResult, TrainResult, chat, evaluate, generate, train

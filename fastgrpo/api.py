@@ -8,20 +8,16 @@ from typing import Any
 from fastgrpo.commands.inference.chat import Chat
 from fastgrpo.commands.inference.generate import generate_rows
 from fastgrpo.commands.inference.model import plan_inference
-from fastgrpo.config import Config
-from fastgrpo.config.layers import Reference
+from fastgrpo.config import Config, Reference, with_secrets
 from fastgrpo.config.load import load_training_config
-from fastgrpo.config.secrets import with_secrets
 from fastgrpo.config.settings import with_flags
 from fastgrpo.config.stored import with_stored_values
-from fastgrpo.core import console, ranks
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, console, ranks
 from fastgrpo.evaluation.plan import Plan, plan_evaluation
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import run_evaluation
-from fastgrpo.runs import trust
+from fastgrpo.runs import RunFolder, trust
 from fastgrpo.runs.changes import has_begun
-from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.naming import default_folder
 from fastgrpo.runs.signatures import code_of
 from fastgrpo.training.run import TrainResult, run_training

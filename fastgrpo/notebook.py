@@ -12,7 +12,7 @@ from fastgrpo.core.textfiles import read_records
 from fastgrpo.evaluation.curves import draw_curves
 from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.results import render
-from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs import RunFolder
 
 __all__ = ["LiveCurves", "show_samples", "suggested_recipe"]
 

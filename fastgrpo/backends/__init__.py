@@ -7,10 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastgrpo.backends import switches
-from fastgrpo.config import Config
-from fastgrpo.config.schema import ModelConfig
-from fastgrpo.core import hardware, ranks
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.config import Config, ModelConfig
+from fastgrpo.core import RunError, UserError, hardware, ranks
 
 if TYPE_CHECKING:  # for annotations alone: these import transformers, which Unsloth must patch first
     from fastgrpo.backends.base import Backend as Backend

@@ -10,7 +10,7 @@ from peft import PeftConfig, load_peft_weights, set_peft_model_state_dict
 
 from fastgrpo.backends import targets
 from fastgrpo.backends.hub import loadable
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 
 log = logging.getLogger(__name__)
 

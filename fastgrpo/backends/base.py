@@ -17,8 +17,7 @@ from fastgrpo.backends.sampler import Sampler
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.vllm_engine import Engine
 from fastgrpo.config import Config
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, hardware
 from fastgrpo.core.records import Completion, Row, Sampling, Tokens
 from fastgrpo.core.shapes import longer_context
 

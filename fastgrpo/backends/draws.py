@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastgrpo.core.errors import DivergedError
+from fastgrpo.core import DivergedError
 from fastgrpo.core.records import Sampling
 
 

@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from fastgrpo.backends.matmul import frozen_linear
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
 

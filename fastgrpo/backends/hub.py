@@ -10,8 +10,7 @@ from typing import Any
 import huggingface_hub as hf
 from huggingface_hub import errors
 
-from fastgrpo.core import manifest
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, manifest
 
 log = logging.getLogger(__name__)
 

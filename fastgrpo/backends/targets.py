@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastgrpo.config.schema import LoraConfig
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from fastgrpo.backends.hub import download, explaining, loadable
-from fastgrpo.config.schema import ModelConfig
-from fastgrpo.core.errors import UserError
+from fastgrpo.config import ModelConfig
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Sampling
 
 _GENERATION = "generation_config.json"

@@ -17,9 +17,8 @@ from fastgrpo.backends.head import CHUNK_LOGITS, agree
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, add_adapter, check_precision, drop_tensors, load_model
 from fastgrpo.backends.vllm_engine import Engine, check_lora, slots
-from fastgrpo.config import Config
-from fastgrpo.config.schema import ModelConfig
-from fastgrpo.core.errors import RunError
+from fastgrpo.config import Config, ModelConfig
+from fastgrpo.core import RunError
 from fastgrpo.core.records import Row, Tokens
 from fastgrpo.core.shapes import attends_to_everything, longer_context
 

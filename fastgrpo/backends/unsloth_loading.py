@@ -14,10 +14,8 @@ from unsloth import FastLanguageModel
 from fastgrpo.backends import adapters, switches, targets
 from fastgrpo.backends.hub import WEIGHTS, download, loadable
 from fastgrpo.backends.vllm_engine import can_stand_by
-from fastgrpo.config import Config
-from fastgrpo.config.schema import ModelConfig
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.config import Config, ModelConfig
+from fastgrpo.core import RunError, UserError, hardware
 
 WITHOUT_VLLM = "Set model.vllm=false to go on without vLLM; sampling is then much slower."
 

@@ -13,11 +13,9 @@ import torch
 
 from fastgrpo.backends import adapters, targets
 from fastgrpo.config import Config
-from fastgrpo.core import ranks
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, derive_seed, ranks
 from fastgrpo.core.hardware import GIB
 from fastgrpo.core.records import Sampling
-from fastgrpo.core.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 

@@ -21,9 +21,8 @@ from fastgrpo.cli.options import (
     TrustOption,
     parsed,
 )
-from fastgrpo.core import console, hardware, ranks
+from fastgrpo.core import RunError, UserError, console, hardware, ranks
 from fastgrpo.core.disk import check_writable
-from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.secrets import without_known
 from fastgrpo.gym import Gym
 

@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option, Typer
 
 from fastgrpo.cli.options import AdapterOption, JsonOption, ModelOption, SetOption, TaskOption, TrustOption, parsed
-from fastgrpo.core import console
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, console
 
 if TYPE_CHECKING:
     from fastgrpo.commands.inference.chat import Chat

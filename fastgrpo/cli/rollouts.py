@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 from fastgrpo.evaluation.examples import turns_of
 from fastgrpo.evaluation.lines import RolloutLine, read_lines
 from fastgrpo.evaluation.report import find_runs

@@ -11,7 +11,7 @@ from fastgrpo.core import console
 from fastgrpo.core.secrets import without_known
 from fastgrpo.evaluation.plan import final_size
 from fastgrpo.gym import Gym
-from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
+from fastgrpo.problems import Mix, open_mix, with_epochs_as_steps
 from fastgrpo.problems.task import Split
 from fastgrpo.rewards.matching import Reference
 

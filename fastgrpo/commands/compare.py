@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Literal
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Metrics
 from fastgrpo.evaluation.lines import ProblemLine, read_lines
 from fastgrpo.evaluation.records import from_record
@@ -18,7 +18,7 @@ from fastgrpo.evaluation.report import find_runs, read_settings
 from fastgrpo.evaluation.results import SKILL, Table, gain_cell, headline, is_rate, label
 from fastgrpo.evaluation.statistics import Interval, paired_interval, welch_interval
 from fastgrpo.evaluation.summary import complete_skill, largest_difference, problem_metrics
-from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs import RunFolder
 
 Verdict = Literal["better", "worse", "cannot tell"]
 Problems = dict[tuple[str, str | None], Metrics]  # the final policy's means on one task, by question and answer

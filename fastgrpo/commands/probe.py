@@ -13,22 +13,15 @@ from typing import Any
 
 from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
-from fastgrpo.config import Config
+from fastgrpo.config import Config, with_secrets
 from fastgrpo.config.load import load_training_config
-from fastgrpo.config.secrets import with_secrets
-from fastgrpo.core import console, hardware
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, console, derive_seed, hardware
 from fastgrpo.core.records import Group
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.evaluation.results import Table
 from fastgrpo.gym import Gym
-from fastgrpo.problems.gym_task import GymTask
-from fastgrpo.problems.mix import open_mix
-from fastgrpo.problems.solutions import Solutions
-from fastgrpo.problems.task import Task
-from fastgrpo.rollouts.metrics import training_metrics
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.weights import Weights, check_starting_adapter
+from fastgrpo.problems import GymTask, Solutions, Task, open_mix
+from fastgrpo.rollouts import RolloutWorker, training_metrics
+from fastgrpo.runs import Weights, check_starting_adapter
 
 log = logging.getLogger(__name__)
 

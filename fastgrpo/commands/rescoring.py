@@ -8,17 +8,15 @@ from typing import Any
 
 from fastgrpo.config import Config, TaskConfig
 from fastgrpo.config.schema import PromptConfig
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 from fastgrpo.core.records import Group, Problem, Trajectory
 from fastgrpo.core.textfiles import read_text
 from fastgrpo.gym import Gym, Item, Source, Verdict
 from fastgrpo.gym.workers import Failure
-from fastgrpo.problems import preflight
-from fastgrpo.problems.gym_task import GymTask
+from fastgrpo.problems import GymTask, Task, preflight
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.tables.table import from_records
-from fastgrpo.problems.task import Task
 from fastgrpo.rewards.reading import read_answer, read_format
 from fastgrpo.rollouts.prompts import cut_at_stop
 from fastgrpo.rollouts.scorer import TaskScorer

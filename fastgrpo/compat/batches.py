@@ -14,9 +14,9 @@ from fastgrpo import objectives
 from fastgrpo.compat.data import RowStream, each_row
 from fastgrpo.compat.rollouts import ScriptRollouts
 from fastgrpo.compat.settings import AVERAGES
+from fastgrpo.core import derive_seed
 from fastgrpo.core.records import Trajectory, trajectories_of
-from fastgrpo.core.seeds import derive_seed
-from fastgrpo.rollouts.metrics import training_metrics
+from fastgrpo.rollouts import training_metrics
 from fastgrpo.training.batches import Batch, BatchSource, to_row, trained_tokens, with_advantages
 from fastgrpo.training.checkpointing import restore_batch
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from datasets import IterableDataset
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem
 
 TASK = "script"

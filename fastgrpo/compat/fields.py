@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from fastgrpo.compat.settings import AVERAGES
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.secrets import withheld
 
 

@@ -8,15 +8,13 @@ from transformers import TrainerState
 
 from fastgrpo.compat.data import TASK
 from fastgrpo.config import Config
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Metrics
 from fastgrpo.core.textfiles import append_records
 from fastgrpo.evaluation.report import write_report
-from fastgrpo.runs import resume
-from fastgrpo.runs.checkpoints import PLACE, Checkpoint, Checkpoints
-from fastgrpo.runs.digests import Digests, base_digest
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import Weights
+from fastgrpo.runs import Checkpoint, Checkpoints, Digests, RunFolder, Weights, resume
+from fastgrpo.runs.checkpoints import PLACE
+from fastgrpo.runs.digests import base_digest
 from fastgrpo.tracking.reporter import Reporter
 from fastgrpo.training.checkpointing import Saver, Snapshot
 

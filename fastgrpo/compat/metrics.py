@@ -11,7 +11,7 @@ from torch import Tensor
 from fastgrpo import objectives
 from fastgrpo.config.algorithms import Algorithm
 from fastgrpo.core.records import Group, Metrics, Trajectory, trajectories_of
-from fastgrpo.rollouts.metrics import training_metrics
+from fastgrpo.rollouts import training_metrics
 from fastgrpo.training.loss import LossInputs, LossOutput, policy_loss
 
 Mode = Literal["train", "eval"]

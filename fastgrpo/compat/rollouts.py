@@ -13,9 +13,9 @@ from fastgrpo.compat import settings
 from fastgrpo.compat.data import TASK, to_problem
 from fastgrpo.core.limits import WATCHDOG
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory, trajectories_of
-from fastgrpo.rollouts.prompts import Renderer, cut_at_stop
+from fastgrpo.rollouts import Renderer, RolloutWorker
+from fastgrpo.rollouts.prompts import cut_at_stop
 from fastgrpo.rollouts.templates import CLOCK
-from fastgrpo.rollouts.worker import RolloutWorker
 
 
 class ScriptRollouts:

@@ -10,7 +10,7 @@ from transformers import StopStringCriteria
 from fastgrpo.config import Config, objects, validate
 from fastgrpo.config.algorithms import Algorithm, Average, Correction
 from fastgrpo.config.references import anchored
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem, shared_system
 
 _UNLIMITED = 2**30

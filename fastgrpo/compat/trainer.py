@@ -28,13 +28,11 @@ from fastgrpo.compat.folder import ScriptFolder, ScriptSaver
 from fastgrpo.compat.metrics import ScriptLog
 from fastgrpo.compat.rollouts import ScriptRollouts
 from fastgrpo.config.algorithms import Algorithm
-from fastgrpo.core import console, secrets
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, console, secrets
 from fastgrpo.core.records import Metrics
 from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.problems.episodes.environment import Environment
-from fastgrpo.runs.checkpoints import Checkpoints
-from fastgrpo.runs.lock import locked
+from fastgrpo.runs import Checkpoints, locked
 from fastgrpo.tracking.monitors import Journal
 from fastgrpo.tracking.outgoing import make_public
 from fastgrpo.training import trl_setup

@@ -15,8 +15,7 @@ from fastgrpo.config.references import absolute_path, is_same_data
 from fastgrpo.config.schema import Config
 from fastgrpo.config.sources import Kind, Source
 from fastgrpo.config.task import READER_VERSION, TaskConfig
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, hardware
 
 _ROOMY_TOKENS = 256  # a tool call, or a short function
 # The shipped rates were found with an adapter, and the CPU's on short answers. docs/hardware.md has the trials.

@@ -12,8 +12,7 @@ from fastgrpo.config.references import anchored, names_data
 from fastgrpo.config.schema import Config
 from fastgrpo.config.sources import Kind, Source
 from fastgrpo.config.task import HOSTED, TaskConfig
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, hardware
 
 FORMAT_VERSION = 1
 GPU_RECIPES = ("gpu", "gpu-5e-6", *hardware.RECIPES)

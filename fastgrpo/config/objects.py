@@ -14,7 +14,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 
 _PREFIX = "<python>:"
 SCRIPT_DATA = f"{_PREFIX}train_dataset"  # the `task.data` of a TRL script's run

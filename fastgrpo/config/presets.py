@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 
 Kind = Literal["configs", "tasks", "eval"]
 

@@ -8,8 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from fastgrpo.config.schema import Config
-from fastgrpo.core import secrets
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, secrets
 
 _of_runs: dict[Path, dict[str, str]] = {}
 

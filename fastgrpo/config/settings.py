@@ -7,7 +7,7 @@ from typing import Any
 from fastgrpo.config import yaml_files
 from fastgrpo.config.schema import Config
 from fastgrpo.config.validation import fields_at
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 
 # A stop text such as `Question:` or `[END]` is no YAML, unless it is quoted or plainly a list.
 _STOP_AS_YAML = re.compile(r"""null|["'].*|\[(.*["',].*)?\]""")

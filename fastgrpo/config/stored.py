@@ -8,7 +8,7 @@ from fastgrpo.config.schema import Config
 from fastgrpo.config.sources import Kind, Origin, Source, sources_of
 from fastgrpo.config.task import HARDER_SUMS, PROBLEM_KEYS, TaskConfig
 from fastgrpo.config.validation import validate
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 
 _RUN = Source("the run's config", Kind.RUN)
 # The folder may be someone else's, so only the command can have data sent out or a model's code run.

@@ -5,8 +5,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from fastgrpo.core import secrets
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, secrets, suggest
 
 Schema = TypeVar("Schema", bound=BaseModel)
 

@@ -10,7 +10,7 @@ from typing import Any
 from fastgrpo.core.public import public_rollouts
 from fastgrpo.core.records import Message
 from fastgrpo.evaluation.lines import ProblemLine, RolloutLine, read_lines
-from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs import RunFolder
 
 _EXAMPLES_SHOWN = 8
 _ROLLOUTS_READ = 64  # at each end of a file that may be large

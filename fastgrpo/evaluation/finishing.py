@@ -7,11 +7,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fastgrpo.core import derive_seed
 from fastgrpo.core.records import Group, Prompt, Sampling, Tokens, Trajectory
-from fastgrpo.core.seeds import derive_seed
+from fastgrpo.rollouts import RolloutWorker
 from fastgrpo.rollouts.metrics import is_right
 from fastgrpo.rollouts.scorer import TaskScorer
-from fastgrpo.rollouts.worker import RolloutWorker
 
 log = logging.getLogger(__name__)
 

@@ -5,18 +5,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from fastgrpo.core import derive_seed
 from fastgrpo.core.records import Group, Sampling
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.core.textfiles import append_records
 from fastgrpo.evaluation.finishing import with_room_to_finish
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.records import check_same_problems, from_record, recover_groups, to_record
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.summary import EvalSet, summarise
-from fastgrpo.rollouts.prompts import Renderer
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import Weights
+from fastgrpo.rollouts import Renderer, RolloutWorker
+from fastgrpo.runs import RunFolder, Weights
 
 log = logging.getLogger(__name__)
 

@@ -8,20 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.backends.hub import resolve_model
-from fastgrpo.config import Config, load_config
-from fastgrpo.config.layers import Reference
+from fastgrpo.config import Config, Reference, load_config, with_secrets
 from fastgrpo.config.schema import EvalConfig
-from fastgrpo.config.secrets import with_secrets
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.evaluation.suites import Suite, load_suite
 from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.gym import Gym
-from fastgrpo.problems import preflight
-from fastgrpo.problems.mix import open_mix
-from fastgrpo.problems.task import Task
-from fastgrpo.runs import trust
-from fastgrpo.runs.folder import RunFolder, in_stored_precision
-from fastgrpo.runs.weights import Weights
+from fastgrpo.problems import Task, open_mix, preflight
+from fastgrpo.runs import RunFolder, Weights, trust
+from fastgrpo.runs.folder import in_stored_precision
 
 log = logging.getLogger(__name__)
 

@@ -9,11 +9,10 @@ from pathlib import Path
 from fastgrpo.config import Config, TaskConfig
 from fastgrpo.core.records import Problem
 from fastgrpo.evaluation.lines import PromptLine, read_lines
-from fastgrpo.problems.task import Task
+from fastgrpo.problems import Task
 from fastgrpo.rewards.loading import loaded_digest, loaded_digests
-from fastgrpo.runs.digests import Digests, base_digest
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import Weights
+from fastgrpo.runs import Digests, RunFolder, Weights
+from fastgrpo.runs.digests import base_digest
 
 _PROMPT_KEYS = ("prompt_column", "prompt_template", "transform")
 

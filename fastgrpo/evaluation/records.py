@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Group, Outcome, Problem, Prompt, Score, Trajectory
 from fastgrpo.core.secrets import redacted_rollouts, without_known
 from fastgrpo.evaluation.lines import ProblemLine, read_lines

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import yaml_files
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.public import FAILED, INTERRUPTED, public, without_paths
 from fastgrpo.core.secrets import redacted, withheld
 from fastgrpo.core.textfiles import write_text
@@ -19,7 +19,8 @@ from fastgrpo.evaluation.curves import make_charts
 from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.lines import AlertLine, StepLine, ValidationLine, read_lines
 from fastgrpo.evaluation.results import EvalResult, render
-from fastgrpo.runs.folder import RunFolder, has_weights
+from fastgrpo.runs import RunFolder
+from fastgrpo.runs.folder import has_weights
 
 
 class _Run:

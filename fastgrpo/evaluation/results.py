@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import Field, TypeAdapter, ValidationError
 from tabulate import tabulate
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Metrics
 from fastgrpo.core.textfiles import read_text, write_text
 from fastgrpo.evaluation.statistics import Interval

@@ -11,8 +11,7 @@ from typing import Any
 
 from fastgrpo import backends
 from fastgrpo.config import Config, yaml_files
-from fastgrpo.core import disk, secrets
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, disk, secrets
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.evaluation.harness import evaluate
 from fastgrpo.evaluation.plan import UNLIMITED, Plan, plan_evaluation
@@ -20,13 +19,8 @@ from fastgrpo.evaluation.provenance import TrainingPrompts, digests_of
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.summary import EvalSet
-from fastgrpo.rollouts.prompts import Renderer
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.checkpoints import Checkpoints
-from fastgrpo.runs.digests import Digests
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.lock import locked
-from fastgrpo.runs.weights import Weights
+from fastgrpo.rollouts import Renderer, RolloutWorker
+from fastgrpo.runs import Checkpoints, Digests, RunFolder, Weights, locked
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,11 @@ from pydantic import AliasChoices, Field, model_validator
 
 from fastgrpo.config import TaskConfig, presets, validate, yaml_files
 from fastgrpo.config.fields import Integer, Number, Section, Seed
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.gym import Gym
-from fastgrpo.problems.gym_task import GeneratorError, GymTask
+from fastgrpo.problems import GymTask
+from fastgrpo.problems.gym_task import GeneratorError
 from fastgrpo.rollouts.prompts import gym_instructions
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,8 @@ from fastgrpo.core.records import Group, Metrics, Problem
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.results import SKILL, EvalResult, Gain, TaskResult, is_rate
 from fastgrpo.evaluation.statistics import Interval, paired_interval, pass_at_k, wilson_interval
-from fastgrpo.rollouts.metrics import columns, is_right, means, trajectory_metrics
+from fastgrpo.rollouts import means
+from fastgrpo.rollouts.metrics import columns, is_right, trajectory_metrics
 
 
 @dataclass(frozen=True)

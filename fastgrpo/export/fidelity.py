@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 
 log = logging.getLogger(__name__)
 

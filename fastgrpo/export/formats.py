@@ -14,8 +14,7 @@ from fastgrpo.backends import adapters
 from fastgrpo.backends.hub import download
 from fastgrpo.backends.portable.loading import add_saved_adapter
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.core import disk, manifest
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, disk, manifest
 from fastgrpo.export.fidelity import PROBE
 from fastgrpo.export.modelfile import modelfile
 from fastgrpo.export.plan import K_QUANTS, Plan

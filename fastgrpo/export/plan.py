@@ -4,9 +4,8 @@ import shutil
 from pathlib import Path
 
 from fastgrpo.config import objects
-from fastgrpo.core.errors import UserError, suggest
-from fastgrpo.runs import trust
-from fastgrpo.runs.weights import Weights
+from fastgrpo.core import UserError, suggest
+from fastgrpo.runs import Weights, trust
 
 K_QUANTS = ("q2_k", "q3_k_s", "q3_k_m", "q3_k_l", "q4_k_s", "q4_k_m", "q5_k_s", "q5_k_m", "q6_k")
 PRECISIONS = {"merged": ("f16", "bf16"), "gguf-lora": ("f32", "f16"), "gguf": ("f16", "bf16", "q8_0", *K_QUANTS)}

@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from typing import Any
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 
 
 def call_in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:

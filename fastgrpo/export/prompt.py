@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 from fastgrpo.config import Config, TaskConfig, objects
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem
 from fastgrpo.gym import Gym
+from fastgrpo.problems import open_task
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.frames import Frame, load_frames
-from fastgrpo.problems.mix import open_task
 from fastgrpo.problems.tables.template import PromptTemplate
-from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs import RunFolder
 
 log = logging.getLogger(__name__)
 

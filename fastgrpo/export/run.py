@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.backends.hub import locate_model
-from fastgrpo.core import console, disk, hardware, manifest
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, console, disk, hardware, manifest
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.export.plan import Plan
 from fastgrpo.export.process import call_in_fresh_process

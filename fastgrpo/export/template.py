@@ -16,7 +16,8 @@ from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.core.records import Message
 from fastgrpo.export.prompt import SLOT, RunPrompt
 from fastgrpo.gguf.vocabulary import adds_bos
-from fastgrpo.rollouts.prompts import Renderer, shot_turns
+from fastgrpo.rollouts import Renderer
+from fastgrpo.rollouts.prompts import shot_turns
 from fastgrpo.rollouts.templates import EXPORT_END, EXPORT_START, TODAY, without_exported_prompt
 
 log = logging.getLogger(__name__)

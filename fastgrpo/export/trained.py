@@ -11,8 +11,7 @@ from fastgrpo.backends import adapters, hub
 from fastgrpo.backends.base import check_vocabulary
 from fastgrpo.backends.portable.loading import add_saved_adapter, load_pretrained
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, hardware
 from fastgrpo.export.fidelity import PROBE, Reference, probe_logits
 from fastgrpo.export.plan import Plan
 from fastgrpo.gguf import granite, layout, vocabulary

@@ -9,7 +9,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.manifest import GGUF_MARK
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import gguf
 from torch import Tensor
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.shapes import head_size
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")  # transformers and llama.cpp call these by the same names

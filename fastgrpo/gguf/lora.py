@@ -8,7 +8,7 @@ from peft import LoraConfig
 from peft.tuners.lora import LoraLayer
 from safetensors.torch import save_file
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.gguf import layout
 from fastgrpo.gguf.files import GgufFile, add_tensor, writing
 

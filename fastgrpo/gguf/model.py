@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 from transformers import AutoConfig, GenerationConfig, LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.shapes import head_size
 from fastgrpo.gguf import layout, vocabulary
 from fastgrpo.gguf.files import GgufFile, add_tensor, writing

@@ -12,7 +12,7 @@ from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 from transformers import PreTrainedTokenizerFast
 from transformers.tokenization_utils_base import generate_merges
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.gguf.files import GgufFile
 
 _KEY = "tokenizer.ggml"

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.gym.workers import Calls, Failure, Workers
 
 _LIBRARY = "fastgrpo.gym.library"

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any, cast
 
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # several generators iterate over sets of strings

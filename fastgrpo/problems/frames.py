@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Chat, Problem, shared_system
 from fastgrpo.core.secrets import without_known
 from fastgrpo.core.textfiles import write_text

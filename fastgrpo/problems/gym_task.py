@@ -12,9 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from fastgrpo.config import TaskConfig
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, derive_seed
 from fastgrpo.core.records import Group, Problem
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.gym import Gym, Item, Source, Verdict
 from fastgrpo.gym.workers import Failure
 from fastgrpo.problems.task import HeldOut, Split, Task

@@ -7,9 +7,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fastgrpo.config import Config, TaskConfig, algorithms
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, derive_seed
 from fastgrpo.core.records import Group, Problem
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.gym import Gym
 from fastgrpo.problems import preflight
 from fastgrpo.problems.gym_task import GymTask

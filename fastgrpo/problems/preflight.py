@@ -12,7 +12,7 @@ from itertools import islice
 
 from fastgrpo.config import Config
 from fastgrpo.config.task import MATCHES
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.records import SYSTEM_ROLES, Problem
 from fastgrpo.problems.episodes.episode import opened
 from fastgrpo.problems.table_task import TableTask

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastgrpo.config import Config, TaskConfig
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem
 from fastgrpo.problems.conversations import read_messages, with_row_tools, with_system
 from fastgrpo.problems.tables.damage import check_undamaged

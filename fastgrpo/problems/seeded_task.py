@@ -4,8 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
+from fastgrpo.core import derive_seed
 from fastgrpo.core.records import Problem
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.problems.episodes.episode import posed
 from fastgrpo.problems.task import HeldOut, Split, Task
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from fastgrpo.config import Config
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.records import Chat, Message, Problem, Turn, split_reasoning, with_reasoning
 from fastgrpo.gym import Item
 from fastgrpo.problems.conversations import after_prompt, is_conversation, read_messages, with_row_tools

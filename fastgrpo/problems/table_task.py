@@ -16,10 +16,9 @@ from fastgrpo import sandbox
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.schema import PromptConfig
 from fastgrpo.config.task import MATCHES
+from fastgrpo.core import UserError, derive_seed
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError
 from fastgrpo.core.records import Problem
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.gym import Gym, Verdict
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.task import HeldOut, Task

@@ -12,8 +12,7 @@ from tempfile import TemporaryDirectory
 from fastgrpo import backends
 from fastgrpo.backends.hub import is_gguf, locate_model
 from fastgrpo.config import Config
-from fastgrpo.core import console
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, console
 from fastgrpo.core.secrets import redacted
 from fastgrpo.qlora.options import Options, in_flags, parse_options, parser
 from fastgrpo.qlora.protocol import Channel, Stop, decimal

@@ -8,14 +8,14 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.disk import staged
-from fastgrpo.core.errors import RunError, UserError
 from fastgrpo.core.records import Group, Metrics, Problem, Prompt, Score
 from fastgrpo.gguf.lora import write_adapter
 from fastgrpo.gguf.vocabulary import adds_bos
 from fastgrpo.qlora.options import Options
 from fastgrpo.qlora.protocol import Channel, decimal, parse_prompt, parse_rewards
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts import Renderer
 
 log = logging.getLogger(__name__)
 

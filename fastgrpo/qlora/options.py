@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 
 from fastgrpo.config import Config, algorithms, load_config
 from fastgrpo.config.settings import parse_settings, with_flags
-from fastgrpo.core import disk
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, disk
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from fastgrpo.core.errors import suggest
+from fastgrpo.core import suggest
 from fastgrpo.gym.verdicts import spelling
 
 _WRAPPERS = ("ground_truth", "test_cases", "assert_case", "functional")  # keys under which a cell holds its tests

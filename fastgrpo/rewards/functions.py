@@ -14,7 +14,7 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
-from fastgrpo.core.errors import RunError, UserError, suggest
+from fastgrpo.core import RunError, UserError, suggest
 from fastgrpo.core.records import Group, Problem, Score, Trajectory, trajectories_of
 from fastgrpo.rewards.loading import blaming, load_function, on_event_loop
 

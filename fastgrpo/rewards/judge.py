@@ -15,7 +15,7 @@ from threading import Lock
 from typing import Any
 from urllib.parse import urlsplit
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.textfiles import append_records, recover_records
 from fastgrpo.rewards.endpoint import Failure, complete, open_client
 from fastgrpo.rewards.verdict import count_tokens, read_scores

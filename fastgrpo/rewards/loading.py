@@ -14,8 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
+from fastgrpo.core import RunError, UserError, suggest
 from fastgrpo.core.digest import SCHEME, code_digest
-from fastgrpo.core.errors import RunError, UserError, suggest
 from fastgrpo.core.limits import WATCHDOG, Terminated
 from fastgrpo.core.modules import load_module
 

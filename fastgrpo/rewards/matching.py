@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any
 
 from fastgrpo.config.task import MATCHES
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 from fastgrpo.gym import Gym, Verdict
 from fastgrpo.gym.verdicts import spelling
 from fastgrpo.rewards.extraction import read_quantity

@@ -7,7 +7,7 @@ from numbers import Number
 from typing import Any
 
 from fastgrpo.config.objects import names_function
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 from fastgrpo.rewards.extraction import extract_answer, last_box, last_number
 from fastgrpo.rewards.format import format_score
 from fastgrpo.rewards.loading import blaming, load_function

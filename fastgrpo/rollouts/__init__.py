@@ -1,1 +1,8 @@
 """From problems to scored trajectories: render, sample, score."""
+
+from fastgrpo.rollouts.metrics import means, training_metrics
+from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts.queue import Draw, RolloutQueue
+from fastgrpo.rollouts.worker import RolloutWorker
+
+__all__ = ["Draw", "Renderer", "RolloutQueue", "RolloutWorker", "means", "training_metrics"]

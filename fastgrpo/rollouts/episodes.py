@@ -6,9 +6,8 @@ from functools import partial
 from typing import TypeVar
 
 from fastgrpo.backends.sampler import Sampler
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError, derive_seed
 from fastgrpo.core.records import Group, Message, Outcome, Prompt, Sampling, Trajectory
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.episodes.episode import Episode
 from fastgrpo.rollouts.prompts import Renderer

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Self
 
 from fastgrpo.config import Config
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import SYSTEM_ROLES, Completion, Message, Problem, Prompt, Sampling, Tokens, Turn
 from fastgrpo.rewards.reading import read_answer
 from fastgrpo.rollouts.call_results import one_call_a_turn

@@ -10,9 +10,8 @@ from typing import Any, Protocol
 from pydantic import TypeAdapter
 
 from fastgrpo.config import Config, algorithms
-from fastgrpo.core import ranks
+from fastgrpo.core import derive_seed, ranks
 from fastgrpo.core.records import Group, Metrics, Problem, Prompt, Trajectory
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.rollouts.worker import RolloutWorker
 
 _MAX_SKIPPED_IN_A_ROW = 200

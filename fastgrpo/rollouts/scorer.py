@@ -6,10 +6,10 @@ from itertools import chain, islice
 from typing import Any
 
 from fastgrpo.config import Config
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 from fastgrpo.core.records import Group, Problem, Score, Trajectory, trajectories_of
+from fastgrpo.problems import Task
 from fastgrpo.problems.table_task import TableTask
-from fastgrpo.problems.task import Task
 from fastgrpo.rewards.extraction import lenient_answer
 from fastgrpo.rewards.format import format_reward
 from fastgrpo.rewards.functions import Rating

@@ -7,8 +7,8 @@ from pathlib import Path
 from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config
-from fastgrpo.core.errors import UserError
-from fastgrpo.runs.weights import Weights
+from fastgrpo.core import UserError
+from fastgrpo.runs import Weights
 
 
 def teacher_config(config: Config) -> Config:

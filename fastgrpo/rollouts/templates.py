@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from jinja2 import TemplateError
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Message
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Message, common_length, split_reasoning
 from fastgrpo.gym.verdicts import spelling
 from fastgrpo.rollouts.arguments import Schemas, parameters, typed, verbatim_grammar

@@ -11,8 +11,9 @@ from fastgrpo.config import Config
 from fastgrpo.core import ranks
 from fastgrpo.core.limits import sharing_the_gil
 from fastgrpo.core.records import Group, Prompt, Sampling, Trajectory
+from fastgrpo.problems import Task
 from fastgrpo.problems.episodes.environment import Environment
-from fastgrpo.problems.task import Task, environments_of
+from fastgrpo.problems.task import environments_of
 from fastgrpo.rollouts.episodes import EpisodeLoop
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.scorer import TaskScorer

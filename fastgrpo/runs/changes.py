@@ -8,8 +8,7 @@ from typing import Any
 
 from fastgrpo.config import Config, yaml_files
 from fastgrpo.config.task import PROBLEM_KEYS
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, hardware
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder, has_weights

@@ -11,14 +11,13 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.config import Config, load_config, yaml_files
+from fastgrpo.config import Config, Reference, load_config, yaml_files
 from fastgrpo.config.earlier import migrated
-from fastgrpo.config.layers import FORMAT_VERSION, Reference
+from fastgrpo.config.layers import FORMAT_VERSION
 from fastgrpo.config.references import anchored
 from fastgrpo.config.secrets import keep_secrets, without_secrets
-from fastgrpo.core import hardware, manifest
+from fastgrpo.core import UserError, hardware, manifest
 from fastgrpo.core.disk import PARTIAL, check_writable, delete, discard, scratch_folder, staged
-from fastgrpo.core.errors import UserError
 from fastgrpo.core.secrets import map_text
 from fastgrpo.core.textfiles import read_records, write_text
 from fastgrpo.runs import signatures

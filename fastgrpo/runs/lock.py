@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 from filelock import SoftFileLease, Timeout
 
+from fastgrpo.core import UserError
 from fastgrpo.core.disk import moved_error, provisional_folder
-from fastgrpo.core.errors import UserError
 from fastgrpo.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import Config
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.runs.changes import check_digests, has_begun, refusal
 from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
 from fastgrpo.runs.digests import Digests

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.config import Config, TaskConfig, presets
-from fastgrpo.config.layers import Reference
-from fastgrpo.core.errors import UserError
+from fastgrpo.config import Config, Reference, TaskConfig, presets
+from fastgrpo.core import UserError
 from fastgrpo.core.secrets import map_text
 from fastgrpo.runs.folder import SET_ASIDE, RunFolder, has_weights
 from fastgrpo.runs.signatures import MODEL_CODE, Code, code_of, signatures_of

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from fastgrpo.config import Config
+from fastgrpo.core import UserError
 from fastgrpo.core.disk import PARTIAL
-from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import read_records, read_text
 from fastgrpo.runs.digests import base_digest, files_digest
 from fastgrpo.runs.folder import MARKERS, SET_ASIDE, STEP, RunFolder, has_weights

@@ -18,7 +18,7 @@ from tempfile import TemporaryFile
 from threading import BoundedSemaphore
 from typing import IO, Any
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.sandbox import guest, seccomp
 
 WORKERS = len(os.sched_getaffinity(0)) if sys.platform == "linux" else 1

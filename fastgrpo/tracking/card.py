@@ -13,7 +13,7 @@ from fastgrpo.core.public import without_paths
 from fastgrpo.core.secrets import redacted
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.evaluation.results import EvalResult, TaskResult
-from fastgrpo.runs.weights import Weights
+from fastgrpo.runs import Weights
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ import huggingface_hub as hf  # its parts load on first use
 from fastgrpo.backends.hub import time_limit
 from fastgrpo.config import Config
 from fastgrpo.config.tracking import HubConfig
-from fastgrpo.core import disk, manifest
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, disk, manifest
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
-from fastgrpo.runs.folder import STEP, RunFolder
+from fastgrpo.runs import RunFolder
+from fastgrpo.runs.folder import STEP
 from fastgrpo.tracking.card import model_card, save_card
 from fastgrpo.tracking.outgoing import make_public
 

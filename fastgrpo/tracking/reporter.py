@@ -11,7 +11,7 @@ from fastgrpo.core.records import Group, Metrics
 from fastgrpo.core.secrets import redacted
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.results import EvalResult, TaskResult
-from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs import RunFolder
 from fastgrpo.tracking.alerts import Alert, AlertRules
 from fastgrpo.tracking.hub import Repository
 from fastgrpo.tracking.monitors import Monitor

@@ -17,8 +17,7 @@ from unittest.mock import patch
 from fastgrpo.backends.hub import time_limit
 from fastgrpo.config import Config
 from fastgrpo.config.tracking import TrackingConfig
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError, hardware
 from fastgrpo.core.public import public, public_settings
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.tracking import hub

@@ -12,8 +12,7 @@ from fastgrpo.config import Config, algorithms
 from fastgrpo.config.schema import RewardScaling
 from fastgrpo.core import ranks
 from fastgrpo.core.records import Group, Metrics, Row, Trajectory, trajectories_of
-from fastgrpo.rollouts.metrics import training_metrics
-from fastgrpo.rollouts.queue import Draw, RolloutQueue
+from fastgrpo.rollouts import Draw, RolloutQueue, training_metrics
 
 
 @dataclass

@@ -14,13 +14,13 @@ from pydantic import TypeAdapter
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_callback import ExportableState
 
-from fastgrpo.core import ranks
-from fastgrpo.core.errors import DivergedError
+from fastgrpo.core import DivergedError, ranks
 from fastgrpo.core.limits import Terminated
 from fastgrpo.core.records import Row
 from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.seeds import generator_states, set_generator_states
-from fastgrpo.runs.checkpoints import PLACE, Checkpoint, Checkpoints
+from fastgrpo.runs import Checkpoint, Checkpoints
+from fastgrpo.runs.checkpoints import PLACE
 from fastgrpo.runs.lock import check_in_place
 from fastgrpo.training.batches import Batch, BatchSource
 from fastgrpo.training.events import Events

@@ -10,17 +10,14 @@ from typing import NamedTuple
 from tqdm.auto import tqdm
 
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, derive_seed
 from fastgrpo.core.records import Group, Problem, Prompt, Row, Tokens
-from fastgrpo.core.seeds import derive_seed
-from fastgrpo.problems.mix import Mix
+from fastgrpo.problems import Mix, Solutions
 from fastgrpo.problems.recordings import read_recordings
-from fastgrpo.problems.solutions import Solutions
 from fastgrpo.problems.turn_weights import is_marked_as_taught, is_muted
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts import Renderer, RolloutWorker
 from fastgrpo.rollouts.replay import Unteachable, check_turns, replay
 from fastgrpo.rollouts.teacher import open_teacher
-from fastgrpo.rollouts.worker import RolloutWorker
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,7 @@ from torch import Tensor
 
 from fastgrpo import objectives
 from fastgrpo.backends.base import Backend
-from fastgrpo.core import ranks
-from fastgrpo.core.errors import DivergedError, RunError
+from fastgrpo.core import DivergedError, RunError, ranks
 from fastgrpo.core.records import Metrics, Row
 from fastgrpo.training.batches import Batch
 from fastgrpo.training.events import Events

@@ -9,18 +9,15 @@ from typing import Any
 
 from fastgrpo import backends
 from fastgrpo.config import Config
-from fastgrpo.core import ranks
-from fastgrpo.core.errors import DivergedError
+from fastgrpo.core import DivergedError, ranks
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.evaluation import harness
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import evaluate_run_suite
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import Weights
+from fastgrpo.rollouts import RolloutWorker
+from fastgrpo.runs import Checkpoint, Checkpoints, RunFolder, Weights
 from fastgrpo.tracking.monitors import Journal, ProgressBar
 from fastgrpo.training.setup import FolderCheck, Run, load_model, open_run
 from fastgrpo.training.stopping import releasing_memory

@@ -14,17 +14,13 @@ from fastgrpo.core.records import Group, Metrics, Problem
 from fastgrpo.evaluation.provenance import digests_of
 from fastgrpo.evaluation.suites import load_suite
 from fastgrpo.evaluation.summary import EvalSet
-from fastgrpo.problems import preflight
+from fastgrpo.problems import Mix, Solutions, open_mix, open_solutions, preflight, with_epochs_as_steps
 from fastgrpo.problems.frames import save_frames
-from fastgrpo.problems.mix import Mix, open_mix, with_epochs_as_steps
-from fastgrpo.problems.solutions import Solutions, open_solutions
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
-from fastgrpo.runs import changes, resume
-from fastgrpo.runs.digests import Digests
-from fastgrpo.runs.folder import RunFolder, in_stored_precision
-from fastgrpo.runs.lock import check_in_place, locked
-from fastgrpo.runs.weights import check_starting_adapter
+from fastgrpo.runs import Digests, RunFolder, changes, check_starting_adapter, locked, resume
+from fastgrpo.runs.folder import in_stored_precision
+from fastgrpo.runs.lock import check_in_place
 from fastgrpo.tracking.monitors import Monitor
 from fastgrpo.training.options.difficulty import with_room_to_learn
 from fastgrpo.training.stopping import StopRequest, explaining_failures

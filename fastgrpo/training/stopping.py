@@ -15,8 +15,8 @@ from typing import NoReturn
 from fastgrpo.core import limits, ranks
 from fastgrpo.core.disk import error_chain, explaining_disk_errors
 from fastgrpo.core.limits import WATCHDOG, Terminated
-from fastgrpo.runs.checkpoints import Checkpoints
-from fastgrpo.runs.folder import RunFolder, has_weights
+from fastgrpo.runs import Checkpoints, RunFolder
+from fastgrpo.runs.folder import has_weights
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from transformers.trainer_utils import IntervalStrategy, align_special_tokens
 
 from fastgrpo.backends.base import Backend
 from fastgrpo.config import Config, algorithms
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 
 PLACEHOLDER_DATASET = Dataset.from_dict({"prompt": [""]})
 _LOSS_TYPES = {"sequence": "grpo", "token": "dapo", "constant": "dr_grpo"}

@@ -4,17 +4,14 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from fastgrpo.core import ranks
+from fastgrpo.core import derive_seed, ranks
 from fastgrpo.core.records import Metrics, Problem
-from fastgrpo.core.seeds import derive_seed, generator_states, set_generator_states
+from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.summary import problem_metrics
-from fastgrpo.rollouts.metrics import means
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.checkpoints import Checkpoints
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import Weights
+from fastgrpo.rollouts import RolloutWorker, means
+from fastgrpo.runs import Checkpoints, RunFolder, Weights
 from fastgrpo.training import scores
 from fastgrpo.training.scores import Results
 

@@ -10,12 +10,11 @@ from typing import Any
 
 from fastgrpo.backends.base import Backend
 from fastgrpo.config import Config
-from fastgrpo.core import ranks
+from fastgrpo.core import derive_seed, ranks
 from fastgrpo.core.secrets import without_known
-from fastgrpo.core.seeds import derive_seed
 from fastgrpo.core.textfiles import append_records, read_records
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
+from fastgrpo.rollouts import RolloutWorker
+from fastgrpo.runs import Checkpoint, Checkpoints
 from fastgrpo.tracking.monitors import Journal, ProgressBar
 from fastgrpo.tracking.reporter import WarmStartReporter
 from fastgrpo.training.batches import Batch, BatchSource

@@ -17,8 +17,7 @@ from fastgrpo.backends.portable.tree import ATTENTION, Tree
 from fastgrpo.backends.portable.update import SharedUpdate
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
-from fastgrpo.core import hardware
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError, hardware
 from fastgrpo.core.records import Row
 from fastgrpo.core.shapes import attends_to_everything, attention_window
 

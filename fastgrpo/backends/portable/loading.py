@@ -11,9 +11,8 @@ from transformers.models.auto import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAG
 
 from fastgrpo.backends import adapters, targets
 from fastgrpo.backends.hub import WEIGHTS, download, explaining, loadable
-from fastgrpo.config import Config
-from fastgrpo.config.schema import ModelConfig
-from fastgrpo.core.errors import UserError
+from fastgrpo.config import Config, ModelConfig
+from fastgrpo.core import UserError
 
 
 def load_model(config: Config, device: torch.device, dtype: torch.dtype, adapter: Path | None = None) -> Any:

@@ -12,7 +12,7 @@ from fastgrpo.backends import merging, switches
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.sampler import Sampler
 from fastgrpo.backends.vllm_engine import Engine, sampling_params
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 from fastgrpo.core.records import Completion, Sampling, Tokens
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from fastgrpo.backends.base import Backend
 from fastgrpo.backends.hub import loadable
 from fastgrpo.backends.sampler import Sampler
 from fastgrpo.config import Config
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.records import Completion, Sampling, Tokens
 
 _REQUESTS = 64  # at once: as many connections as TRL's client keeps

@@ -15,17 +15,15 @@ from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config, yaml_files
 from fastgrpo.config.sources import sources_of
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.records import Problem
 from fastgrpo.core.secrets import without_known
 from fastgrpo.evaluation.provenance import digests_of
-from fastgrpo.problems.mix import open_mix, with_epochs_as_steps
-from fastgrpo.problems.solutions import open_solutions
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.problems import open_mix, open_solutions, with_epochs_as_steps
+from fastgrpo.rollouts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
+from fastgrpo.runs import RunFolder, check_starting_adapter
 from fastgrpo.runs.changes import check_digests, check_unchanged
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import check_starting_adapter
 
 log = logging.getLogger(__name__)
 

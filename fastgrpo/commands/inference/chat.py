@@ -5,10 +5,10 @@ from contextlib import AbstractContextManager, ExitStack
 from itertools import count
 
 from fastgrpo.commands.inference.model import Prompter, open_policies
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Message, Problem, Tokens, common_length
 from fastgrpo.evaluation.plan import Plan
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts import Renderer
 
 _CONTEXT = 8192  # a conversation outgrows a run's own
 

@@ -12,13 +12,13 @@ from typing import Any
 from fastgrpo.commands.inference.model import Prompter, open_policies
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import anchored
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem, Trajectory
 from fastgrpo.evaluation.plan import Plan
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.tables.sources import read_table
 from fastgrpo.problems.tables.table import Table
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts import Renderer
 
 log = logging.getLogger(__name__)
 

@@ -8,24 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo import backends
-from fastgrpo.config import Config, TaskConfig, objects
-from fastgrpo.config.layers import Reference
-from fastgrpo.core.errors import UserError
+from fastgrpo.config import Config, Reference, TaskConfig, objects
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Trajectory
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.plan import Plan, plan_evaluation
 from fastgrpo.gym import Gym
+from fastgrpo.problems import open_task
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.frames import Frame, load_frames
-from fastgrpo.problems.mix import open_task
 from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.rewards.code import extract_code
 from fastgrpo.rewards.reading import load_extractor
-from fastgrpo.rollouts.prompts import Renderer
+from fastgrpo.rollouts import Renderer, RolloutWorker
 from fastgrpo.rollouts.scorer import find_answer
-from fastgrpo.rollouts.worker import RolloutWorker
-from fastgrpo.runs.folder import RunFolder
-from fastgrpo.runs.weights import Weights
+from fastgrpo.runs import RunFolder, Weights
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid
 from fastgrpo import objectives
 from fastgrpo.commands.lab.settings import LabSettings
 from fastgrpo.config.algorithms import Algorithm
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 
 _CHOICES = 2
 

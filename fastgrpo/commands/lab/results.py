@@ -13,10 +13,10 @@ from matplotlib.ticker import MaxNLocator
 
 from fastgrpo.commands.lab.experiment import Run
 from fastgrpo.commands.lab.settings import LabSettings
-from fastgrpo.core.errors import RunError
+from fastgrpo.core import RunError
 from fastgrpo.core.textfiles import write_text
 from fastgrpo.evaluation.results import Table
-from fastgrpo.rollouts.metrics import means
+from fastgrpo.rollouts import means
 
 _SHOWN = {
     "exact_reward": "exact reward",

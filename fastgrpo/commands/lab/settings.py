@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError, field_validator
 from fastgrpo.config.algorithms import PRESETS, Algorithm
 from fastgrpo.config.fields import Integer, Number, Section, Seed
 from fastgrpo.config.schema import AlgorithmName
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 
 _MAX_UPDATES = 200_000
 

@@ -14,7 +14,7 @@ from reasoning_gym.coaching import BaseCurriculum
 from reasoning_gym.dataset import ProceduralDataset
 from reasoning_gym.factory import CURRICULA, DATASETS
 
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 from fastgrpo.core.modules import load_module
 
 _CALLERS_FOLDER = Path.cwd()  # the supervisor imports this module before it moves to a scratch folder

@@ -17,8 +17,8 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
+from fastgrpo.core import UserError, suggest
 from fastgrpo.core.digest import code_digest
-from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.gym import Item, TaskInfo
 from fastgrpo.gym.library import custom
 from fastgrpo.gym.library.references import true_answer

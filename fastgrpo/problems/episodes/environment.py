@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from fastgrpo import sandbox
 from fastgrpo.config import TaskConfig
-from fastgrpo.core.errors import RunError, UserError, suggest
+from fastgrpo.core import RunError, UserError, suggest
 from fastgrpo.core.limits import Hung
 from fastgrpo.core.records import Problem
 from fastgrpo.problems.episodes import built_in

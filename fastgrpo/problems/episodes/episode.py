@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.records import FAILURES, Ending, Message, Outcome, Problem, Turn
 from fastgrpo.core.seeds import OwnGenerators
 from fastgrpo.problems.episodes.environment import Environment, EnvironmentFailed, Instance

@@ -10,7 +10,7 @@ from typing import Any
 import requests
 
 from fastgrpo.config import TaskConfig
-from fastgrpo.core.errors import UserError, suggest
+from fastgrpo.core import UserError, suggest
 from fastgrpo.problems.episodes.moves import SUCCESS_KEYS
 from fastgrpo.rewards.loading import load_function
 

@@ -7,7 +7,7 @@ from numbers import Real
 from typing import Any
 
 from fastgrpo.config import TaskConfig
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 
 SUCCESS_KEYS = ("success", "is_success", "won")
 

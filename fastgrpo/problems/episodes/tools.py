@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fastgrpo.config import TaskConfig
-from fastgrpo.core.errors import RunError, UserError
+from fastgrpo.core import RunError, UserError
 from fastgrpo.core.limits import Hung
 from fastgrpo.core.records import Failure, Message
 from fastgrpo.core.secrets import redacted, without_known

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.objects import plain_name
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.problems.tables.cells import first_answers, has_decimal_commas, is_plain, read_answers, reads_data
 from fastgrpo.problems.tables.quizzes import Quiz, by_label, by_text, several_labels
 from fastgrpo.problems.tables.reader import RowReader

@@ -12,7 +12,7 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.task import MATCHES
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.problems.tables.table import Table
 from fastgrpo.rewards import matching
 from fastgrpo.rewards.extraction import boxes, last_box

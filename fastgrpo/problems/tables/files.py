@@ -17,8 +17,8 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import COMPRESSIONS, TABLE_SUFFIXES
+from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError
 from fastgrpo.core.textfiles import MAX_BYTES, decode, read_bytes, unfenced
 from fastgrpo.problems.tables.grids import read_delimited
 from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, Table, check_rows, from_records, plain

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import TABLE_SUFFIXES, is_data_file
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.problems.tables.files import SPLIT_WORDS, File, format_of
 
 _HUB_SHARD = re.compile(r"data/(\w+)-\d{5}-of-\d{5}.*")

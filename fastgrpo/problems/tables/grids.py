@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
+from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError
 from fastgrpo.problems.tables.table import OPTION_LISTS, UNNAMED, Table, plain
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 
 from fastgrpo.config.task import BUILT_IN_TOOLS
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
 from fastgrpo.problems.tables.files import prompt_columns_of
 from fastgrpo.problems.tables.reader import RowReader

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.problems.conversations import Conversation, encodable
 from fastgrpo.problems.tables.cells import first_answers, reads_data
 from fastgrpo.problems.tables.options import OptionColumns, Options, find_options, letter_at

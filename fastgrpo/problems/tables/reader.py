@@ -10,8 +10,8 @@ from itertools import chain
 from typing import Any
 
 from fastgrpo.config import TaskConfig
+from fastgrpo.core import UserError, suggest
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.problems.tables.damage import check_undamaged, rows_to_inspect
 from fastgrpo.problems.tables.table import Table, from_records
 from fastgrpo.rewards.loading import describe, load_function

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from fastgrpo.config import TaskConfig
-from fastgrpo.core.errors import UserError
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Chat, Problem, with_reasoning
 from fastgrpo.problems.conversations import Conversation, after_prompt, final_reply, read_messages, with_row_tools
 from fastgrpo.problems.tables.answers import Answers, keeps_accuracy

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
+from fastgrpo.core import UserError, suggest
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError, suggest
 from fastgrpo.problems.tables.files import File, from_columns, prompt_columns_of, read_file
 from fastgrpo.problems.tables.folders import contents_of, split_named, splits_of_sheets
 from fastgrpo.problems.tables.table import Table, check_rows, from_records, joined

@@ -11,8 +11,8 @@ from numbers import Number
 from operator import itemgetter
 from typing import Any
 
+from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError
 from fastgrpo.gym.verdicts import spelling
 
 MAX_ROWS = 1_000_000

@@ -12,8 +12,8 @@ from fractions import Fraction
 from itertools import chain, islice
 from typing import Any
 
+from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
-from fastgrpo.core.errors import UserError
 from fastgrpo.problems.tables.damage import Converted
 from fastgrpo.problems.tables.grids import HEADER_WITHIN, Header, Row, choose_header, table_below
 from fastgrpo.problems.tables.table import Table, plain

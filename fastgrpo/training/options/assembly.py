@@ -6,11 +6,9 @@ from functools import partial
 
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config, algorithms
-from fastgrpo.problems.mix import Mix
-from fastgrpo.problems.solutions import Solutions
-from fastgrpo.rollouts.queue import RolloutQueue
+from fastgrpo.problems import Mix, Solutions
+from fastgrpo.rollouts import RolloutQueue, RolloutWorker
 from fastgrpo.rollouts.teacher import open_teacher
-from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.training.batches import BatchSource, DrawOption, RolloutBatches
 from fastgrpo.training.options.distillation import DistilledBatches
 from fastgrpo.training.options.hints import Hints

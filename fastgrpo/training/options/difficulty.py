@@ -5,12 +5,10 @@ import logging
 from fastgrpo import backends
 from fastgrpo.config import Config
 from fastgrpo.config.task import HARDER_SUMS
-from fastgrpo.core import ranks
-from fastgrpo.core.seeds import derive_seed
+from fastgrpo.core import derive_seed, ranks
 from fastgrpo.gym import Gym
-from fastgrpo.problems.gym_task import GymTask
-from fastgrpo.rollouts.metrics import training_metrics
-from fastgrpo.rollouts.worker import RolloutWorker
+from fastgrpo.problems import GymTask
+from fastgrpo.rollouts import RolloutWorker, training_metrics
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,8 @@ from statistics import fmean
 from typing import Any
 
 from fastgrpo.core.records import Group, Problem, Prompt, trajectories_of
-from fastgrpo.problems.mix import Mix
-from fastgrpo.problems.solutions import Solutions
-from fastgrpo.rollouts.queue import Draw, RolloutQueue
+from fastgrpo.problems import Mix, Solutions
+from fastgrpo.rollouts import Draw, RolloutQueue
 
 _TARGET_ACCURACY = 0.5  # where a group is likeliest to hold both right and wrong samples
 _RATE = 0.2

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import torch
 
+from fastgrpo.core import derive_seed
 from fastgrpo.core.limits import abandoning
 from fastgrpo.core.records import Group, Prompt, Sampling
-from fastgrpo.core.seeds import derive_seed
-from fastgrpo.rollouts.worker import RolloutWorker
+from fastgrpo.rollouts import RolloutWorker
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fastgrpo.rollouts.queue import Draw, RolloutQueue
+from fastgrpo.rollouts import Draw, RolloutQueue
 
 
 def prefer_signal(queue: RolloutQueue, draw: Draw, step: int, trainer_state: Any) -> None:
