@@ -1,5 +1,5 @@
 # Teaches a game of several turns on a CPU: a casual player's wins first, then GRPO.
-# docs/rewards.md has the measured result.
+# docs/training.md has the measured result.
 model: {name: HuggingFaceTB/SmolLM2-135M-Instruct, load_in_4bit: false}
 lora: {rank: 16, alpha: 32}
 task: guess_number
