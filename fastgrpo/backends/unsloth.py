@@ -76,7 +76,7 @@ class UnslothBackend(Backend):
     ) -> None:
         super().__init__(config, tokenizer, model, dtype)
         self.engine = engine
-        self.cleanup = ExitStack()  # what `unload` has to undo, which for a script's model is nothing
+        self.cleanup = ExitStack()  # what `close` has to undo, which for a script's model is nothing
         self._recomputes = config.model.gradient_checkpointing
         self._checkpointing = False if self._recomputes is False else "unsloth"
 
@@ -107,10 +107,10 @@ class UnslothBackend(Backend):
         with switches.environment(UNSLOTH_RETURN_HIDDEN_STATES="1"):
             return self.model(input_ids=inputs, use_cache=False, **layout).logits
 
-    def unload(self) -> None:
+    def close(self) -> None:
         try:
             with self.cleanup:
-                super().unload()
+                super().close()
         except Exception as error:  # the results, or the error that brought us here, matter more
             log.warning("The model did not shut down, so its memory may stay in use: %s", error)
 
