@@ -25,8 +25,7 @@ MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
 # Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
 ACTIVATIONS = 24
 
-MicroBatch = tuple[list[int], Tensor]
-"""Which rows, and their targets' log-probs on [rows, targets], padded with zeros."""
+MicroBatch = tuple[list[int], Tensor]  # which rows, and their targets' log-probs on [rows, targets], padded with zeros
 
 
 def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
@@ -49,7 +48,8 @@ class Backend:
         """The most tokens in a sequence: the model's limit, and after `use_sampler` the sampler's."""
         self.sampler_differs = dtype != torch.float32 or bool(config.model.vllm_server)
         """Whether sampling and the update can disagree on a log-prob, as other kernels and 16 bits make them."""
-        self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)  # fp16 scales the loss
+        self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
+        """What the trainer is told. With fp16, it scales the loss."""
         self.device: torch.device = model.get_input_embeddings().weight.device
         self.has_adapter = hasattr(model, "peft_config")
         self.learns_prompt = self.has_adapter and model.active_peft_config.is_prompt_learning
@@ -95,8 +95,8 @@ class Backend:
                 sources.append([start + source for source in row.sources])
             logprobs = self.head.logprobs(hidden, sources, [row.targets for row in distinct], temperature)
             batch = [index for row in distinct for index in copies[row]]
-            places = {row: place for place, row in enumerate(distinct)}
-            yield batch, take(logprobs, self.tensor([places[rows[index]] for index in batch]))
+            places = [place for place, row in enumerate(distinct) for _ in copies[row]]
+            yield batch, take(logprobs, self.tensor(places))
 
     def hidden_states(self, inputs: Tensor) -> Tensor:
         """Return what the LM head would read: from [rows, tokens] to [rows, tokens, hidden]."""

@@ -86,8 +86,8 @@ def _default(model: Any, only_attention: bool = False) -> dict[str, Any]:
     wanted = {name for name in wanted if not _is_bypassed(model, name)}
     if only_attention:
         wanted = {name for name in wanted if "Attention" in _parent_class(model, name)}
-    if not wanted and only_attention:
-        raise UserError("lora.targets: this model has no attention layers to adapt. Set lora.targets=null.")
+        if not wanted:
+            raise UserError("lora.targets: this model has no attention layers to adapt. Set lora.targets=null.")
     if not wanted:
         raise UserError("Found no text layers to adapt. Name a causal language model; docs/models.md lists some.")
     # A short name must not also match what was left out, and PEFT would take an MLP's for the experts' weights.

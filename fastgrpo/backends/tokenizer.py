@@ -53,7 +53,7 @@ class Tokenizer:
         exported: list[str] = []
         for generation in declared:
             ids += _listed(generation.eos_token_id)
-            texts += _listed(generation.stop_strings)
+            texts += _listed(generation.stop_strings or [])
             exported += getattr(generation, _AS_TRAINED, [])
         self.stop_ids = frozenset(token for token in ids if token is not None)
         self.stop_texts = tuple(text for text in dict.fromkeys(texts) if text not in exported)
@@ -132,6 +132,4 @@ def _find(source: str, name: str) -> Path | None:
 
 
 def _listed(value: Any) -> list[Any]:
-    if value is None:
-        return []
     return value if isinstance(value, list) else [value]

@@ -66,8 +66,8 @@ def adopt(config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) 
 
 
 class UnslothBackend(Backend):
-    _calls_decoder = False
-    _has_run_out = False
+    _calls_decoder = False  # whether hidden states come from the decoder, as Unsloth's own forward is missing
+    _has_run_out = False  # of memory, in an earlier update
     packs_rows = False  # whether a micro-batch is one line of rows end to end, in place of padded ones
     shares_prompts = False  # whether that line holds each prompt once
 
@@ -94,7 +94,7 @@ class UnslothBackend(Backend):
         return super().logprobs(rows, temperature)
 
     def use_less_memory(self, longest_row: int) -> bool:
-        """The first time, stop trusting the estimate: standby and checkpointing then stay on, where allowed."""
+        """Turn standby and checkpointing on for good, where allowed. If memory runs out again, halve the batches."""
         if self._has_run_out:
             return super().use_less_memory(longest_row)
         self._has_run_out = True
@@ -155,7 +155,7 @@ class UnslothBackend(Backend):
         """Run the rows end to end in one line. With `share_prompts`, neighbours hold one copy of their prompt."""
         tokens: list[int] = []
         positions: list[int] = []
-        starts, groups = [], []
+        starts, groups = [], []  # what to add to each row's sources, and each stem's length with its rows' lengths
         for stem, alike in groupby(rows, lambda row: _stem(row, share_prompts)):
             tokens += stem
             positions += range(len(stem))

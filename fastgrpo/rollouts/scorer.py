@@ -25,8 +25,7 @@ _MOST_LABELS = 100
 class TaskScorer:
     tasks: Mapping[str, Task]
     config: Config
-    calls_rewards: bool = True
-    """With false, the user's reward functions are left out, for when only the verdicts count."""
+    calls_rewards: bool = True  # false leaves the user's reward functions out, for when only the verdicts count
 
     def score(self, groups: Sequence[Group], trainer_state: Any = None) -> list[Group]:
         """Give every trajectory its score, with one call to each task's judge and reward functions."""
@@ -54,16 +53,16 @@ class TaskScorer:
         if outcome and outcome.success is not None:
             score = replace(score, correct=outcome.success)
         rewards = dict(score.rewards)
+        weights = {"accuracy": task.config.accuracy_weight, "format": task.config.format_weight}
         if self.config.prompt.style == "none":
             score = replace(score, format=float(score.answer is not None))
         else:
             score = replace(score, format=read_format(trajectory.text, self.config.prompt.style))
             rewards["format"] = self._format_reward(trajectory, score)
-        given = outcome.rewards if outcome else {}
-        rewards.update(given)
+        if outcome:
+            rewards.update(outcome.rewards)
+            weights.update(dict.fromkeys(outcome.rewards, 1.0))
         rewards.update(rating.values)
-        weights = {"accuracy": task.config.accuracy_weight, "format": task.config.format_weight}
-        weights.update(dict.fromkeys(given, 1.0))
         weights.update(task.rewards.weights)
         score = replace(score, rewards=rewards, reward=_weighted_sum(rewards, weights), extra=rating.extra)
         # An environment's failure is not the model's, so the episode is compared with no other.

@@ -18,8 +18,7 @@ Thinking = Literal["open", "closed"] | None
 TODAY = datetime(2024, 7, 26)
 """What a template that reads the clock is told, so that a run has the same prompts on any day. Llama's own default."""
 CLOCK: dict[str, Any] = {"strftime_now": TODAY.strftime}
-EXPORT_START, EXPORT_END = "{# fastgrpo #}", "{# end of fastgrpo #}"
-"""Around each block that an export adds to the model's template."""
+EXPORT_START, EXPORT_END = "{# fastgrpo #}", "{# end of fastgrpo #}"  # around each block that an export adds
 
 QUESTION: Message = {"role": "user", "content": "fastgrpo-question"}
 _SYSTEM: Message = {"role": "system", "content": "fastgrpo-system"}
@@ -91,10 +90,10 @@ class ChatTemplate:
 
     def thinking(self, prompt: str) -> Thinking:
         """Return whether the prompt ends by opening the model's reasoning, by closing it, or neither."""
-        tag = re.search(r"</?think>$", self.with_think_tags(prompt).rstrip())
-        if tag is None:
-            return None
-        return "open" if tag[0] == "<think>" else "closed"
+        text = self.with_think_tags(prompt).rstrip()
+        if text.endswith("<think>"):
+            return "open"
+        return "closed" if text.endswith("</think>") else None
 
     def without_empty_thinking(self, text: str, *, at_start: bool) -> str:
         """Remove a block of no reasoning from the text's start, or else a closed or open one from its end."""

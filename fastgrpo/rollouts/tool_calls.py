@@ -71,14 +71,13 @@ class ToolCalls:
         self._template = template
         self._pretrained = tokenizer.pretrained
         self._stops = [self._pretrained.decode([token]) for token in sorted(tokenizer.stop_ids)]
-        grammar = self._find_grammar()
-        if grammar is None:
+        self._grammar = self._find_grammar()
+        if self._grammar is None:
             add_our_tools(self._pretrained)
-            grammar = self._find_grammar()
-        if grammar is None:
+            self._grammar = self._find_grammar()
+        if self._grammar is None:
             raise UserError("The model's chat template cannot hold a tool call and its result. Take another model.")
-        self._grammar = grammar
-        self._verbatim = verbatim_grammar(grammar)
+        self._verbatim = verbatim_grammar(self._grammar)
 
     def read(self, text: str, tools: Schemas) -> tuple[Message, str | None]:
         """Return the message in a turn's text, stop token included, and what is wrong with its calls."""

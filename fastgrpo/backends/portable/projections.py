@@ -69,9 +69,8 @@ def _replaced(forwards: dict[nn.Module, Forward]) -> Iterator[None]:
 
 
 def _is_frozen_float32_on_cpu(module: Any) -> bool:
-    return type(module) is nn.Linear and all(
-        part.is_cpu and part.dtype == torch.float32 and not part.requires_grad for part in module.parameters()
-    )
+    fits = (part.is_cpu and part.dtype == torch.float32 and not part.requires_grad for part in module.parameters())
+    return type(module) is nn.Linear and all(fits)
 
 
 def _is_plain_lora(module: Any) -> bool:

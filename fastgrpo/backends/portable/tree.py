@@ -5,8 +5,7 @@ lets it see only its ancestors. transformers calls our attention function, so no
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -48,8 +47,7 @@ def forward(decoder: Any, tokens: Sequence[int], positions: Sequence[int], atten
     return output.last_hidden_state[0]
 
 
-@dataclass(frozen=True)
-class Prefix:
+class Prefix(NamedTuple):
     """Tokens that were computed earlier, and that every sequence of a tree begins with."""
 
     length: int

@@ -89,11 +89,10 @@ class SharedUpdate:
         leaves = {layer: (_leaf(key), _leaf(value)) for layer, (key, value) in tree.key_values.items()}
         yield Prefix(len(tokens), leaves)
         outputs, gradients = [], []
-        for layer in leaves:
-            for computed, leaf in zip(tree.key_values[layer], leaves[layer], strict=True):
-                if leaf.grad is not None:
-                    outputs.append(computed)
-                    gradients.append(leaf.grad)
+        for computed, leaf in zip(chain(*tree.key_values.values()), chain(*leaves.values()), strict=True):
+            if leaf.grad is not None:
+                outputs.append(computed)
+                gradients.append(leaf.grad)
         if outputs:
             torch.autograd.backward(outputs, gradients)
 

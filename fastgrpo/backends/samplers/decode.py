@@ -41,8 +41,7 @@ class DecodeSampler(Sampler):
 @dataclass(frozen=True)
 class _Branch:
     prompt: int  # the first of its samples' prompts, which are all equal
-    quantiles: dict[tuple[int, int], list[float]]
-    """The random numbers of the samples that follow this branch, by the number of the prompt and of the sample."""
+    quantiles: dict[tuple[int, int], list[float]]  # its samples' random numbers, by prompt number and sample number
     ids: Tokens = ()
     logprobs: tuple[float, ...] = ()
 
@@ -65,9 +64,8 @@ class _Decoding:
         # In sorted order, prompts that begin alike are computed together.
         self._waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
         self._branches: list[_Branch] = []
-        self._groups = [
-            [Completion((), (), truncated=True)] * sampling.samples for _ in prompts
-        ]  # filled in as they end
+        # Each of these blanks is replaced when its sample ends.
+        self._groups = [[Completion((), (), truncated=True)] * sampling.samples for _ in prompts]
 
     def run(self) -> list[list[Completion]]:
         while self._branches or self._waiting:

@@ -75,6 +75,7 @@ class ServerSampler(Sampler):
         return completions * (sampling.samples // settings["n"])  # a greedy completion is sampled once
 
     def _check_takes_adapter(self) -> None:
+        """Offer the adapter once, so that a refusal comes before any work. No caller can close us after one."""
         try:
             with self._served(trained=True):
                 pass
