@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import TrainerCallback
 
 import fastgrpo
-from fastgrpo.backends.samplers import GenerateSampler
+from fastgrpo.backends.samplers import EngineSampler, GenerateSampler
 from fastgrpo.backends.unsloth import UnslothBackend
 from fastgrpo.cli import app
 from fastgrpo.core.textfiles import read_records
@@ -75,10 +75,17 @@ def test_the_adapter_is_float32_and_names_our_model(run, qwen):
 
 
 def test_evaluation_uses_the_saved_adapter_and_outlives_a_failed_shutdown(run, cli, tmp_path, monkeypatch):
+    close_sampler = EngineSampler.close
+
     def fail():
         raise RuntimeError("an illegal memory access")
 
+    def close_and_fail(sampler):
+        close_sampler(sampler)
+        fail()
+
     monkeypatch.setattr(torch.compiler, "reset", fail)
+    monkeypatch.setattr(EngineSampler, "close", close_and_fail)
     ended = cli("eval", "--adapter", run.parent, "--json", "--output", tmp_path)
     assert ended.returncode == 0, ended.stderr
     (problems,) = tmp_path.glob("*/eval_problems.jsonl")
