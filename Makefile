@@ -12,7 +12,7 @@ DEV := .venv/.installed-dev
 # Unsloth and vLLM need torch's CUDA build even on a CPU, so their tests get an environment of their own.
 STACK := .venv-gpu/.installed
 PEER := .venv-peer/.installed
-QUICK := tests/config tests/core/test_objectives.py tests/core/test_gradient.py tests/resume/test_loop.py
+QUICK := tests/config/test_layers.py tests/core/test_objectives.py tests/core/test_docs.py tests/resume/test_loop.py
 INSTALL := $(BIN)/uv pip install --quiet
 # uv compiles nothing unless asked, and without bytecode each import of torch takes twice as long.
 unexport PYTHONDONTWRITEBYTECODE
