@@ -15,6 +15,6 @@ prompt:
   style: think
   system: Work step by step in <think></think>, then answer in <answer></answer>.
 # At 1, most mistakes are sampling noise. Lower, they are the ones that a greedy answer makes too.
-rollout: {prompts_per_step: 8, max_tokens: 192, temperature: 0.6, steps_ahead: 1}
+rollout: {prompts_per_step: 8, max_tokens: 192, temperature: 0.6, max_lag: 0}
 warm_start: {steps: 8, examples: 64, learning_rate: 1e-3}
 train: {steps: 24, learning_rate: 1.5e-4, schedule: linear, warmup: 2, optimizer: adamw}

@@ -6,5 +6,5 @@ task:
   name: needle_haystack
   params: {min_num_statements: 3, max_num_statements: 6}
 prompt: {style: answer}
-rollout: {prompts_per_step: 4, num_generations: 16, max_tokens: 16, steps_ahead: 1}
+rollout: {prompts_per_step: 4, num_generations: 16, max_tokens: 16, max_lag: 0}
 train: {steps: 60, learning_rate: 1e-3, warmup: 0, optimizer: adamw}

@@ -13,12 +13,12 @@ from transformers import GenerationConfig
 
 from fastgrpo.backends import adapters, targets
 from fastgrpo.backends.head import Head, take
-from fastgrpo.backends.sampler import Sampler
+from fastgrpo.backends.sampler import Sampler, Stream
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.vllm_engine import Engine
 from fastgrpo.config import Config
 from fastgrpo.core import UserError, hardware
-from fastgrpo.core.records import Completion, Row, Sampling, Tokens
+from fastgrpo.core.records import Row, Sampling
 from fastgrpo.core.shapes import longer_context
 
 MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
@@ -36,7 +36,7 @@ def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
-class Backend:
+class Backend(Sampler):
     engine: Engine | None = None  # the vLLM engine that shares the model's weights, if Unsloth started one
     saves_embeddings = False  # whether the adapter replaced the model's embeddings, which must be saved with it
 
@@ -72,8 +72,8 @@ class Backend:
         self.sampler = sampler
         self.context = sampler.context
 
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        return self.sampler.sample(prompts, sampling)
+    def stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
+        return self.sampler.stream(sampling)
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         """Compute the log-probs of the rows' targets, a micro-batch at a time.

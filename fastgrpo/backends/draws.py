@@ -1,36 +1,74 @@
 """Turns logits into tokens. A row's randomness is fixed ahead, so batching never changes what it samples."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.core import DivergedError
-from fastgrpo.core.records import Sampling
+from fastgrpo.core.records import Request, Sampling
+
+_BLOCK = 256  # tokens of the vocabulary
+# Staying below the total keeps a quantile that rounds up to 1 off tokens with no probability.
+_HIGHEST_QUANTILE = 1 - 2**-23
 
 
-def uniforms(prompt_number: int, sampling: Sampling) -> list[list[float]]:
-    """Return [samples, max_tokens] numbers in [0, 1): one for each token that the prompt's rows may draw."""
-    generator = np.random.default_rng([sampling.seed, prompt_number])
-    return generator.random((sampling.samples, sampling.max_tokens)).tolist()
+def uniforms(request: Request, sampling: Sampling) -> np.ndarray:
+    """Return `max_tokens` numbers in [0, 1): one for each token that the row may draw."""
+    bits = np.random.PCG64([request.seed, request.number]).advance(request.sample * sampling.max_tokens)
+    return np.random.Generator(bits).random(sampling.max_tokens)
 
 
 def draw(logits: Tensor, quantiles: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Draw tokens and their log-probs, on [rows, draws], from logits on [rows, vocabulary].
 
-    Each quantile is looked up in the cumulative distribution, which needs no sorting.
+    Each quantile is looked up in the cumulative distribution, which needs no sorting. Nothing here waits for a GPU.
     """
     scaled = logits if sampling.temperature in (0, 1) else logits / sampling.temperature
     probabilities = scaled.softmax(-1)
-    if probabilities[:, 0].isnan().any():
-        raise DivergedError("The model's output is not a number. Lower train.learning_rate, or change model.dtype.")
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True).expand_as(quantiles)
     else:
-        cumulative = _filtered(probabilities, sampling).cumsum(-1)
-        # Staying below the total keeps a quantile that rounds up to 1 off tokens with no probability.
-        targets = quantiles.to(cumulative.dtype).clamp(max=1 - 2**-23) * cumulative[:, -1:]
-        tokens = torch.searchsorted(cumulative, targets, right=True)
+        tokens = _look_up(_filtered(probabilities, sampling), quantiles.to(probabilities.dtype))
     return tokens, probabilities.gather(1, tokens).log()
+
+
+def extend(
+    request: Request, tokens: Sequence[int], logprobs: Sequence[float], tokenizer: Tokenizer, sampling: Sampling
+) -> None:
+    """Give the request the tokens that were drawn for it, as far as the first that ends it."""
+    for token, logprob in zip(tokens, logprobs, strict=True):
+        if request.is_finished:
+            return
+        if math.isnan(logprob):
+            raise DivergedError("The model's output is not a number. Lower train.learning_rate, or change model.dtype.")
+        ids = (*request.written.ids, token)
+        if sampling.on_tokens:
+            sampling.on_tokens(ids)
+        request.add((token,), (logprob,), sampling.version, has_stopped=tokenizer.has_stopped(ids, sampling))
+
+
+def _look_up(weights: Tensor, quantiles: Tensor) -> Tensor:
+    """Find each quantile's block of the vocabulary, and then its token. One long cumulative sum would be far slower."""
+    rows, vocabulary = weights.shape
+    if vocabulary % _BLOCK:
+        weights = torch.nn.functional.pad(weights, (0, -vocabulary % _BLOCK))
+    blocks = weights.view(rows, -1, _BLOCK)
+    numbers, quantiles = _bins(blocks.sum(-1), quantiles)
+    inside = blocks.gather(1, numbers[..., None].expand(-1, -1, _BLOCK))
+    places, _ = _bins(inside, quantiles[..., None])
+    return (numbers * _BLOCK + places[..., 0]).clamp(max=vocabulary - 1)
+
+
+def _bins(weights: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the bin in which each quantile falls, and its quantile within that bin."""
+    ends = weights.cumsum(-1)
+    targets = quantiles.clamp(0, _HIGHEST_QUANTILE) * ends[..., -1:]
+    bins = torch.searchsorted(ends, targets, right=True).clamp(max=weights.shape[-1] - 1)  # NaN falls in none
+    return bins, 1 - (ends.gather(-1, bins) - targets) / weights.gather(-1, bins)
 
 
 def _filtered(probabilities: Tensor, sampling: Sampling) -> Tensor:

@@ -6,6 +6,7 @@ head in chunks. For a frozen linear head, each chunk's gradient is worked out at
 """
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
-from fastgrpo.backends.matmul import frozen_linear
+from fastgrpo.backends.matmul import Forward
 from fastgrpo.core import UserError
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
@@ -24,6 +25,7 @@ class Head:
     def __init__(self, model: Any) -> None:
         config = model.config.get_text_config()
         self.linear = model.get_output_embeddings()
+        self.multiply_back: Forward = partial(_times_weight, self.linear)  # a backend may have a quicker way
         self.softcap = getattr(config, "final_logit_softcapping", None)
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.scale *= getattr(config, "lm_head_multiplier", None) or 1
@@ -82,10 +84,14 @@ class Head:
             values = logprobs[owners, tokens]
             anchors = tokens.new_zeros(len(hidden)).scatter_reduce_(0, owners, tokens, "amax")
             residual = logprobs.exp_().scatter_add_(1, anchors[:, None], logprobs.new_full((len(hidden), 1), -1))
-            expected = frozen_linear(residual.to(weight.dtype), weight.T)
+            expected = self.multiply_back(residual.to(weight.dtype))
             slope = weight[tokens].to(values.dtype) - weight[anchors[owners]] - expected[owners]
             slope *= self.scale / temperature
         return values + (take(hidden - hidden.detach(), owners) * slope).sum(-1)
+
+
+def _times_weight(linear: Any, slope: Tensor) -> Tensor:
+    return slope @ linear.weight
 
 
 def take(rows: Tensor, places: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from fastgrpo.backends import adapters, targets
 from fastgrpo.config import Config
 from fastgrpo.core import RunError, UserError, derive_seed, ranks
 from fastgrpo.core.hardware import GIB
-from fastgrpo.core.records import Sampling
+from fastgrpo.core.records import Request, Sampling
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class Engine:
         self.llm = llm
         self._settings = llm.llm_engine.vllm_config.model_config
         self.context: int = self._settings.max_model_len
+        self.slots: int = llm.llm_engine.vllm_config.scheduler_config.max_num_seqs
         logging.getLogger("vllm").setLevel(logging.ERROR)  # it reports every sleep and waking
 
     def check_room(self, tokens: int) -> None:
@@ -79,12 +80,11 @@ def _remove_compiler_hooks(model: Any) -> None:
 
 
 def slots(config: Config, trainable: bool, card_bytes: int) -> int:
-    """Return how many rows vLLM decodes at once: a training call's, and as many of an evaluation's as is cheap."""
+    """Return how many rows vLLM decodes at once: those of training, and as many of an evaluation's as is cheap."""
     gibibytes = math.ceil(card_bytes / GIB)
     count = _EVALUATION_SLOTS_PER_GIB * gibibytes
     if trainable:
-        call = math.ceil(config.rollout.prompts_per_call / ranks.count()) * config.rollout.num_generations
-        for_training = min(call, _MOST_SLOTS_PER_GIB * gibibytes)
+        for_training = min(config.rollout.engine_slots(ranks.count()), _MOST_SLOTS_PER_GIB * gibibytes)
         for_evaluation = min(config.eval.size * config.eval.samples, count)
         count = max(for_training, for_evaluation)
     return 257 if count == 256 else count  # Unsloth takes exactly 256 for unset, and then chooses far fewer
@@ -118,17 +118,19 @@ def check_lora(config: Config, adapter: Path | None, trainable: bool, remedy: st
     return {key: saved[key] for key in ("r", "lora_alpha", "use_rslora")}
 
 
-def sampling_params(sampling: Sampling, prompt_number: int) -> dict[str, Any]:
+def sampling_params(request: Request, sampling: Sampling) -> dict[str, Any]:
     """Return every value that vLLM might otherwise take from the model's generation_config."""
+    seed = derive_seed(request.seed, request.number) + request.sample  # as vLLM numbers a request's samples
+    if request.written.ids:  # with the same seed, a carried row would draw the same random numbers again
+        seed = derive_seed(seed, len(request.written.ids))
     return {
-        "n": 1 if sampling.temperature == 0 else sampling.samples,  # vLLM refuses several greedy samples
-        "max_tokens": sampling.budget(prompt_number),
+        "max_tokens": request.remaining,
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,
         "min_p": sampling.min_p,
         "repetition_penalty": 1.0,
-        "seed": derive_seed(sampling.seed, prompt_number),
+        "seed": seed,
         "ignore_eos": True,  # stop_ids is the whole list
         "stop_token_ids": sorted(sampling.stop_ids),
         "stop": list(sampling.stop_texts),

@@ -128,9 +128,15 @@ def full_fine_tuning(config: Config, merged: Merged) -> Changes:
         "train.learning_rate": min(highest_rate, config.train.learning_rate),
         "warm_start.learning_rate": min(_GENTLE_WARM_RATE, config.warm_start.learning_rate),
     }
-    if "rollout.steps_ahead" in gpu_keys:
-        changes["rollout.steps_ahead"] = 1
+    if "rollout.max_lag" in gpu_keys:
+        changes["rollout.max_lag"] = 0
     return {key: value for key, value in changes.items() if not merged.is_set_by(key, Kind.USER)}
+
+
+def whole_batches(config: Config, merged: Merged) -> Changes:
+    """Carry no rows over where the user has said how many batches to sample at once."""
+    has_chosen = merged.is_set_by("rollout.steps_ahead", Kind.USER)
+    return {"rollout.max_lag": 0} if has_chosen and not merged.is_set_by("rollout.max_lag", Kind.USER) else {}
 
 
 # Each rule sees what those before it have set.
@@ -142,6 +148,7 @@ _RULES = (
     base_of_adapter,
     rate_for_long_answers,
     full_fine_tuning,
+    whole_batches,
 )
 
 

@@ -22,6 +22,7 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
     "rollout": {
         "max_turns": 10,
         "episode_tokens": None,
+        "max_lag": 0,
         "steps_ahead": 1,
         "oversample": 1.0,
         "skip_no_signal": False,

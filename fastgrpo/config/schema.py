@@ -112,8 +112,10 @@ class RolloutConfig(Section):
     """The most tokens in an episode's turns and replies together. Unset: as many as model.max_seq_length leaves."""
     temperature: Number = Field(default=1.0, gt=0)
     """The only sampling setting: the model's own generation_config is ignored."""
+    max_lag: Integer = Field(default=0, ge=0)
+    """How many batches early a completion may begin, to keep the sampler full. Unfinished rows carry over."""
     steps_ahead: Integer = Field(default=1, ge=1)
-    """How many batches are sampled in one call. All but the first are learnt from off-policy."""
+    """Sample this many batches at once, each to its end. Setting it turns a recipe's max_lag off."""
     oversample: Number = Field(default=1.0, ge=1, le=64)
     """Sample this many times prompts_per_step, and learn from the groups with signal first."""
     dynamic_sampling: Integer = Field(default=0, ge=0)
@@ -138,8 +140,17 @@ class RolloutConfig(Section):
         return math.ceil(round(self.oversample * self.prompts_per_step, 6))  # 1.1 * 50 is a little over 55
 
     @property
-    def prompts_per_call(self) -> int:
-        return self.steps_ahead * self.prompts_drawn
+    def batches_ahead(self) -> int:
+        return max(self.max_lag, self.steps_ahead - 1)
+
+    @property
+    def prompts_in_flight(self) -> int:
+        """How many groups vLLM decodes at once. With max_lag, two thirds wait for a slot, so that none stays empty."""
+        drawn = (1 + self.batches_ahead) * self.prompts_drawn
+        return max(self.prompts_drawn, math.ceil(drawn / 3)) if self.max_lag else drawn
+
+    def engine_slots(self, ranks: int) -> int:
+        return math.ceil(self.prompts_in_flight / ranks) * self.num_generations
 
 
 class TrainConfig(Section):

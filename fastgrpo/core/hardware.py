@@ -20,7 +20,6 @@ DEFAULT_BUILD = "cu130"  # the torch on PyPI, and the only one that our vLLM run
 TORCH_BUILDS = {DEFAULT_BUILD: (580, (7, 5), (12, 9)), "cu126": (525, (5, 0), (9, 0)), "cu129": (525, (7, 5), (12, 9))}
 # Cards report a little less than the size on their box.
 RECIPES = {"80gb": 70 * GIB, "24gb": 21 * GIB, "t4": 0}
-_BFLOAT16_UNITS = {"amx_bf16", "avx512_bf16"}
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
@@ -53,9 +52,18 @@ def has_nvidia_gpu() -> bool:
 @cache
 def has_bfloat16_units() -> bool:
     """Return whether the processor has AMX or AVX-512 bf16, without which bfloat16 is far slower than float32."""
+    return has_amx() or "avx512_bf16" in _processor_flags()
+
+
+def has_amx() -> bool:
+    return "amx_bf16" in _processor_flags()
+
+
+@cache
+def _processor_flags() -> set[str]:
     with suppress(OSError):  # only Linux has the file
-        return not _BFLOAT16_UNITS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
+        return set(Path("/proc/cpuinfo").read_text().split())
+    return set()
 
 
 def is_installed(package: str) -> bool:

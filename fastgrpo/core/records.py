@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import compress
+from itertools import compress, count
+from operator import ne
 from typing import Any, Literal, get_args
 
 Tokens = tuple[int, ...]
@@ -63,8 +64,9 @@ class Sampling:
     trained: bool = True  # Sample the weights as they are now. With false, sample the base model.
     is_corrected: bool = False  # whether an update corrects the sampler's rounding, so it may round more for speed
     budgets: tuple[int, ...] = ()  # for each prompt, a limit of its own, no higher than `max_tokens`
-    # Where a sampler may keep what it has computed, for later calls whose prompts go on from these.
-    memory: dict[str, Any] | None = field(default=None, compare=False)
+    version: int = 0  # the learner's, which each token records
+    has_later_turns: bool = False  # whether later prompts go on from finished rows, whose tokens are then worth keeping
+    engine_slots: int | None = None  # the most rows that vLLM decodes at once, if fewer than it could
     # Gets a completion's ids each time that they grow, unless vLLM samples.
     on_tokens: Callable[[Tokens], None] | None = field(default=None, compare=False)
 
@@ -78,7 +80,38 @@ class Completion:
 
     ids: Tokens  # includes the token that ended it
     logprobs: tuple[float, ...]
-    truncated: bool
+    truncated: bool  # true until a stop ends it
+    versions: tuple[int, ...] = ()  # for each token, the version of the weights that drew it
+
+
+@dataclass(eq=False)
+class Request:
+    """One row for a sampler to write, and what it has written so far."""
+
+    prompt: Tokens
+    budget: int  # the most tokens to write
+    # These three fix its random numbers: its call's seed, its prompt's number there, and its own in the group.
+    seed: int
+    number: int
+    sample: int = 0
+    written: Completion = Completion((), (), truncated=True)
+
+    @property
+    def ids(self) -> Tokens:
+        return self.prompt + self.written.ids
+
+    @property
+    def remaining(self) -> int:
+        return self.budget - len(self.written.ids)
+
+    @property
+    def is_finished(self) -> bool:
+        return not self.written.truncated or self.remaining <= 0
+
+    def add(self, ids: Sequence[int], logprobs: Sequence[float], version: int, *, has_stopped: bool) -> None:
+        before = self.written
+        versions = before.versions + (version,) * len(ids)
+        self.written = Completion((*before.ids, *ids), (*before.logprobs, *logprobs), not has_stopped, versions)
 
 
 @dataclass(frozen=True)
@@ -130,6 +163,7 @@ class Trajectory:
     ids: Tokens = ()
     mask: tuple[bool, ...] = ()  # for each token, whether the model sampled it
     logprobs: tuple[float, ...] = ()  # for each token, its log-prob as the sampler saw it; 0 outside the mask
+    versions: tuple[int, ...] = ()  # for each sampled token, the version of the weights that drew it
     text: str = ""  # The model's last turn, which is what is scored. It starts with the prompt's opening and hint.
     truncated: bool = False
     score: Score = field(default_factory=Score)
@@ -164,7 +198,9 @@ class Trajectory:
     def with_turn(self, completion: Completion, text: str) -> "Trajectory":
         """Append a turn that the model sampled."""
         extended = self._extended(completion.ids, (True,) * len(completion.ids), completion.logprobs)
-        return replace(extended, text=text, truncated=completion.truncated)
+        return replace(
+            extended, text=text, truncated=completion.truncated, versions=self.versions + completion.versions
+        )
 
     def with_messages(self, messages: Sequence[Message]) -> "Trajectory":
         return replace(self, messages=(*self.messages, *messages))
@@ -206,6 +242,7 @@ class Row:
     advantages: tuple[float, ...] = field(default=(), compare=False)
     sampled_logprobs: tuple[float, ...] = field(default=(), compare=False)  # for each token, like `advantages`
     weight: float = field(default=1.0, compare=False)  # the factor on its summed token losses in the batch's loss
+    versions: tuple[int, ...] = field(default=(), compare=False)  # for each target, as in `Trajectory`
 
     @cached_property
     def targets(self) -> Tokens:
@@ -269,5 +306,5 @@ def with_reasoning(message: Message) -> Message:
 
 def common_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     """Return how many items both sequences begin with."""
-    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    differences = compress(count(), map(ne, first, second))
     return next(differences, min(len(first), len(second)))

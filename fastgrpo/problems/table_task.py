@@ -26,10 +26,12 @@ from fastgrpo.rewards.code import extract_code, run_tests
 from fastgrpo.rewards.extraction import lenient_answer
 from fastgrpo.rewards.matching import Matcher
 from fastgrpo.rewards.reading import example_completion, read_answer
+from fastgrpo.rewards.statements import is_name
 
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 1000
+_MOST_LABELS = 100
 
 
 class TableTask(Task):
@@ -66,6 +68,17 @@ class TableTask(Task):
     @property
     def has_solutions(self) -> bool:
         return any(self.rows.solution(row) or self.rows.recording(row) for row in self._training)
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """The answers of data that sorts its rows into a few named classes. It may be sorted, so all rows count."""
+        labels: dict[str, None] = {}
+        for answer in chain.from_iterable(map(self.rows.answers, self.rows.questions)):
+            labels[answer] = None
+            is_common_in_prose = len(answer) < 2 or answer.lower() in ("yes", "no")
+            if len(labels) > _MOST_LABELS or is_common_in_prose or not is_name(answer.removesuffix("?")):
+                return []
+        return list(labels) if 1 < len(labels) <= len(self.rows.questions) / 2 else []
 
     def describe(self) -> str:
         """Say how the rows are divided."""

@@ -60,6 +60,7 @@ _FIXED = {
     "model.full_finetuning": False,
     "prompt.style": "none",
     "rollout.prompts_per_step": 1,
+    "rollout.max_lag": 0,
     "rollout.steps_ahead": 1,
     "rollout.oversample": 1.0,
     "rollout.dynamic_sampling": 0,

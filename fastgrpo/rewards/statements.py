@@ -162,8 +162,8 @@ def is_plain_claim(text: str) -> bool:
 
 
 def named_label(text: str, labels: Sequence[str]) -> str | None:
-    """Return the one label that the text names without denying it."""
-    known = {label.lower(): label for label in labels}
+    """Return the one label that the text names without denying it. A space does for an underscore."""
+    known = {label.lower().replace("_", " "): label for label in labels} | {label.lower(): label for label in labels}
     longest_first = sorted(known, key=len, reverse=True)
     pattern = re.compile(rf"(?<![\w-])(?:{'|'.join(map(re.escape, longest_first))})(?![\w-])")
     text = text.lower()

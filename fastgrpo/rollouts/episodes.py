@@ -5,17 +5,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from fastgrpo.backends.sampler import Sampler
+from fastgrpo.backends.sampler import Sampler, Stream
 from fastgrpo.core import RunError, derive_seed
-from fastgrpo.core.records import Group, Message, Outcome, Prompt, Sampling, Trajectory
+from fastgrpo.core.records import Completion, Group, Message, Outcome, Prompt, Request, Sampling, Trajectory
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.episodes.episode import Episode
 from fastgrpo.rollouts.prompts import Renderer
 
 T = TypeVar("T")
 
+_LEAST_PATIENCE = 16  # polls
 
-@dataclass
+
+@dataclass(eq=False)
 class _Play:
     """An episode, with its tokens so far."""
 
@@ -23,6 +25,7 @@ class _Play:
     trajectory: Trajectory
     opening: str  # the tag that the next turn continues
     limit: int  # the most tokens that the trajectory may have
+    turns: int = 0
 
     @property
     def room(self) -> int:
@@ -45,7 +48,8 @@ class EpisodeLoop:
         trajectories, outcomes = [], []
         for start in range(0, len(seeded), wave):
             plays = self._start(seeded[start : start + wave])
-            self._play_out(plays, replace(sampling, samples=1, seed=derive_seed(sampling.seed, start), memory={}))
+            seed = derive_seed(sampling.seed, start)
+            self._play_out(plays, replace(sampling, samples=1, seed=seed, has_later_turns=True))
             outcomes += self._each(plays, [play.episode.finish for play in plays])
             trajectories += [play.trajectory for play in plays]
         groups = []
@@ -74,24 +78,32 @@ class EpisodeLoop:
         return plays
 
     def _play_out(self, plays: Sequence[_Play], sampling: Sampling) -> None:
-        max_turns = self.renderer.config.rollout.max_turns
-        for number in range(1, max_turns + 1):
-            live = [play for play in plays if not play.episode.ending]
-            if not live:
-                return
-            budgets = tuple(min(sampling.max_tokens, play.room) for play in live)
-            request = replace(sampling, seed=derive_seed(sampling.seed, number), budgets=budgets)
-            sampled = self.sampler.sample([play.trajectory.ids for play in live], request)
-            steps = []
-            for play, (completion,) in zip(live, sampled, strict=True):
-                turn = self.renderer.read_turn(play.episode.problem, play.opening, completion)
-                play.trajectory = play.trajectory.with_turn(completion, turn.text).with_messages([turn.message])
-                steps.append(partial(play.episode.step, turn, is_last=number == max_turns))
-            for play, replies in zip(live, self._each(live, steps), strict=True):
-                if replies:
-                    self._reply(play, replies)
-                elif play.episode.ending == "cut_off" and not play.room:
-                    play.episode.ending = "tokens"
+        """Play in one stream. A long turn goes on while the episodes that have ended theirs take their next."""
+        turns: dict[_Play, Request] = {}
+        with self.sampler.stream(sampling) as stream:
+            while live := [play for play in plays if not play.episode.ending]:
+                for number, play in enumerate(plays):
+                    if not play.episode.ending and play not in turns:
+                        play.turns += 1
+                        budget = min(sampling.max_tokens, play.room)
+                        turns[play] = Request(
+                            play.trajectory.ids, budget, derive_seed(sampling.seed, play.turns), number
+                        )
+                        stream.submit([turns[play]])
+                _wait_for_most(stream)
+                self._step({play: turns.pop(play).written for play in live if turns[play].is_finished})
+
+    def _step(self, completions: Mapping[_Play, Completion]) -> None:
+        steps = []
+        for play, completion in completions.items():
+            turn = self.renderer.read_turn(play.episode.problem, play.opening, completion)
+            play.trajectory = play.trajectory.with_turn(completion, turn.text).with_messages([turn.message])
+            steps.append(partial(play.episode.step, turn, is_last=play.turns == self.renderer.config.rollout.max_turns))
+        for play, replies in zip(completions, self._each(list(completions), steps), strict=True):
+            if replies:
+                self._reply(play, replies)
+            elif play.episode.ending == "cut_off" and not play.room:
+                play.episode.ending = "tokens"
 
     def _reply(self, play: _Play, replies: Sequence[Message]) -> None:
         ids, play.opening = self.renderer.encode_replies(play.episode.problem, replies, play.trajectory.ids[-1])
@@ -120,6 +132,17 @@ class EpisodeLoop:
             environment.warn_once("failed", f"{error} Such episodes get no reward, and ended/environment counts them.")
             if environment.failures_in_a_row >= rollout.prompts_per_step * rollout.num_generations:
                 raise RunError(f"The environment failed in {environment.failures_in_a_row} episodes in a row. {error}")
+
+
+def _wait_for_most(stream: Stream) -> None:
+    """Decode until half of the turns have ended, and then as long again. Tools run side by side, so few rounds pay."""
+    half, polls = stream.unfinished // 2, 0
+    while stream.unfinished > half:
+        stream.poll()
+        polls += 1
+    for _ in range(max(polls, _LEAST_PATIENCE)):
+        if stream.unfinished:
+            stream.poll()
 
 
 def _penalise_stalling(outcomes: Sequence[Outcome]) -> list[Outcome]:

@@ -1,18 +1,23 @@
-"""The groups that are sampled and scored, and wait for their training step."""
+"""The groups that training has drawn and not yet used: scored ones, and those whose rows are unfinished.
+
+Steps take the groups in the order of their drawing, however long their rows are. So a long answer is never lost or
+put off, and the queue bounds staleness by drawing only a few batches ahead.
+"""
 
 import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, Protocol
 
 from pydantic import TypeAdapter
 
 from fastgrpo.config import Config, algorithms
 from fastgrpo.core import derive_seed, ranks
-from fastgrpo.core.records import Group, Metrics, Problem, Prompt, Trajectory
-from fastgrpo.rollouts.worker import RolloutWorker
+from fastgrpo.core.records import Group, Metrics, Problem, Prompt, Request, Sampling, Trajectory
+from fastgrpo.rollouts.worker import Rollout, RolloutWorker
 
 _MAX_SKIPPED_IN_A_ROW = 200
 
@@ -34,7 +39,6 @@ class Draw:
     """One step's scored groups."""
 
     groups: list[Group]  # those to learn from
-    policy_version: int  # the learner's version when they were sampled
     metrics: Metrics  # the seconds that they took, and the prompts that were too long
     dropped: list[Group] = field(default_factory=list)  # sampled, and then replaced by an option
     drawn: list[Group] = field(init=False)  # one for each problem that was drawn, in order, as a curriculum needs
@@ -47,95 +51,124 @@ class Draw:
             self.metrics[name] += value
 
 
-class RolloutQueue:
-    """Samples for `rollout.steps_ahead` steps in one call, which keeps the sampler's batch large."""
+@dataclass
+class _Entry:
+    rollout: Rollout
+    place: dict[str, Any]  # in the problems, before this one was drawn
+    metrics: Metrics  # its share of what sampling has cost
 
+
+class RolloutQueue:
     def __init__(self, config: Config, problems: ProblemSource, worker: RolloutWorker) -> None:
         self.config = config
         self.problems = problems
         self.worker = worker
-        self._waiting: deque[Draw] = deque()
-        self._place: dict[str, Any] = {}  # in the problems, before the waiting ones were drawn
-        self._used = 0  # groups of the same call that have left the queue
-        self._skipped_prompts = 0
+        self._entries: deque[_Entry] = deque()
 
-    def pop(self, step: int, trainer_state: Any) -> Draw:
-        if not self._waiting:
-            self._fill(step, trainer_state)
-        draw = self._waiting.popleft()
-        self._used += len(draw.groups)
-        return draw
+    def take(self, count: int, step: int, call: int, trainer_state: Any) -> Draw:
+        """Return the next `count` groups, scored. `call` tells one step's takings apart."""
+        if sum(bool(entry.rollout.trajectories) for entry in islice(self._entries, count)) < count:
+            sampling = self._sampling(step, call)
+            self._entries += self._draw(count + self._groups_ahead(step) - len(self._entries), sampling)
+            # Without `max_lag`, no row is left unfinished.
+            needed = count if self.config.rollout.max_lag else len(self._entries)
+            self._advance(list(self._entries), needed, sampling, trainer_state)
+        return _as_draw([self._entries.popleft() for _ in range(count)])
 
-    def next_prompts(self, count: int) -> Iterator[Prompt]:
-        """Draw problems and render them, skipping those that do not fit the context."""
-        renderer = self.worker.renderer
-        for _ in range(count):
-            too_long = []
-            while not renderer.fits(prompt := renderer.render(self.problems.next_problem())):
-                too_long.append(prompt)
-                if len(too_long) == _MAX_SKIPPED_IN_A_ROW:
-                    raise renderer.too_long(too_long)
-            self._skipped_prompts += len(too_long)
-            yield prompt
+    def sample(self, prompts: Iterable[Prompt], step: int, call: str, trainer_state: Any) -> Draw:
+        """Sample and score a group for each prompt, apart from the queue."""
+        sampling = self._sampling(step, call)
+        entries = [_Entry(rollout, {}, _no_cost()) for rollout in self.worker.start(list(prompts), sampling)]
+        self._advance(entries, len(entries), sampling, trainer_state)
+        return _as_draw(entries)
 
-    def sample(self, prompts: Iterable[Prompt], step: int, call: int | str, trainer_state: Any) -> Draw:
-        """Sample and score a group for each prompt. `call` tells the sampling calls of one step apart."""
+    def state(self) -> dict[str, Any] | None:
+        """Return the entries. Their problems are left out: those may hold any object, and can be drawn again."""
+        groups = []
+        for entry in self._entries:
+            rollout = entry.rollout
+            requests = [] if rollout.trajectories else [replace(each, prompt=()) for each in rollout.requests]
+            own = {"place": entry.place, "metrics": dict(entry.metrics)}
+            groups.append(own | {"requests": requests, "trajectories": rollout.trajectories})
+        return {"groups": groups} if groups else None
+
+    def restore(self, state: dict[str, Any] | None) -> None:
+        current_place = self.problems.state()
+        for saved in (state or {}).get("groups", ()):
+            self.problems.restore(saved["place"])
+            prompt, _ = self._next_prompt()
+            requests = TypeAdapter(list[Request]).validate_python(saved["requests"])
+            trajectories = TypeAdapter(tuple[Trajectory, ...]).validate_python(saved["trajectories"])
+            rollout = Rollout(prompt, [replace(each, prompt=prompt.ids) for each in requests], trajectories)
+            self._entries.append(_Entry(rollout, saved["place"], saved["metrics"]))
+        self.problems.restore(current_place)
+
+    def _groups_ahead(self, step: int) -> int:
+        """Return how many groups to draw for later batches, of which there are none after the run's last step."""
+        updates = algorithms.resolve(self.config.train).updates_per_batch
+        later_batches = math.ceil(self.config.train.steps / updates) - math.ceil(step / updates)
+        return min(self.config.rollout.batches_ahead, max(later_batches, 0)) * self.config.rollout.prompts_drawn
+
+    def _sampling(self, step: int, call: int | str) -> Sampling:
+        settings = self.config.rollout
         # A seed for each call leaves no sampler state to save, and none for an evaluation to disturb.
         seed = derive_seed(self.config.train.seed, step, call)
-        if ranks.index():
-            seed = derive_seed(seed, ranks.index())
-        settings = self.config.rollout
-        sampling = self.worker.renderer.sampling(settings.num_generations, settings.temperature, seed)
-        sampling = replace(sampling, is_corrected=self.config.train.sampler_correction is not False)
+        return replace(
+            self.worker.renderer.sampling(settings.num_generations, settings.temperature, seed),
+            version=step - 1,
+            is_corrected=self.config.train.sampler_correction is not False,
+            engine_slots=settings.engine_slots(ranks.count()),
+        )
+
+    def _draw(self, count: int, sampling: Sampling) -> Iterator[_Entry]:
+        """Draw problems. Every rank draws them all and sees all their scores, which keeps curricula in step."""
+        places, prompts, costs = [], [], []
+        for _ in range(count):
+            places.append(self.problems.state())
+            prompt, skipped = self._next_prompt()
+            prompts.append(prompt)
+            costs.append(_no_cost() | {"skipped_prompts": skipped})
+        return map(_Entry, self.worker.start(prompts, sampling), places, costs)
+
+    def _next_prompt(self) -> tuple[Prompt, int]:
+        """Return the next prompt that fits the context, and how many before it did not."""
+        renderer = self.worker.renderer
+        too_long = []
+        while not renderer.fits(prompt := renderer.render(self.problems.next_problem())):
+            too_long.append(prompt)
+            if len(too_long) == _MAX_SKIPPED_IN_A_ROW:
+                raise renderer.too_long(too_long)
+        return prompt, len(too_long)
+
+    def _advance(self, entries: Sequence[_Entry], needed: int, sampling: Sampling, trainer_state: Any) -> None:
+        """Sample until the first `needed` entries are scored. Each rank takes a share, and then tells the others."""
+        unscored = [entry for entry in entries if not entry.rollout.trajectories]
+        first = {entry.rollout for entry in entries[:needed]}
+        if ranks.index():  # for episodes: single turns have their seeds already
+            sampling = replace(sampling, seed=derive_seed(sampling.seed, ranks.index()))
+
+        def own_share() -> list[tuple[list[Request], tuple[Trajectory, ...]]]:
+            own = [entry.rollout for entry in ranks.share(unscored)]
+            own_needed = [rollout for rollout in own if rollout in first]
+            self.worker.advance(own, own_needed, sampling, trainer_state, self.config.rollout.overlap)
+            return [(rollout.requests, rollout.trajectories) for rollout in own]
 
         started = time.perf_counter()
         self.worker.scoring_seconds = 0.0
-        self._skipped_prompts = 0
-        # Every rank draws all the problems and sees all the scores, which keeps their curricula in step.
-        groups = self.worker.rollout_on_all_ranks(list(prompts), sampling, trainer_state)
-        metrics = {
-            "rollout_seconds": time.perf_counter() - started - self.worker.scoring_seconds,
-            "scoring_seconds": self.worker.scoring_seconds,
-            "skipped_prompts": self._skipped_prompts,
-        }
-        return Draw(groups, step - 1, metrics)
+        for entry, progress in zip(unscored, ranks.gather_shares(own_share), strict=True):
+            entry.rollout.requests, entry.rollout.trajectories = progress
+        rollout_seconds = time.perf_counter() - started - self.worker.scoring_seconds
 
-    def state(self) -> dict[str, Any] | None:
-        """Return the waiting draws. Their problems are left out: those may hold any object, and can be drawn again."""
-        if not self._waiting:
-            return None
-        draws = []
-        for draw in self._waiting:
-            trajectories = [group.trajectories for group in draw.groups]
-            draws.append({"trajectories": trajectories, "version": draw.policy_version, "metrics": dict(draw.metrics)})
-        return {"place": self._place, "used": self._used, "draws": draws}
+        scored = [entry for entry in unscored if entry.rollout.trajectories]
+        for entry in scored:  # the steps that will use these groups share the time
+            entry.metrics["rollout_seconds"] += rollout_seconds / len(scored)
+            entry.metrics["scoring_seconds"] += self.worker.scoring_seconds / len(scored)
 
-    def restore(self, state: dict[str, Any] | None) -> None:
-        if not state:
-            return
-        current_place = self.problems.state()
-        self._place = state["place"]
-        self._used = state["used"]
-        self.problems.restore(self._place)
-        list(self.next_prompts(self._used))
-        for saved in state["draws"]:
-            trajectories = TypeAdapter(list[tuple[Trajectory, ...]]).validate_python(saved["trajectories"])
-            prompts = self.next_prompts(len(trajectories))
-            groups = [Group(prompt.problem, each) for prompt, each in zip(prompts, trajectories, strict=True)]
-            self._waiting.append(Draw(groups, saved["version"], saved["metrics"]))
-        self.problems.restore(current_place)
 
-    def _fill(self, step: int, trainer_state: Any) -> None:
-        """Sample for this batch and the next ones, but for none after the run's last step."""
-        updates = algorithms.resolve(self.config.train).updates_per_batch
-        later_batches = math.ceil(self.config.train.steps / updates) - math.ceil(step / updates)
-        count = min(self.config.rollout.steps_ahead, 1 + max(later_batches, 0))
-        size = self.config.rollout.prompts_drawn
+def _no_cost() -> Metrics:
+    return {"rollout_seconds": 0.0, "scoring_seconds": 0.0, "skipped_prompts": 0}
 
-        self._place = self.problems.state()
-        self._used = 0
-        whole = self.sample(self.next_prompts(count * size), step, 0, trainer_state)
-        for start in range(0, count * size, size):
-            metrics = {name: value / count for name, value in whole.metrics.items()}  # the steps share the time
-            metrics["skipped_prompts"] = 0 if start else whole.metrics["skipped_prompts"]
-            self._waiting.append(Draw(whole.groups[start : start + size], whole.policy_version, metrics))
+
+def _as_draw(entries: Sequence[_Entry]) -> Draw:
+    metrics = {name: sum(entry.metrics[name] for entry in entries) for name in _no_cost()}
+    return Draw([entry.rollout.group for entry in entries], metrics)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
 from typing import Any
 
 from fastgrpo.config import Config
@@ -14,11 +13,7 @@ from fastgrpo.rewards.extraction import lenient_answer
 from fastgrpo.rewards.format import format_reward
 from fastgrpo.rewards.functions import Rating
 from fastgrpo.rewards.reading import Extractor, read_answer, read_format
-from fastgrpo.rewards.statements import is_name
 from fastgrpo.rollouts.metrics import is_right
-
-_ROWS_FOR_LABELS = 1000
-_MOST_LABELS = 100
 
 
 @dataclass(frozen=True)
@@ -100,27 +95,13 @@ def _judge(task: Task, problems: Sequence[Problem], texts: Sequence[str], answer
     if task.config.tests_column:
         return scores
     # The lenient verdict: a text may state the right answer where the strict reading does not look.
-    labels = _labels(task)
+    labels = task.labels if isinstance(task, TableTask) else []
     unjudged = []
     for problem, text, score in zip(problems, texts, scores, strict=True):
         stated = None if score.correct else lenient_answer(text, problem.answer, labels, problem.question)
         unjudged.append(None if stated == score.answer else stated)
     rejudged = _are_right(task, problems, unjudged)
     return [replace(score, lenient=score.correct or again) for score, again in zip(scores, rejudged, strict=True)]
-
-
-def _labels(task: Task) -> list[str]:
-    """Return the answers of data that sorts its rows into a few named classes."""
-    if not isinstance(task, TableTask):
-        return []
-    labels: dict[str, None] = {}
-    rows = list(islice(task.rows.questions, _ROWS_FOR_LABELS))
-    for answer in chain.from_iterable(map(task.rows.answers, rows)):
-        labels[answer] = None
-        is_common_in_prose = len(answer) < 2 or answer.lower() in ("yes", "no")
-        if len(labels) > _MOST_LABELS or is_common_in_prose or not is_name(answer):
-            return []
-    return list(labels) if 1 < len(labels) <= len(rows) / 2 else []
 
 
 def _are_right(task: Task, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[bool]:

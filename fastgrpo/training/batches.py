@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class Batch:
     tokens: int  # how many tokens are trained on, over all ranks
     groups: list[Group] = field(default_factory=list)  # all that was sampled, for the logs
     metrics: Metrics = field(default_factory=dict)
-    policy_version: int | None = None  # the learner's version when the rows were sampled, if they were
+    policy_version: int | None = None  # the learner's version when the oldest token was sampled, if any was
 
     # The learner fills these in, on [rows, targets], and reads them if the batch is used again.
     # They stay on the CPU, so that a checkpoint can take the batch as it is.
@@ -62,15 +63,18 @@ class RolloutBatches(BatchSource):
     options: Sequence[DrawOption] = ()
 
     def next(self, step: int, trainer_state: Any = None) -> Batch:
-        draw = self.queue.pop(step, trainer_state)
+        draw = self.queue.take(self.config.rollout.prompts_drawn, step, 0, trainer_state)
         before_options = list(draw.groups)  # options favour some problems, which would distort the metrics
         for option in self.options:
             option(draw, step, trainer_state)
 
-        batch = make_batch(draw.groups, self.config, draw.policy_version)
+        version = step - 1
+        versions = [each for trajectory in trajectories_of(draw.groups) for each in trajectory.versions] or [version]
+        batch = make_batch(draw.groups, self.config, policy_version=min(versions))
         batch.groups += draw.dropped
         task_metrics = self.queue.problems.observe(draw.drawn)  # a curriculum also sees what options drew
         batch.metrics = training_metrics(before_options) | _sampling_metrics(draw)
+        batch.metrics["lag"] = version - fmean(versions)
         batch.metrics |= _by_task(before_options, task_metrics)
         return batch
 
@@ -132,7 +136,7 @@ def trained_tokens(trajectory: Trajectory, mask_truncated: bool, mask_void: bool
 
 def to_row(trajectory: Trajectory, weight: float) -> Row:
     advantages = (trajectory.advantage,) * len(trajectory.ids)  # every token gets the trajectory's
-    return Row(trajectory.ids, trajectory.mask, advantages, trajectory.logprobs, weight)
+    return Row(trajectory.ids, trajectory.mask, advantages, trajectory.logprobs, weight, trajectory.versions)
 
 
 def _sampling_metrics(draw: Draw) -> Metrics:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from fastgrpo import objectives
 from fastgrpo.backends.base import Backend
@@ -101,7 +102,10 @@ class Learner:
         totals: Counter[str] = Counter()
         for rank_metrics in ranks.gather(metrics | {"rows_updated": len(batch.rows)}):
             totals.update(rank_metrics)
-        return dict(totals)
+        metrics = dict(totals)
+        if "fresh_share" in metrics:
+            metrics["sampler_gap"] /= metrics.pop("fresh_share")
+        return metrics
 
     def accumulate(self, batch: Batch, backward: Callable[[Tensor], None], *, measure_kl: bool = False) -> Metrics:
         """Compute the loss of this rank's rows one micro-batch at a time, and call `backward` on each."""
@@ -132,8 +136,10 @@ class Learner:
 
         if inputs.old_logprobs is None:
             batch.old_logprobs = current.cpu()  # later updates on this batch need no forward pass to find them
-            if batch.policy_version == self.version:
-                sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs().sum()
+        is_fresh = self._fresh_tokens(batch)
+        if is_fresh.any():
+            sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs()[is_fresh].sum()
+            sums["fresh_share"] = is_fresh.sum()
         if inputs.reference_logprobs is not None:
             sums["kl"] = objectives.kl_estimate(current, inputs.reference_logprobs, inputs.mask).sum()
 
@@ -141,6 +147,14 @@ class Learner:
         for name, total in sums.items():
             metrics[name] = float(total) / batch.tokens
         return metrics
+
+    def _fresh_tokens(self, batch: Batch) -> Tensor:
+        """Return, on [rows, targets], which tokens the current weights sampled. Only there should both sides agree."""
+        lines = []
+        for row in batch.rows:
+            versions = row.versions or (batch.policy_version,) * len(row.targets)
+            lines.append(torch.tensor([version == self.version for version in versions]))
+        return pad_sequence(lines, batch_first=True).to(self.backend.device)
 
     @torch.no_grad()
     def logprobs(self, rows: Sequence[Row]) -> Tensor:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,8 @@ class PortableBackend(Backend):
         super().__init__(config, tokenizer, model.eval(), dtype)
         self.projections = Projections(self.causal_lm, is_mixed)
         self.sampler_differs |= self.projections.are_rounded
+        self.cache_dtype = torch.bfloat16 if self.projections.are_rounded else dtype
+        self.head.multiply_back = partial(self.projections.multiply_back, self.head.linear)
         with torch.no_grad(), self.autocast():
             self._check_head(config.model.name)
             self.shares_prefixes = self._try_sharing(config)

@@ -1,81 +1,131 @@
-"""The key-value cache for decoding: one shared prefix, and a slot for each row's own tokens."""
+"""The key-value cache for decoding: a prefix tree, in which rows that begin alike share their nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
-from fastgrpo.backends.portable.tree import Attend, Prefix, Tree
+from fastgrpo.backends import kernels
+from fastgrpo.backends.kernels import attention
+from fastgrpo.backends.portable.tree import Attend, Tree
+from fastgrpo.core.records import Tokens
 
-# The update's attention kernel keeps its scores in 32 bits, and sampling has to agree with it.
-DTYPE = torch.float32
+ROOT = -1
 
 
-class SlotCache:
-    """A cache that is written in place. The rows in use fill the first slots, so they need no gathering."""
+class Cache:
+    """Holds up to `capacity` tokens. A row is a path: the nodes of its tokens, which may lie anywhere."""
 
-    def __init__(self, prefix: Prefix, slots: int, length: int) -> None:
-        self._shared = {layer: (k[0].to(DTYPE), v[0].to(DTYPE)) for layer, (k, v) in prefix.key_values.items()}
-        self._slots = slots
-        self._length = length
-        self._store = torch.empty(0)  # on [layers, key or value, slots, key heads, tokens, head size]
-        self._cleared = (0, 0)
+    def __init__(self, capacity: int, dtype: torch.dtype) -> None:
+        self.capacity = capacity
+        self._dtype = dtype
+        self._store = torch.empty(0)  # on [layers, key heads, nodes, key or value, head size]
+        self._computed_in = dtype
+        self._children: dict[tuple[int, int], int] = {}  # by a node and the token that follows it
+        self._free = list(reversed(range(capacity)))  # the lowest go first, as untouched memory costs a CPU nothing
 
-    def fill(self, first_slot: int, tree: Tree) -> None:
-        """Give each of the tree's sequences a slot, with the keys and values of its path."""
-        nodes = tree.states()
+    @property
+    def used(self) -> int:
+        return self.capacity - len(self._free)
+
+    def path(self, ids: Tokens) -> list[int]:
+        """Return the nodes of as many of the first tokens as are known."""
+        path = [ROOT]
+        for token in ids:
+            if (path[-1], token) not in self._children:
+                break
+            path.append(self._children[path[-1], token])
+        return path[1:]
+
+    def states(self, nodes: list[int]) -> Tensor:
+        """Return the nodes' states on [layers, key or value, key heads, tokens, head size]."""
+        states = self._store.index_select(2, torch.tensor(nodes, device=self._store.device))
+        return states.movedim(3, 1).to(self._computed_in)
+
+    def add(self, tree: Tree) -> list[np.ndarray]:
+        """Store the nodes that the tree has computed, and return the path of each of its sequences."""
+        states = tree.states().movedim(1, 3)
         if not self._store.numel():
-            layers, _, key_heads, _, size = nodes.shape
-            self._store = nodes.new_empty((layers, 2, self._slots, key_heads, self._length, size), dtype=DTYPE)
-        self._clear(first_slot + len(tree.paths), max(map(len, tree.paths)))
-        for slot, path in enumerate(tree.paths, first_slot):
-            self._store[:, :, slot, :, : len(path)] = nodes[:, :, :, path]
+            self._store = states.new_empty((*states.shape[:2], self.capacity, *states.shape[3:]), dtype=self._dtype)
+            self._computed_in = states.dtype
+            if states.is_cpu and kernels.library():
+                kernels.call("prefer_huge_pages", self._store, self._store.nbytes)
+        new = self.allocate(len(tree.tokens))
+        self._store.index_copy_(2, torch.tensor(new, device=states.device), states.to(self._dtype))
+        nodes = [*tree.recalled, *new, ROOT]  # by their numbers in the tree, whose root is -1 too
+        for parent, token, node in zip(tree.parents, tree.tokens, new, strict=True):
+            self.link(nodes[parent], token, node)
+        by_number = np.array(nodes, dtype=np.int32)
+        return [by_number[path] for path in tree.paths]
 
-    def states(self, slot: int, length: int) -> Tensor:
-        """Return a slot's first states on [layers, key or value, key heads, tokens, head size]."""
-        return self._store[:, :, slot, :, :length]
+    def allocate(self, count: int) -> list[int]:
+        return [self._free.pop() for _ in range(count)]
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        self._clear(target + 1, length)
-        self._store[:, :, target, :, :length] = self._store[:, :, source, :, :length]
+    def link(self, parent: int, token: int, node: int) -> None:
+        """Let later prompts find a node that has been computed."""
+        self._children[parent, token] = node
 
-    def _clear(self, slots: int, length: int) -> None:
-        """Zero what is about to come into use. A mask does not hide NaN, and untouched memory costs nothing."""
-        old_slots, old_length = self._cleared
-        slots, length = max(slots, old_slots), max(length, old_length)
-        self._cleared = (slots, length)
-        self._store[:, :, old_slots:slots, :, :length] = 0
-        self._store[:, :, :old_slots, :, old_length:length] = 0
+    def keep_only(self, paths: Iterable[Sequence[int] | np.ndarray]) -> None:
+        """Free every node that is on none of the paths."""
+        is_kept = np.zeros(self.capacity, dtype=bool)
+        for path in paths:
+            is_kept[path] = True
+        self._children = {edge: node for edge, node in self._children.items() if is_kept[node]}
+        self._free = np.flatnonzero(~is_kept)[::-1].tolist()
 
-    def step(self, lengths: Sequence[int]) -> Attend:
-        """Return the attention for one new token in each slot, which holds `lengths[slot]` tokens so far."""
-        rows, width = len(lengths), max(lengths) + 1
-        device = self._store.device
-        self._clear(rows, width)
-        in_use = self._store[:, :, :rows, :, :width]
-        slots = torch.arange(rows, device=device)
-        places = torch.tensor(lengths, device=device)
-        unwritten = torch.arange(width, device=device) > places[:, None, None, None]
+    def attention(self, paths: Tensor, lengths: Tensor) -> Attend:
+        """Return the attention for one new token in each row, which goes to the last of its `lengths[row]` nodes.
+
+        `paths` is on [rows, tokens], and both are int32.
+        """
+        gathering: list[_Gathering] = []  # made once for all layers, if any needs it
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            keys, values = in_use[layer]
-            keys[slots, :, places] = key[0].transpose(0, 1).to(DTYPE)
-            values[slots, :, places] = value[0].transpose(0, 1).to(DTYPE)
-            # [rows, key heads, queries per key head, head size]
-            queries = (query[0].transpose(0, 1).to(DTYPE) * scale).reshape(rows, key.shape[1], -1, key.shape[3])
-            with torch.autocast(device.type, enabled=False):
-                scores = (queries @ keys.mT).masked_fill_(unwritten, float("-inf"))
-                if not self._shared:
-                    output = scores.softmax(-1) @ values
-                else:
-                    shared_keys, shared_values = self._shared[layer]
-                    weights = torch.cat([scores, _across_rows(queries, shared_keys.mT)], -1).softmax(-1)
-                    output = (weights[..., :width] @ values).add_(_across_rows(weights[..., width:], shared_values))
-            return output.view(1, rows, -1, key.shape[3]).to(value.dtype)
+            if attention.takes(query, value):
+                return attention.over_cache(query, key, value, self._store[layer], paths, lengths, scale)
+            if not gathering:
+                gathering.append(_Gathering(paths, lengths))
+            return gathering[0].attend(self._store[layer], query, key, value, scale)
 
         return attend
 
 
-def _across_rows(own: Tensor, shared: Tensor) -> Tensor:
-    """Multiply [rows, heads, a, b] by [heads, b, c] in one product, so that `shared` is never copied."""
-    return own.transpose(0, 1).flatten(1, 2).bmm(shared).unflatten(1, (len(own), -1)).transpose(0, 1)
+class _Gathering:
+    """Attention in torch's own operations, which need each row's keys and values gathered side by side."""
+
+    def __init__(self, paths: Tensor, lengths: Tensor) -> None:
+        self._newest = paths.gather(1, lengths[:, None].long() - 1)[:, 0].long()
+        self._is_written = torch.arange(paths.shape[1], device=paths.device) < lengths[:, None]
+        self._paths = paths.where(self._is_written, paths[:, :1])  # a mask would not hide NaN in unwritten memory
+
+    def attend(self, nodes: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        nodes.index_copy_(1, self._newest, torch.stack([key[0].to(nodes.dtype), value[0].to(nodes.dtype)], 2))
+        rows, size = query.shape[2:]
+        # On [key heads, rows, queries per key head, head size].
+        queries = query[0].unflatten(0, (len(nodes), -1)).transpose(1, 2).to(value.dtype)
+        if queries.is_cpu and queries.dtype == torch.float32:
+            output = self._with_one_stem(nodes, queries * scale)
+        else:  # this keeps its scores in 32 bits, as the update does
+            keys, values = _gathered(nodes, self._paths, queries.dtype)
+            mask = self._is_written[None, :, None]
+            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+        return output.transpose(0, 1).reshape(1, rows, -1, size)
+
+    def _with_one_stem(self, nodes: Tensor, queries: Tensor) -> Tensor:
+        """Attend with one copy of the nodes that all rows begin with. Finding those would wait for a GPU."""
+        is_shared = (self._paths == self._paths[:1]).all(0) & self._is_written.all(0)
+        stem = int(is_shared.cumprod(0).sum())
+        stem_keys, stem_values = _gathered(nodes, self._paths[0, :stem], queries.dtype)
+        keys, values = _gathered(nodes, self._paths[:, stem:], queries.dtype)
+        stem_scores = (queries.flatten(1, 2) @ stem_keys.mT).unflatten(1, queries.shape[1:3])
+        scores = (queries @ keys.mT).masked_fill_(~self._is_written[:, None, stem:], float("-inf"))
+        weights = torch.cat([stem_scores, scores], -1).softmax(-1)
+        from_stem = weights[..., :stem].flatten(1, 2) @ stem_values
+        return weights[..., stem:] @ values + from_stem.view(queries.shape)
+
+
+def _gathered(nodes: Tensor, paths: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Return the paths' keys and values, each on [key heads, *paths.shape, head size]."""
+    return nodes.index_select(1, paths.flatten()).unflatten(1, paths.shape).to(dtype).unbind(-2)

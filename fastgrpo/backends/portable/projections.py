@@ -1,20 +1,25 @@
 """Faster projections on a CPU. The model's own weights are never written.
 
-Decoding spends longer reading the weights than multiplying by them. Most checkpoints hold 16-bit numbers,
-so FBGEMM can read a packed 16-bit copy and compute in float32: half the bytes, and the same result.
-With bfloat16 units, the products themselves are made in 16 bits, in the update too.
+Decoding spends longer reading the weights than multiplying by them. Most checkpoints hold 16-bit numbers, so a packed
+16-bit copy gives the same float32 result from half the bytes. With bfloat16 units, the products are in 16 bits too.
+Our kernels do both. oneDNN stands in on AMX, which they do not use, and beside FBGEMM where there is no compiler.
 """
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+from fastgrpo.backends import kernels
+from fastgrpo.backends.kernels.linear import Adapter, Frozen, Product
 from fastgrpo.backends.matmul import Forward, bfloat16_forwards, frozen_linear
+from fastgrpo.backends.portable import fused
+from fastgrpo.core import hardware
 
 _UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number near zero can lose
 
@@ -23,10 +28,13 @@ class Projections:
     def __init__(self, model: nn.Module, in_bfloat16: bool = False) -> None:
         self._linears: list[Any] = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
         self._adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
-        self._rounded = bfloat16_forwards(model, self._linears) if in_bfloat16 else {}
-        self.are_rounded = bool(self._rounded)
+        self._model = model
+        self.are_rounded = in_bfloat16 and bool(self._linears)
+        self._frozen: dict[tuple[nn.Module, ...], Frozen] = {}
 
     def for_decoding(self) -> AbstractContextManager[None]:
+        if self._for_kernels:
+            return _replaced(self._kernel_forwards())
         forwards = dict(self._rounded or self._packed)
         for layer in self._adapted:
             base = forwards.pop(layer.base_layer, None)
@@ -38,17 +46,56 @@ class Projections:
         return _replaced(forwards)
 
     def for_training(self) -> AbstractContextManager[None]:
+        if self._for_kernels:
+            return _replaced(self._kernel_forwards())
         forwards = dict(self._rounded)
         for linear in self._linears:
             forwards.setdefault(linear, partial(frozen_linear, weight=linear.weight, bias=linear.bias))
         for layer in self._adapted:
-            has_dropout = layer.training and any(getattr(each, "p", 0) for each in layer.lora_dropout.values())
-            if not has_dropout:
+            if not _drops_out(layer):
                 forwards[layer] = partial(_adapted_product, layer)
         return _replaced(forwards)
 
     def for_plain_path(self) -> AbstractContextManager[None]:
         return _replaced(self._rounded)
+
+    def multiply_back(self, linear: Any, slope: Tensor) -> Tensor:
+        """Return `slope @ linear.weight`."""
+        if linear in self._for_kernels:
+            return self._product([linear]).backward(slope)[0]
+        return frozen_linear(slope, linear.weight.T)
+
+    def _kernel_forwards(self) -> dict[nn.Module, Any]:
+        """Return a product for each projection that the kernels take, and a whole layer wherever they take all."""
+        adapted = [layer for layer in self._adapted if layer.base_layer in self._for_kernels and not _drops_out(layer)]
+        forwards: dict[nn.Module, Any] = {each: self._product([each]) for each in (*self._for_kernels, *adapted)}
+        for layer in self._fusable:
+            groups = fused.projections_of(layer)
+            if all(each in forwards for each in chain(*groups)):
+                forwards[layer] = fused.FusedLayer(layer, [self._product(group) for group in groups])
+        return forwards
+
+    def _product(self, group: list[Any]) -> Product:
+        linears = tuple(getattr(layer, "base_layer", layer) for layer in group)
+        if linears not in self._frozen:
+            self._frozen[linears] = Frozen(linears, self.are_rounded)
+        return Product(self._frozen[linears], [_adapter(layer) for layer in group])
+
+    @cached_property
+    def _for_kernels(self) -> set[nn.Module]:
+        if not self._linears or (self.are_rounded and hardware.has_amx()) or not kernels.library():
+            return set()
+        if self.are_rounded or all(_fits_bfloat16(linear.weight) for linear in self._linears):
+            return set(self._linears)
+        return set()
+
+    @cached_property
+    def _fusable(self) -> list[nn.Module]:
+        return list(filter(fused.is_fusable, self._model.modules()))
+
+    @cached_property
+    def _rounded(self) -> dict[nn.Module, Forward]:
+        return bfloat16_forwards(self._model, self._linears) if self.are_rounded else {}
 
     @cached_property
     def _packed(self) -> dict[nn.Module, Forward]:
@@ -81,6 +128,23 @@ def _is_plain_lora(module: Any) -> bool:
         and not module.lora_variant
         and not any(module.lora_bias.values())
     )
+
+
+def _drops_out(layer: Any) -> bool:
+    return layer.training and any(getattr(each, "p", 0) for each in layer.lora_dropout.values())
+
+
+def _adapter(layer: Any) -> Adapter | None:
+    if type(layer) is not lora.Linear or layer.disable_adapters or layer.merged:
+        return None
+    (name,) = layer.active_adapters
+    if name not in layer.lora_A:  # another of the model's adapters put this layer there
+        return None
+    return Adapter(layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name])
+
+
+def _fits_bfloat16(weight: Tensor) -> bool:
+    return all(torch.equal(part.bfloat16().float(), part) for part in weight.split(1024))
 
 
 def _fits_float16(weight: Tensor) -> bool:

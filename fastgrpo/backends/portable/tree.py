@@ -5,8 +5,10 @@ lets it see only its ancestors. transformers calls our attention function, so no
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from functools import cache, partial
+from typing import Any, NamedTuple, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -14,6 +16,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from fastgrpo.backends.kernels import attention
 from fastgrpo.core.records import Tokens, common_length
 
 ATTENTION = "fastgrpo_shared"
@@ -37,12 +40,11 @@ AttentionInterface.register(ATTENTION, _attention)
 AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
-def forward(decoder: Any, tokens: Sequence[int], positions: Sequence[int], attend: Attend) -> Tensor:
+def forward(decoder: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
     """Return hidden states on [tokens, hidden], with `attend` deciding what each token sees."""
-    ids, position_ids = torch.tensor([[tokens], [positions]], device=decoder.device)
-    unused_mask = ids.new_ones((1, 1, 1, 1), dtype=torch.bool)  # given four dimensions, the model builds none
+    unused_mask = tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)  # given four dimensions, the model builds none
     output = decoder(
-        input_ids=ids, position_ids=position_ids, attention_mask=unused_mask, use_cache=False, attend=attend
+        input_ids=tokens[None], position_ids=positions[None], attention_mask=unused_mask, use_cache=False, attend=attend
     )
     return output.last_hidden_state[0]
 
@@ -57,42 +59,14 @@ class Prefix(NamedTuple):
 NO_PREFIX = Prefix(0, {})
 
 
-class History:
-    """A prefix tree that keeps keys and values between the turns of episodes. Once it is full, it takes no more."""
-
-    def __init__(self, room_bytes: int, dtype: torch.dtype) -> None:
-        self._room_bytes = room_bytes
-        self._dtype = dtype
-        self._nodes: dict[tuple[int, int], int] = {}
-        self._states: list[Tensor] = []  # each on [layers, key or value, key heads, head size]
+class History(Protocol):
+    """Tokens whose keys and values are known already."""
 
     def path(self, ids: Tokens) -> list[int]:
         """Return the nodes of as many of the first tokens as are known."""
-        path = [-1]
-        for token in ids:
-            if (path[-1], token) not in self._nodes:
-                break
-            path.append(self._nodes[path[-1], token])
-        return path[1:]
 
     def states(self, nodes: list[int]) -> Tensor:
         """Return the nodes' states on [layers, key or value, key heads, tokens, head size]."""
-        return torch.stack([self._states[node] for node in nodes], 3)
-
-    def add(self, ids: Tokens, states: Tensor) -> None:
-        """Store the `states` of the last tokens of `ids`, if all those before them are known."""
-        path = self.path(ids)
-        start = len(ids) - states.shape[3]
-        new = states[:, :, :, len(path) - start :]
-        if len(path) < start or new.nbytes > self._room_bytes:
-            return
-        self._room_bytes -= new.nbytes
-        node = path[-1] if path else -1
-        # The caller writes over its own tensor.
-        copies = new.movedim(3, 0).to(self._dtype, copy=True, memory_format=torch.contiguous_format)
-        for token, state in zip(ids[len(path) :], copies, strict=True):
-            node = self._nodes.setdefault((node, token), len(self._states))
-            self._states.append(state)
 
 
 class Tree:
@@ -100,33 +74,37 @@ class Tree:
 
     def __init__(self, sequences: Sequence[Tokens], prefix: Prefix = NO_PREFIX, history: History | None = None) -> None:
         self.prefix = prefix
-        self.tokens: list[int] = []  # of the nodes to compute
+        # These three describe the nodes to compute.
+        self.tokens: list[int] = []
         self.positions: list[int] = []
+        self.parents: list[int] = []
         self.key_values: KeyValues = {}  # of the prefix and then of the nodes, once the tree has run
         self.paths: list[list[int]] = []  # for each sequence, the nodes of its tokens after the prefix
         known: dict[int, int] = {}  # from the history's numbers to ours
         for sequence in sequences:
             recalled = history.path(sequence[:-1])[prefix.length :] if history else []
             self.paths.append([known.setdefault(node, len(known)) for node in recalled])
-        self.known = len(known)
+        self.recalled = list(known)
         # Keys and values that need no computing, in parts. Each part is indexed as `KeyValues` is.
         self._earlier: list[KeyValues | Tensor] = [prefix.key_values] if prefix.length else []
         if history and known:
-            self._earlier.append(history.states(list(known))[:, :, None])
+            self._earlier.append(history.states(self.recalled)[:, :, None])
         nodes: dict[tuple[int, int], int] = {}
-        for sequence, path in zip(sequences, self.paths, strict=True):
-            node = path[-1] if path else -1
+        # In sorted order, a node's descendants get neighbouring numbers.
+        for sequence, path in sorted(zip(sequences, self.paths, strict=True)):
             for position in range(prefix.length + len(path), len(sequence)):
-                node = nodes.setdefault((node, sequence[position]), self.known + len(nodes))
-                if node == self.known + len(self.tokens):
+                parent = path[-1] if path else -1
+                path.append(nodes.setdefault((parent, sequence[position]), len(known) + len(nodes)))
+                if len(nodes) > len(self.tokens):
                     self.tokens.append(sequence[position])
                     self.positions.append(position)
-                path.append(node)
+                    self.parents.append(parent)
 
     def run(self, decoder: Any, *, keep_key_values: bool = False) -> Tensor:
         """Return hidden states on [computed nodes, hidden]."""
         is_one_row = not self._earlier and len(self.tokens) == max(map(len, self.paths))
-        mask = None if is_one_row else self._mask().to(decoder.device)
+        seen_by = torch.tensor(self._seen_by(), device=decoder.device)
+        mask = cache(partial(_mask, seen_by, len(self.tokens)))
         key_values, earlier = self.key_values, self._earlier
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -135,26 +113,40 @@ class Tree:
                 value = torch.cat([part[layer][1] for part in earlier] + [value], 2)
             if keep_key_values:
                 key_values.setdefault(layer, (key, value))  # checkpointing calls us a second time
+            if attention.takes(query, value):
+                return attention.over_tree(query, key, value, seen_by, scale)
             if query.is_cuda:  # there, the kernel that takes a mask wants a key head for every query head
                 key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-            output = scaled_dot_product_attention(
-                query, key, value, mask, is_causal=mask is None, scale=scale, enable_gqa=not query.is_cuda
-            )
+            layout = {"is_causal": True} if is_one_row else {"attn_mask": mask()}
+            output = scaled_dot_product_attention(query, key, value, **layout, scale=scale, enable_gqa=query.is_cpu)
             return output.transpose(1, 2)
 
-        return forward(decoder, self.tokens, self.positions, attend)
+        tokens, positions = torch.tensor([self.tokens, self.positions], device=decoder.device)
+        return forward(decoder, tokens, positions, attend)
 
     def states(self) -> Tensor:
-        """Return the nodes' keys and values, on [layers, key or value, key heads, nodes, head size]."""
-        pairs = (self.key_values[layer] for layer in range(len(self.key_values)))
-        return torch.stack([torch.cat(pair)[:, :, self.prefix.length :] for pair in pairs])
+        """Return the computed nodes' keys and values, on [layers, key or value, key heads, nodes, head size]."""
+        layers = []
+        for layer in range(len(self.key_values)):
+            layers.append(torch.cat([part[:, :, -len(self.tokens) :] for part in self.key_values[layer]]))
+        return torch.stack(layers)
 
-    def _mask(self) -> Tensor:
-        ancestors = torch.zeros(len(self.tokens), self.known + len(self.tokens), dtype=torch.bool)
-        for path in [torch.tensor(nodes) for nodes in self.paths if nodes]:
-            ancestors[path[path >= self.known, None] - self.known, path] = True
-        # Nodes are numbered parents first, so the lower triangle drops each path's descendants.
-        return torch.cat([ancestors.new_ones(len(self.tokens), self.prefix.length), ancestors.tril(self.known)], 1)
+    def _seen_by(self) -> np.ndarray:
+        """Return, on [2, keys], the first and the last of the computed nodes that see each key."""
+        known, count = len(self.recalled), len(self.tokens)
+        first, last = np.full(known + count, count), np.zeros(known + count)
+        for nodes in filter(None, self.paths):
+            path = np.array(nodes)
+            earliest = np.maximum(path, path[path >= known][0]) - known  # itself, or the path's first to compute
+            first[path] = np.minimum(first[path], earliest)
+            last[path] = np.maximum(last[path], path[-1] - known)
+        of_prefix = np.tile([[0], [count - 1]], self.prefix.length)
+        return np.concatenate([of_prefix, [first, last]], axis=1).astype(np.int32)
+
+
+def _mask(seen_by: Tensor, count: int) -> Tensor:
+    queries = torch.arange(count, device=seen_by.device)[:, None]
+    return (seen_by[0] <= queries) & (queries <= seen_by[1])
 
 
 def shared_stem(prompts: Sequence[Tokens]) -> int:

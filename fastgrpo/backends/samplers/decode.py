@@ -1,28 +1,32 @@
-"""Sampling with our own decoder, which decodes only what differs.
+"""Sampling with our own decoder, which computes only what differs.
 
-Rows that have drawn the same tokens so far share one branch, and part when their draws do. A finished
-branch gives its slot up at once, and waiting prompts move in. In an episode, a `History` holds the earlier turns.
+Prompts share the tokens that they begin with. On a CPU, so do rows that have drawn the same tokens so far.
+A GPU instead runs several passes without telling the host what it drew.
 """
 
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastgrpo.backends import draws
-from fastgrpo.backends.portable import cache
 from fastgrpo.backends.portable.backend import PortableBackend
-from fastgrpo.backends.portable.tree import NO_PREFIX, History, Prefix, Tree, forward, pack, shared_stem
-from fastgrpo.backends.sampler import Sampler
-from fastgrpo.core.records import Completion, Sampling, Tokens
+from fastgrpo.backends.portable.cache import Cache
+from fastgrpo.backends.portable.tree import Tree, forward
+from fastgrpo.backends.sampler import Sampler, Stream
+from fastgrpo.core.records import Request, Sampling, Tokens, common_length
 from fastgrpo.core.shapes import cached_per_token
 
-# More distinct rows than this make decoding little faster.
-_DECODE_ROWS = {"cpu": 64, "cuda": 512}
-_SAMPLES_PER_ROW = 4  # roughly, in a large group: samples are one row until their tokens differ
-_KNOWN_PER_TOKEN = 8  # so many tokens of the history cost as much in a pass as a new one
+SLOTS = {"cpu": 128, "cuda": 512}  # more rows than this make decoding little faster
+PASSES_PER_POLL = {"cpu": 1, "cuda": 16}
+_LARGE_GROUP = 16  # so many samples have most of their tokens in common, and get twice the slots
+_FEWEST_ON_CPU = 8
+_KNOWN_PER_TOKEN = 8  # so many cached tokens cost as much in a prompt's pass as a new one
+_FIRST_SWEEP = 8192  # tokens in the cache before those of finished rows are freed
 
 
 class DecodeSampler(Sampler):
@@ -30,155 +34,162 @@ class DecodeSampler(Sampler):
         self._backend = backend
         self.context = backend.context
 
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        if not prompts:
-            return []
+    @contextmanager
+    def stream(self, sampling: Sampling) -> Iterator[Stream]:
         backend = self._backend
         with backend.inference(sampling.trained), backend.projections.for_decoding(), torch.inference_mode():
-            return _Decoding(backend, prompts, sampling).run()
+            yield _Decoding(backend, sampling)
 
 
-@dataclass(frozen=True)
-class _Branch:
-    prompt: int  # the first of its samples' prompts, which are all equal
-    quantiles: dict[tuple[int, int], list[float]]  # its samples' random numbers, by prompt number and sample number
-    ids: Tokens = ()
-    logprobs: tuple[float, ...] = ()
+@dataclass
+class _Row:
+    request: Request
+    quantiles: np.ndarray
+    path: np.ndarray  # the nodes of all its tokens but the last, which the next pass reads
+
+    def next_quantiles(self, count: int) -> np.ndarray:
+        return self.quantiles[len(self.request.written.ids) :][:count]
 
 
-class _Decoding:
-    """The state of one call to `sample`."""
+Branch = list[_Row]  # rows that are one row to the model
 
-    def __init__(self, backend: PortableBackend, prompts: Sequence[Tokens], sampling: Sampling) -> None:
+
+class _Decoding(Stream):
+    def __init__(self, backend: PortableBackend, sampling: Sampling) -> None:
+        super().__init__(SLOTS[backend.device.type] * (2 if sampling.samples >= _LARGE_GROUP else 1))
         self._backend = backend
-        self._prompts = prompts
         self._sampling = sampling
-        self._history: History | None = None
-        if sampling.memory is not None:
-            self._history = sampling.memory.setdefault("history", History(backend.free_bytes() // 4, backend.dtype))
-        self._prefix = self._compute_prefix()
-        length = max(map(len, prompts)) - self._prefix.length + sampling.max_tokens
-        rows = max(_rows_that_fit(backend, length, sampling.samples), sampling.samples)
-        self._slots = min(len(prompts) * sampling.samples, rows)
-        self._cache = cache.SlotCache(self._prefix, self._slots, length)
-        # In sorted order, prompts that begin alike are computed together.
-        self._waiting = deque(sorted(range(len(prompts)), key=prompts.__getitem__))
-        self._branches: list[_Branch] = []
-        # Each of these blanks is replaced when its sample ends.
-        self._groups = [[Completion((), (), truncated=True)] * sampling.samples for _ in prompts]
+        self._passes = PASSES_PER_POLL[backend.device.type]
+        self._cache = Cache(min(token_budget(backend), self.slots * backend.context), backend.cache_dtype)
+        self._sweep_at = self._cache.capacity if sampling.has_later_turns else _FIRST_SWEEP
+        self._branches: list[Branch] = []
 
-    def run(self) -> list[list[Completion]]:
-        while self._branches or self._waiting:
-            hidden = [self._advance()] if self._branches else []
-            hidden += self._admit()
-            self._place(self._draw(torch.cat(hidden)))
-        return self._groups
+    @property
+    def is_full(self) -> bool:
+        # A CPU reads a carried row's tokens again at half the cost of writing them, so it carries only stragglers.
+        return self.unfinished >= _FEWEST_ON_CPU if self._backend.device.type == "cpu" else super().is_full
 
-    def _compute_prefix(self) -> Prefix:
-        stem = self._prompts[0][: shared_stem(self._prompts)]
-        if not stem:
-            return NO_PREFIX
-        tree = Tree([stem], history=self._history)
-        tree.run(self._backend.decoder, keep_key_values=True)
-        if self._history:
-            self._history.add(stem, tree.states())
-        return Prefix(len(stem), tree.key_values)
+    def _how_many_start(self, most: int) -> int:
+        """Starting takes a pass over the weights, so it waits for a fair number of rows. Each must fit to its end."""
+        fewest = min(len(self._waiting), max(1, self.slots // 8))
+        if most < fewest or not most:
+            return 0
+        requests = list(islice(self._waiting, most))
+        if self._cache.used < self._sweep_at and self._how_many_fit(requests) == most:
+            return most
+        running = [branch[0].path for branch in self._branches]
+        self._cache.keep_only([*running, self._cache.path(requests[0].ids[:-1])])
+        self._sweep_at = max(self._sweep_at, 2 * self._cache.used)
+        if not running and not self._how_many_fit(requests):  # a row that passes the budget runs alone
+            self._cache = Cache(len(requests[0].prompt) + requests[0].budget, self._backend.cache_dtype)
+        return self._how_many_fit(requests)
 
-    def _last_position(self, branch: _Branch) -> int:
-        return len(self._prompts[branch.prompt]) + len(branch.ids) - 1
+    def _how_many_fit(self, requests: Sequence[Request]) -> int:
+        room = self._cache.capacity - self._cache.used - sum(request.remaining for request in self._running)
+        earlier: Tokens = ()
+        for count, request in enumerate(requests):
+            ids = request.ids
+            if ids != earlier:
+                room -= len(ids) - max(len(self._cache.path(ids[:-1])), common_length(earlier[:-1], ids[:-1]))
+            room -= request.remaining
+            if room < 0:
+                return count
+            earlier = ids
+        return len(requests)
 
-    def _advance(self) -> Tensor:
-        """Read each branch's last token, and return the hidden states."""
-        positions = [self._last_position(branch) for branch in self._branches]
-        attend = self._cache.step([position - self._prefix.length for position in positions])
-        return forward(self._backend.decoder, [branch.ids[-1] for branch in self._branches], positions, attend)
+    def _advance(self, starting: Sequence[Request]) -> None:
+        branches = self._decode(self._branches) if self._branches else []
+        self._branches = branches + self._start(starting)
 
-    def _admit(self) -> list[Tensor]:
-        """Start waiting prompts. That takes a pass over the weights, so it waits for a fair number of slots."""
-        free = self._slots - sum(len(branch.quantiles) for branch in self._branches)
-        count = min(free // self._sampling.samples, len(self._waiting))
-        is_worth_a_pass = count == len(self._waiting) or free >= self._slots / 4
-        if not count or not is_worth_a_pass:
-            return []
-        branches = self._new_branches([self._waiting.popleft() for _ in range(count)])
-        costs = [self._cost(self._prompts[branch.prompt]) for branch in branches]
-        hidden = []
-        for batch in pack(branches, costs, self._backend.micro_batch_tokens):
-            tree = Tree([self._prompts[branch.prompt] for branch in batch], self._prefix, self._history)
+    def _start(self, requests: Sequence[Request]) -> list[Branch]:
+        """Read the requests' tokens, with any that they drew under earlier weights, and draw the next for each."""
+        alike: dict[Tokens, list[Request]] = {}
+        for request in requests:
+            alike.setdefault(request.ids, []).append(request)
+        waiting = sorted(alike)  # those that begin alike are then computed together
+        branches, hidden = [], []
+        while waiting:
+            count = self._how_many_share_a_pass(waiting)
+            sequences, waiting = waiting[:count], waiting[count:]
+            tree = Tree(sequences, history=self._cache)
             states = tree.run(self._backend.decoder, keep_key_values=True)
-            hidden.append(states[[path[-1] - tree.known for path in tree.paths]])
-            self._cache.fill(len(self._branches), tree)
-            self._branches += batch
-        return hidden
+            hidden.append(states[[path[-1] - len(tree.recalled) for path in tree.paths]])
+            for ids, path in zip(sequences, self._cache.add(tree), strict=True):
+                branches.append([_Row(each, draws.uniforms(each, self._sampling), path) for each in alike[ids]])
+        if not branches:
+            return []
+        tokens, logprobs = self._draw(torch.cat(hidden), self._quantiles(branches, 1)[0])
+        return self._extend(branches, tokens[..., None].tolist(), logprobs[..., None].tolist())
 
-    def _new_branches(self, numbers: Sequence[int]) -> list[_Branch]:
-        """Make a branch for each distinct prompt. Episodes of a group are equal prompts, until their turns differ."""
-        branches: dict[tuple[Tokens, int], _Branch] = {}
-        for number in numbers:
-            branch = branches.setdefault((self._prompts[number], self._sampling.budget(number)), _Branch(number, {}))
-            for sample, row in enumerate(draws.uniforms(number, self._sampling)):
-                branch.quantiles[number, sample] = row
-        return list(branches.values())
+    def _how_many_share_a_pass(self, sequences: Sequence[Tokens]) -> int:
+        cost = 0
+        for count, ids in enumerate(sequences):
+            shared = common_length(sequences[count - 1], ids) if count else 0
+            known = max(len(self._cache.path(ids[:-1])), shared)
+            cost += len(ids) - known + (known - shared) // _KNOWN_PER_TOKEN
+            if count and cost > self._backend.micro_batch_tokens:
+                return count
+        return len(sequences)
 
-    def _cost(self, prompt: Tokens) -> int:
-        """Return what a prompt counts for in a pass. A token that is known costs only its part of the attention."""
-        known = max(0, len(self._history.path(prompt[:-1])) - self._prefix.length) if self._history else 0
-        return len(prompt) - self._prefix.length - known + known // _KNOWN_PER_TOKEN
+    def _decode(self, branches: list[Branch]) -> list[Branch]:
+        """Run a poll's passes. All that they need is on the device before the first, and is read after the last."""
+        device = self._backend.device
+        passes = min(self._passes, *(branch[0].request.remaining for branch in branches))
+        known = [len(branch[0].path) for branch in branches]
+        table = np.zeros((len(branches), max(known) + passes), dtype=np.int32)
+        for line, branch, length in zip(table, branches, known, strict=True):
+            line[:length] = branch[0].path
+            line[length : length + passes] = self._cache.allocate(passes)
 
-    def _draw(self, hidden: Tensor) -> list[list[_Branch]]:
-        """Draw a token for every sample, and return for each slot the branches that go on from it."""
-        widest = max(len(branch.quantiles) for branch in self._branches)
-        padded = []
-        for branch in self._branches:
-            quantiles = [row[len(branch.ids)] for row in branch.quantiles.values()]
-            padded.append(quantiles + [0.0] * (widest - len(quantiles)))
-        logits = self._backend.head.logits(hidden)
-        tokens, logprobs = draws.draw(logits, torch.tensor(padded, device=hidden.device), self._sampling)
-        successors = []
-        rows = zip(self._branches, tokens.tolist(), logprobs.tolist(), strict=True)
-        for slot, (branch, drawn, drawn_logprobs) in enumerate(rows):
-            children: dict[int, _Branch] = {}
-            for sample, token, logprob in zip(branch.quantiles, drawn, drawn_logprobs, strict=False):
-                if token not in children:
-                    children[token] = _Branch(branch.prompt, {}, (*branch.ids, token), (*branch.logprobs, logprob))
-                children[token].quantiles[sample] = branch.quantiles[sample]
-            live = [child for child in children.values() if not self._finish(child)]
-            if self._history and len(live) < len(children):  # an episode's next turn goes on from here
-                ids = self._prompts[branch.prompt] + branch.ids
-                self._history.add(ids, self._cache.states(slot, len(ids) - self._prefix.length))
-            successors.append(live)
-        return successors
+        paths = torch.tensor(table, device=device)
+        positions = self._backend.tensor(known)
+        inputs = self._backend.tensor([branch[0].request.written.ids[-1] for branch in branches])
+        tokens, logprobs = [], []
+        for quantiles in self._quantiles(branches, passes):
+            attend = self._cache.attention(paths, positions.int() + 1)
+            drawn, drawn_logprobs = self._draw(forward(self._backend.decoder, inputs, positions, attend), quantiles)
+            tokens.append(drawn)
+            logprobs.append(drawn_logprobs)
+            inputs, positions = drawn[:, 0], positions + 1
 
-    def _finish(self, branch: _Branch) -> bool:
-        """Record the branch's completion if it has ended, and return whether it has."""
-        if self._sampling.on_tokens:
-            self._sampling.on_tokens(branch.ids)
-        stopped = self._backend.tokenizer.has_stopped(branch.ids, self._sampling)
-        if not stopped and len(branch.ids) < self._sampling.budget(branch.prompt):
-            return False
-        completion = Completion(branch.ids, branch.logprobs, truncated=not stopped)
-        for prompt, sample in branch.quantiles:
-            self._groups[prompt][sample] = completion
-        return True
+        all_tokens = torch.stack(tokens, -1).tolist()
+        for line, branch, length, own in zip(table, branches, known, all_tokens, strict=True):
+            nodes = line[length - 1 : length + passes].tolist()
+            read = [branch[0].request.written.ids[-1], *own[0]]
+            for at in range(passes):
+                self._cache.link(nodes[at], read[at], nodes[at + 1])
+            for row in branch:
+                row.path = line[: length + passes]
+        return self._extend(branches, all_tokens, torch.stack(logprobs, -1).tolist())
 
-    def _place(self, successors: list[list[_Branch]]) -> None:
-        """Keep the live branches in the first slots, moving as few as possible."""
-        count = sum(map(len, successors))
-        placed = {slot: branches[0] for slot, branches in enumerate(successors[:count]) if branches}
-        vacant = [slot for slot in range(count) if slot not in placed]
-        for source, branches in enumerate(successors):
-            moving = branches[1:] if source < count else branches
-            for branch in moving:
-                target = vacant.pop()
-                placed[target] = branch
-                self._cache.copy(source, target, self._last_position(branch) - self._prefix.length)
-        self._branches = [placed[slot] for slot in range(count)]
+    def _quantiles(self, branches: Sequence[Branch], passes: int) -> Tensor:
+        """Return the rows' next random numbers, on [passes, branches, rows of a branch]."""
+        table = np.zeros((passes, len(branches), max(map(len, branches))), dtype=np.float32)
+        for number, branch in enumerate(branches):
+            for place, row in enumerate(branch):
+                table[:, number, place] = row.next_quantiles(passes)
+        return torch.tensor(table, device=self._backend.device)
+
+    def _draw(self, hidden: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
+        return draws.draw(self._backend.head.logits(hidden), quantiles, self._sampling)
+
+    def _extend(
+        self, branches: Sequence[Branch], tokens: list[list[list[int]]], logprobs: list[list[list[float]]]
+    ) -> list[Branch]:
+        """Give each row its draws, on [branches, rows of a branch, passes], and return the branches that go on."""
+        successors: dict[object, Branch] = {}
+        for number, branch in enumerate(branches):
+            for place, row in enumerate(branch):
+                own = tokens[number][place]
+                draws.extend(row.request, own, logprobs[number][place], self._backend.tokenizer, self._sampling)
+                if not row.request.is_finished:
+                    # Rows could not part in the middle of a poll, so with several passes each is a branch.
+                    key = (number, own[0]) if self._passes == 1 else row.request
+                    successors.setdefault(key, []).append(row)
+        return list(successors.values())
 
 
-def _rows_that_fit(backend: PortableBackend, tokens: int, samples: int) -> int:
-    """Return how many rows of so many tokens to decode at once, in groups of so many `samples`."""
-    row_bytes = cached_per_token(backend.shape) * tokens * cache.DTYPE.itemsize
-    most = _DECODE_ROWS[backend.device.type]
-    if backend.device.type == "cpu":
-        most *= min(max(samples // _SAMPLES_PER_ROW, 1), _SAMPLES_PER_ROW)
-    return min(most, backend.free_bytes() // 2 // row_bytes)
+def token_budget(backend: PortableBackend) -> int:
+    """Return how many tokens the cache may hold. A power of two stays the same when free memory varies a little."""
+    token_bytes = cached_per_token(backend.shape) * backend.cache_dtype.itemsize
+    return 2 ** (backend.free_bytes() // 4 // token_bytes).bit_length()

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from itertools import count
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -10,12 +12,15 @@ import torch
 
 from fastgrpo.backends import merging, switches
 from fastgrpo.backends.base import Backend
-from fastgrpo.backends.sampler import Sampler
+from fastgrpo.backends.sampler import Sampler, Stream
+from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.vllm_engine import Engine, sampling_params
 from fastgrpo.core import RunError
-from fastgrpo.core.records import Completion, Sampling, Tokens
+from fastgrpo.core.records import Request, Sampling
 
 log = logging.getLogger(__name__)
+
+_NAMES = count()
 
 
 class EngineSampler(Sampler):
@@ -26,21 +31,12 @@ class EngineSampler(Sampler):
         self._has_explained = False
         self.context = engine.context
 
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        """Make one call for all prompts and one request for each, so that a prompt's samples share its cache."""
-        from vllm import SamplingParams
-
-        with self._lora_request(sampling) as request:
-            self._engine.wake()
-            with self._whole_vocabulary_logprobs(sampling):
-                results = self._engine.llm.generate(
-                    [{"prompt_token_ids": list(prompt)} for prompt in prompts],
-                    sampling_params=[SamplingParams(**sampling_params(sampling, at)) for at in range(len(prompts))],
-                    lora_request=request,
-                    use_tqdm=False,
-                )
-        groups = [list(map(_completion, result.outputs)) for result in results]
-        return [group * (sampling.samples // len(group)) for group in groups]  # a greedy completion is sampled once
+    @contextmanager
+    def stream(self, sampling: Sampling) -> Iterator[Stream]:
+        with self._lora_request(sampling) as request, self._whole_vocabulary_logprobs(sampling):
+            slots = min(self._engine.slots, sampling.engine_slots or self._engine.slots)
+            with closing(_Stepping(self._engine.llm, self._backend.tokenizer, sampling, request, slots)) as stream:
+                yield stream
 
     def close(self) -> None:
         vars(self._backend.model).pop("_unsloth_merged_rollout_state", None)  # it holds the shared weights
@@ -48,7 +44,10 @@ class EngineSampler(Sampler):
 
     @contextmanager
     def _lora_request(self, sampling: Sampling) -> Iterator[Any]:
-        """Yield the adapter for one call. Nothing that was cached under older weights is reused."""
+        """Wake the engine, and yield the adapter for one stream. Nothing cached under older weights is reused."""
+        from unsloth_zoo.vllm_utils import _wrap_merged_rollout_call, vllm_rollout_scope
+
+        self._engine.wake()
         if not (self._backend.has_adapter and sampling.trained):
             yield None
             return
@@ -60,7 +59,10 @@ class EngineSampler(Sampler):
             yield request
             return
         before = merging.fingerprint(layers)
-        yield model.load_lora(self._scratch.name, load_tensors=True)
+        # Unsloth merges around `generate`, which we do not call. In its scope, a merge lasts beyond the call.
+        merge = _wrap_merged_rollout_call(lambda lora_request: lora_request, self._engine.llm)
+        with vllm_rollout_scope(self._engine.llm):
+            yield merge(lora_request=model.load_lora(self._scratch.name, load_tensors=True))
         if not torch.equal(merging.fingerprint(layers), before):
             raise RunError(
                 "Unsloth did not restore the model's weights after sampling with the adapter merged. "
@@ -99,6 +101,47 @@ class EngineSampler(Sampler):
             set_vllm_untruncated_logprobs(False)
 
 
-def _completion(output: Any) -> Completion:
-    logprobs = tuple(step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True))
-    return Completion(tuple(output.token_ids), logprobs, truncated=output.finish_reason == "length")
+class _Stepping(Stream):
+    """Steps the engine. Each row is a request of its own, and the prefix cache computes a group's prompt once."""
+
+    def __init__(self, llm: Any, tokenizer: Tokenizer, sampling: Sampling, lora_request: Any, slots: int) -> None:
+        super().__init__(slots)
+        self._engine = llm.llm_engine
+        self._tokenizer = tokenizer
+        self._sampling = sampling
+        self._lora_request = lora_request
+        self._by_name: dict[str, Request] = {}
+        self._longest_stop = max((len(text.encode()) for text in sampling.stop_texts), default=0)
+
+    def close(self) -> None:
+        self._engine.abort_request(list(self._by_name))
+        # A pass may be under way still. Until it is collected, it reads the weights and holds the cache.
+        while self._engine.engine_core.engine_core.batch_queue:
+            self._engine.step()
+
+    def _advance(self, starting: Sequence[Request]) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        for request in starting:
+            name = f"fastgrpo-{next(_NAMES)}"
+            self._by_name[name] = request
+            params = SamplingParams(**sampling_params(request, self._sampling), output_kind=RequestOutputKind.DELTA)
+            prompt = {"type": "token", "prompt_token_ids": list(request.ids)}
+            self._engine.add_request(name, prompt, params, lora_request=self._lora_request)
+        for result in self._engine.step():
+            request = self._by_name[result.request_id]
+            self._extend(request, result.outputs[0])
+            if request.is_finished:
+                del self._by_name[result.request_id]
+                if not result.finished:
+                    self._engine.abort_request([result.request_id])
+
+    def _extend(self, request: Request, output: Any) -> None:
+        version = self._sampling.version
+        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+        request.add(output.token_ids, logprobs, version, has_stopped=output.finish_reason == "stop")
+        # To vLLM, a carried row's tokens are prompt, so it misses a stop text that began among them.
+        written = request.written
+        is_near_the_seam = self._longest_stop and written.versions[-self._longest_stop :][0] != version
+        if is_near_the_seam and self._tokenizer.has_stopped(written.ids, self._sampling):
+            request.written = replace(written, truncated=False)

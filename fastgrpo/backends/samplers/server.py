@@ -1,9 +1,11 @@
 """Sampling from a `trl vllm-serve` server on other GPUs, while the portable backend trains."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import cycle, groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -15,10 +17,10 @@ from torch import Tensor
 from fastgrpo.backends import vllm_engine
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.hub import loadable
-from fastgrpo.backends.sampler import Sampler
+from fastgrpo.backends.sampler import Sampler, Stream, WholeRows
 from fastgrpo.config import Config
 from fastgrpo.core import RunError, UserError
-from fastgrpo.core.records import Completion, Sampling, Tokens
+from fastgrpo.core.records import Request, Sampling, Tokens
 
 _REQUESTS = 64  # at once: as many connections as TRL's client keeps
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the values of --max-lora-rank
@@ -56,23 +58,29 @@ class ServerSampler(Sampler):
                 self._send_weights()  # the base's, which never change
                 self._check_takes_adapter()
 
-    def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
-        with self._explaining_failure(), self._served(sampling.trained) as name, ThreadPoolExecutor(_REQUESTS) as pool:
-            return list(pool.map(partial(self._request, name, sampling), range(len(prompts)), prompts))
+    @contextmanager
+    def stream(self, sampling: Sampling) -> Iterator[Stream]:
+        with ExitStack() as stack:
+            with self._explaining_failure():
+                name = stack.enter_context(self._served(sampling.trained))
+            yield WholeRows(sys.maxsize, partial(self._finish, name, sampling))  # the server has slots of its own
 
     def close(self) -> None:
         self._client.close_communicator()
 
-    def _request(self, model: str, sampling: Sampling, number: int, prompt: Tokens) -> list[Completion]:
+    def _finish(self, model: str, sampling: Sampling, requests: Sequence[Request]) -> None:
+        groups = [list(group) for _, group in groupby(requests, _call_of)]
+        with self._explaining_failure(), ThreadPoolExecutor(_REQUESTS) as pool:
+            list(pool.map(partial(self._request, model, sampling), groups))
+
+    def _request(self, model: str, sampling: Sampling, group: Sequence[Request]) -> None:
         """Sample one prompt. A request has one seed, so prompts that shared one would share their random numbers."""
-        settings = vllm_engine.sampling_params(sampling, number)
-        settings["model"] = model
-        reply = self._client.generate([list(prompt)], n=settings["n"], generation_kwargs=settings)
-        completions = []
-        for ids, steps in zip(reply["completion_ids"], reply["logprobs"], strict=True):
-            stopped = self._backend.tokenizer.has_stopped(ids, sampling)
-            completions.append(Completion(tuple(ids), tuple(step[0] for step in steps), truncated=not stopped))
-        return completions * (sampling.samples // settings["n"])  # a greedy completion is sampled once
+        count = len(group) if sampling.temperature else 1  # vLLM refuses several greedy samples
+        settings = vllm_engine.sampling_params(group[0], sampling) | {"model": model, "n": count}
+        reply = self._client.generate([list(group[0].ids)], n=count, generation_kwargs=settings)
+        for request, ids, steps in zip(group, cycle(reply["completion_ids"]), cycle(reply["logprobs"])):
+            has_stopped = self._backend.tokenizer.has_stopped(ids, sampling)
+            request.add(ids, [step[0] for step in steps], sampling.version, has_stopped=has_stopped)
 
     def _check_takes_adapter(self) -> None:
         """Offer the adapter once, so that a refusal comes before any work. No caller can close us after one."""
@@ -142,6 +150,10 @@ class ServerSampler(Sampler):
                 f"The vLLM server at {self._server.url} failed: {error}\n"
                 f"Start it again with `{self._server.start_command}`, or unset model.vllm_server."
             ) from error
+
+
+def _call_of(request: Request) -> tuple[int, int, Tokens]:
+    return request.seed, request.number, request.ids
 
 
 def _start_command(config: Config, adapter: Path | None, trainable: bool) -> str:

@@ -10,7 +10,6 @@ from tabulate import tabulate
 from fastgrpo import backends
 from fastgrpo.backends.base import ACTIVATIONS, MICRO_BATCH_TOKENS
 from fastgrpo.backends.head import CHUNK_LOGITS
-from fastgrpo.backends.portable.cache import DTYPE
 from fastgrpo.backends.portable.loading import add_new_adapter, load_skeleton
 from fastgrpo.backends.targets import linear_layers
 from fastgrpo.config import Config
@@ -94,8 +93,8 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
         lasting["teacher"] = _weight_bytes(teacher, count_parameters(teacher), width)
     # In the cache, a group's rows share their prompt.
     group_tokens = prompt_tokens + config.rollout.num_generations * config.completion_tokens(prompt_tokens)
-    group_cache = group_tokens * cached_per_token(size.shape) * (width if target.unsloth else DTYPE.itemsize)
-    cache = group_cache * config.rollout.prompts_per_call
+    group_cache = group_tokens * cached_per_token(size.shape) * width
+    cache = group_cache * config.rollout.prompts_in_flight
     # Sampling and the update take turns with one memory, unless vLLM keeps its cache throughout.
     combine = sum if _vllm_keeps_memory(config, size, target) else max
     # Unless it is set, Unsloth always checkpoints, and the portable backend does once memory is tight.

@@ -12,7 +12,6 @@ from fastgrpo.rollouts.teacher import open_teacher
 from fastgrpo.training.batches import BatchSource, DrawOption, RolloutBatches
 from fastgrpo.training.options.distillation import DistilledBatches
 from fastgrpo.training.options.hints import Hints
-from fastgrpo.training.options.overlap import OverlappingWorker
 from fastgrpo.training.options.reuse import ReusedBatches
 from fastgrpo.training.options.signal import prefer_signal
 
@@ -21,8 +20,6 @@ from fastgrpo.training.options.signal import prefer_signal
 def open_batches(
     config: Config, mix: Mix, solutions: Mapping[str, Solutions], worker: RolloutWorker, tokenizer: Tokenizer
 ) -> Iterator[BatchSource]:
-    if config.rollout.overlap > 1:
-        worker = OverlappingWorker(**vars(worker))
     queue = RolloutQueue(config, mix, worker)
 
     options: list[DrawOption] = []

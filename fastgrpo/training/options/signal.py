@@ -19,7 +19,7 @@ def prefer_signal(queue: RolloutQueue, draw: Draw, step: int, trainer_state: Any
         idle = [index for index, group in enumerate(draw.groups) if not group.has_signal]
         if not idle:
             break
-        refill = queue.sample(queue.next_prompts(len(idle)), step, attempt, trainer_state)
+        refill = queue.take(len(idle), step, attempt, trainer_state)
         draw.add_cost(refill)
         draw.drawn += refill.groups
         for index, group in zip(idle, refill.groups, strict=True):
