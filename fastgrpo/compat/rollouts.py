@@ -37,6 +37,7 @@ class ScriptRollouts:
         prompts = [renderer.render(environment.with_tools(each) if environment else each) for each in problems]
         sampling = renderer.sampling(samples, renderer.config.rollout.temperature, seed)
         sampling = replace(sampling, is_corrected=is_corrected, **settings.filters(self._trainer.args))
+        sampling = replace(sampling, version=self._trainer.learner.version)
         self.worker.scoring_seconds = 0.0
         return self.worker.rollout(prompts, sampling, self._trainer.state)
 

@@ -137,7 +137,7 @@ class Learner:
         if inputs.old_logprobs is None:
             batch.old_logprobs = current.cpu()  # later updates on this batch need no forward pass to find them
         is_fresh = self._fresh_tokens(batch)
-        if is_fresh.any():
+        if batch.policy_version is not None and is_fresh.any():
             sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs()[is_fresh].sum()
             sums["fresh_share"] = is_fresh.sum()
         if inputs.reference_logprobs is not None:

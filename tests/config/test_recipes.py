@@ -86,7 +86,7 @@ def test_the_earlier_gpu_rate_has_a_recipe():
 @pytest.mark.parametrize("recipe", ["gpu", "gpu-5e-6", "t4", "24gb", "80gb"])
 def test_full_fine_tuning_does_not_get_an_adapters_rate(recipe):
     config = load_config(recipe, None, WHOLE)
-    assert (config.train.learning_rate, config.warm_start.learning_rate, config.rollout.steps_ahead) == (5e-6, 1e-4, 1)
+    assert (config.train.learning_rate, config.warm_start.learning_rate, config.rollout.max_lag) == (5e-6, 1e-4, 0)
     assert load_config(recipe, None, {**WHOLE, "rollout.steps_ahead": 2}).rollout.steps_ahead == 2
 
 

@@ -96,10 +96,10 @@ def test_slots_for_one_rank_and_for_evaluation_alone():
 
 
 @pytest.mark.parametrize(("recipe", "card"), [("gpu", "t4"), ("t4", "t4"), ("24gb", "l4"), ("80gb", "h100")])
-def test_a_recipe_samples_ahead_with_a_slot_for_every_row(recipe, card):
+def test_a_recipe_has_slots_for_two_steps(recipe, card):
     config = load_config(recipe)
     step = config.rollout.prompts_per_step * config.rollout.num_generations
-    assert slots(config, True, rig.CARDS[card].mebibytes * 2**20) >= config.rollout.steps_ahead * step >= 2 * step
+    assert slots(config, True, rig.CARDS[card].mebibytes * 2**20) >= config.rollout.engine_slots(1) == 2 * step
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from scipy.stats import chisquare
 
 from fastgrpo import RunError, backends
 from fastgrpo.backends import draws
+from fastgrpo.backends.sampler import requests_for
 from fastgrpo.backends.samplers import DecodeSampler, GenerateSampler, decode
 from fastgrpo.config import load_config
 from fastgrpo.core.records import Sampling
@@ -40,13 +41,17 @@ def tokens_of(groups):
 
 def assert_follows_the_model(backend, prompts, groups, sampling):
     for number, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
-        for completion, quantiles in zip(group, draws.uniforms(number, sampling), strict=True):
+        for completion, request in zip(group, requests_for(prompt, number, sampling), strict=True):
+            quantiles = draws.uniforms(request, sampling)
             with torch.no_grad():
                 logits = backend.model(input_ids=torch.tensor([prompt + completion.ids[:-1]])).logits[0]
             used = torch.tensor(quantiles[: len(completion.ids)])[:, None]
-            tokens, logprobs = draws.draw(logits[len(prompt) - 1 :], used, sampling)
-            assert tuple(tokens[:, 0].tolist()) == completion.ids
-            assert completion.logprobs == pytest.approx(logprobs[:, 0].tolist(), abs=1e-4)
+            # Rounding decides the token of a quantile that lies on a border.
+            tokens, logprobs = draws.draw(logits[len(prompt) - 1 :], used + torch.tensor([0, -1e-5, 1e-5]), sampling)
+            matches = tokens == torch.tensor(completion.ids)[:, None]
+            assert matches.any(1).all()
+            expected = logprobs.gather(1, matches.int().argmax(1, keepdim=True))[:, 0]
+            assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             assert not sampling.stop_ids & set(completion.ids[:-1])
             assert completion.truncated == (completion.ids[-1] not in sampling.stop_ids)
 
@@ -55,7 +60,7 @@ def assert_follows_the_model(backend, prompts, groups, sampling):
 @pytest.mark.parametrize("stem", [(), (5, 6, 7)])
 @pytest.mark.parametrize("rows", [9, 64])
 def test_shared_path_equals_plain_generate(tiny, monkeypatch, architecture, stem, rows):
-    monkeypatch.setitem(decode._DECODE_ROWS, "cpu", rows)
+    monkeypatch.setitem(decode.SLOTS, "cpu", rows)
     backend, prompts = load(tiny(architecture), train__micro_batch_tokens=10), make_prompts(7, stem)
     shared = backend.sample(prompts, SAMPLING)
     assert isinstance(backend.sampler, DecodeSampler)
@@ -141,17 +146,31 @@ def test_stop_text_ends_a_row_without_truncating_it(tiny, attention):
 @pytest.mark.parametrize(("top_p", "kept"), [(1.0, 5), (0.8, 2)])
 def test_draws_have_the_right_distribution(top_p, kept):
     logits = torch.tensor([[-torch.inf, 2.0, 1.5, 0.5, 0.0, -1.0, -torch.inf]])
-    sampling = replace(SAMPLING, samples=40_000, max_tokens=1, temperature=0.7, top_p=top_p)
-    quantiles = torch.tensor(draws.uniforms(0, sampling)).T
+    sampling = replace(SAMPLING, max_tokens=40_000, temperature=0.7, top_p=top_p)
+    quantiles = torch.tensor(draws.uniforms(requests_for((), 0, sampling)[0], sampling))[None]
     quantiles[0, :2] = torch.tensor([0.0, 1.0])
     counts = draws.draw(logits, quantiles, sampling)[0][0].bincount(minlength=7)[1 : 1 + kept]
     assert counts.sum() == 40_000
     assert chisquare(counts, 40_000 * (logits[0, 1 : 1 + kept].double() / 0.7).softmax(0)).pvalue > 0.01
 
 
-def test_nan_logits_are_reported():
+@pytest.mark.parametrize("vocabulary", [255, 512, 1000])
+def test_a_draw_is_the_quantile_of_the_whole_vocabulary(vocabulary):
+    generator = torch.Generator().manual_seed(vocabulary)
+    logits = 3 * torch.randn(5, vocabulary, generator=generator, dtype=torch.float64)
+    logits[:, 250:] = logits[:, 250:].where(torch.rand(vocabulary - 250, generator=generator) < 0.1, -torch.inf)
+    quantiles = torch.rand(5, 300, generator=generator, dtype=torch.float64)
+    expected = torch.searchsorted((logits / SAMPLING.temperature).softmax(-1).cumsum(-1), quantiles)
+    assert torch.equal(draws.draw(logits, quantiles, SAMPLING)[0], expected)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16-mixed"])
+def test_nan_logits_are_reported(tiny, attention, dtype):
+    backend = load(tiny(), model__attention=attention, model__dtype=dtype)
+    backend.trainable_parameters[0].data[0, 0] = torch.nan
     with pytest.raises(RunError, match="not a number"):
-        draws.draw(torch.tensor([[0.0, torch.nan]]), torch.zeros(1, 1), SAMPLING)
+        backend.sample(make_prompts(2), SAMPLING)
 
 
 def test_16_bit_decoding_keeps_its_attention_scores_exact(tiny):

@@ -131,5 +131,5 @@ def test_each_recipe_fits_its_card_and_one_step_leaves_a_quarter_free(tmp_path, 
     assert size.weights == pytest.approx(published, rel=0.03)
     longest = config.model.max_seq_length - config.rollout.max_tokens
     assert memory.estimate(config, size, GPU, longest).peak < card * GIB
-    one_step = config.updated("rollout", steps_ahead=1)
+    one_step = config.updated("rollout", max_lag=0)
     assert memory.estimate(one_step, size, GPU, longest).peak < 0.75 * card * GIB

@@ -9,6 +9,7 @@ from fastgrpo.config import load_config
 from fastgrpo.core.records import Completion
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.rollouts.worker import RolloutWorker
+from tests.samplers import Scripted
 from tests.tiny import quick_settings
 
 ROWS = [{"question": f"What is {n} + {n}?", "answer": str(2 * n)} for n in range(12)]
@@ -42,7 +43,7 @@ class Echo:
 
 
 @dataclass
-class Script:
+class Script(Scripted):
     """Each turn is a text, or a list with one for each episode that is still being played."""
 
     tokenizer: object
@@ -50,17 +51,17 @@ class Script:
     requests: list = field(default_factory=list)
     context: int = 4000
 
-    def sample(self, prompts, sampling):
+    def write(self, requests, sampling):
         turn = self.turns[min(len(self.requests), len(self.turns) - 1)]
-        self.requests.append(prompts)
-        texts = [turn] * len(prompts) if isinstance(turn, str) else turn
-        return [[self._completion(text, sampling, number)] for number, text in enumerate(texts)]
+        self.requests.append([request.prompt for request in requests])
+        texts = [turn] * len(requests) if isinstance(turn, str) else turn
+        return [self._completion(text, sampling, each.budget) for text, each in zip(texts, requests, strict=True)]
 
-    def _completion(self, text, sampling, number):
+    def _completion(self, text, sampling, budget):
         ids = self.tokenizer.pretrained.encode(text, add_special_tokens=False)
         if not self.tokenizer.has_stopped(ids or [0], sampling):
             ids.append(self.tokenizer.pretrained.eos_token_id)
-        kept = tuple(ids[: sampling.budget(number)])
+        kept = tuple(ids[:budget])
         return Completion(kept, (-1.0,) * len(kept), len(kept) < len(ids))
 
 

@@ -16,7 +16,7 @@ import pytest
 from fastgrpo import RunError
 from fastgrpo.core.limits import Hung
 from fastgrpo.problems.episodes.threads import Lane, side_by_side
-from fastgrpo.training.options.overlap import in_background
+from fastgrpo.rollouts.background import in_background
 from tests.episodes.plays import Echo, call, play, replies, with_tools
 
 LIMIT = 0.3
@@ -169,8 +169,8 @@ def test_an_interrupt_does_not_wait_for_the_tools(has_overlap):
         return side_by_side([partial(outcome, tool, 600)] * 4, 2)
 
     def overlapped():
-        with in_background([turn]) as (future,):
-            future.result()
+        with in_background(turn() for _ in range(1)) as parts:
+            list(parts)
 
     with pytest.raises(KeyboardInterrupt):
         overlapped() if has_overlap else turn()

@@ -67,7 +67,6 @@ def test_each_token_of_the_history_is_computed_once(tiny, tmp_path, monkeypatch)
         # Without room for a history, the same episodes cost more.
         passes.clear()
         monkeypatch.setattr(trainer.backend, "free_bytes", lambda: 0)
-        monkeypatch.setattr("fastgrpo.backends.samplers.decode._rows_that_fit", lambda *_: 8)
         again = gradients.trajectories_of(played(trainer))
         assert [each.ids for each in again] == [each.ids for each in episodes]
         assert sum(passes) > 1.5 * len(distinct)

@@ -16,6 +16,7 @@ from fastgrpo.core.textfiles import read_records
 from fastgrpo.evaluation.harness import evaluate_policy
 from fastgrpo.evaluation.summary import EvalSet, summarise
 from tests.episodes.plays import add, scripted
+from tests.samplers import Scripted
 from tests.tiny import quick_settings
 
 SAVED = Path("eval_problems.jsonl")
@@ -25,7 +26,7 @@ ENDLESS = " ".join(map(str, islice(count(100), 400)))
 
 
 @dataclass
-class Reciter:
+class Reciter(Scripted):
     """Goes on with one text from wherever its prompt has got to, a token for each byte."""
 
     tokenizer: object
@@ -33,8 +34,8 @@ class Reciter:
     context: int
     tokens: int = 0
 
-    def sample(self, prompts, sampling):
-        return [[self._rest(prompt, sampling.budget(at))] * sampling.samples for at, prompt in enumerate(prompts)]
+    def write(self, requests, sampling):
+        return [self._rest(request.prompt, request.budget) for request in requests]
 
     def _rest(self, prompt, budget):
         pretrained = self.tokenizer.pretrained

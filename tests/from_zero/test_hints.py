@@ -18,16 +18,17 @@ from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.training.options.assembly import open_batches
 from tests.from_zero.conftest import settings_for
+from tests.samplers import Scripted
 
 
-class Pupil:
+class Pupil(Scripted):
     """Gets `right` of a group's samples right once it is shown the start of a solution, and none without."""
 
     def __init__(self, tokenizer, right):
         self.tokenizer, self.right = tokenizer, right
 
-    def sample(self, prompts, sampling):
-        return [[self.reply(self.tokenizer.decode(ids), n) for n in range(sampling.samples)] for ids in prompts]
+    def write(self, requests, sampling):
+        return [self.reply(self.tokenizer.decode(request.prompt), request.sample) for request in requests]
 
     def reply(self, text, number):
         question, _, hint = text.partition("assistant\n")

@@ -17,7 +17,7 @@ PROMPTS = [tuple(range(10, 50)), (*range(10, 45), 7, 8, 9)]
 ROUNDING = 0.05
 KL_FAR = 0.02  # log-probs have then moved by about 0.2
 MAX_TOKENS = 10
-SAMPLING_AHEAD = {"rollout__steps_ahead": load_config("gpu").rollout.steps_ahead}
+SAMPLING_AHEAD = {"rollout__max_lag": load_config("gpu").rollout.max_lag}
 
 
 def on(*cards):
@@ -34,7 +34,7 @@ def settings(model, **more):
         "lora__alpha": 16,
         "rollout__prompts_per_step": 2,
         "rollout__max_tokens": MAX_TOKENS,
-        "rollout__steps_ahead": 1,  # so that every step measures the sampler's gap
+        "rollout__max_lag": 0,  # so that every step measures the sampler's gap
         "eval__size": 4,
         "rollout__temperature": 0.9,
         "train__steps": 6,

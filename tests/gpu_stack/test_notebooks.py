@@ -25,7 +25,7 @@ STAY_IN_THE_KERNEL = "import fastgrpo.export.run as run; run._must_leave_the_pro
 def small(qwen):
     """The notebook picks the recipe and the backend itself."""
     settings = runs.settings(qwen, train__steps=2)
-    del settings["model.backend"], settings["rollout.steps_ahead"]
+    del settings["model.backend"], settings["rollout.max_lag"]
     return {"MODEL": settings.pop("model.name"), "STEPS": settings.pop("train.steps"), "SETTINGS": settings}
 
 

@@ -12,6 +12,7 @@ from fastgrpo.core.records import Completion
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.runs.folder import RunFolder
 from tests.resume.rig import Crash, During, crash, outcome
+from tests.samplers import scripted_stream
 from tests.tiny import quick_settings
 
 
@@ -20,10 +21,12 @@ def can_add(monkeypatch):
     """Call it to make the model right wherever no number has more digits than that, though without the tags."""
 
     def up_to(digits):
-        def sample(backend, prompts, sampling):
-            return [[answer(backend.tokenizer, prompt, digits)] * sampling.samples for prompt in prompts]
+        def stream(backend, sampling):
+            return scripted_stream(
+                lambda rows: [answer(backend.tokenizer, row.prompt, digits) for row in rows], sampling
+            )
 
-        monkeypatch.setattr(PortableBackend, "sample", sample)
+        monkeypatch.setattr(PortableBackend, "stream", stream)
 
     return up_to
 

@@ -6,9 +6,9 @@ import time
 import pytest
 
 import fastgrpo
-from fastgrpo.backends.portable.backend import PortableBackend
+from fastgrpo.backends.sampler import Stream
 from fastgrpo.core.textfiles import read_records
-from fastgrpo.training.options.overlap import in_background
+from fastgrpo.rollouts.background import in_background
 from tests.resume.rig import Crash, During, crash, interrupt, outcome, table_settings
 
 PATIENCE = 60
@@ -24,23 +24,24 @@ def run(tiny, tmp_path):
 
 
 def test_a_reward_runs_on_the_main_thread_while_the_next_part_is_sampled(run, monkeypatch):
-    both, sizes, threads, sample = threading.Barrier(2, timeout=PATIENCE), [], [], PortableBackend.sample
+    both, sizes, threads, poll = threading.Barrier(2, timeout=PATIENCE), [], [], Stream.poll
+    is_scoring = threading.Event()
 
-    def meeting(self, prompts, sampling):
-        sizes.append(len(prompts))
-        if len(sizes) == 2:
+    def meeting(self):
+        if self.unfinished <= 6 and not sizes:  # the first three groups have ended
+            sizes.append(self.slots)
             both.wait()
-        return sample(self, prompts, sampling)
+        poll(self)
 
-    def reward(completions):
-        if sizes and not threads:
+    def reward(completions, trainer_state):
+        if is_scoring.is_set() and not threads:
             threads.append(threading.current_thread())
             both.wait()
         return list(range(len(completions)))
 
-    monkeypatch.setattr(PortableBackend, "sample", meeting)
-    run(task__rewards=[reward], train__steps=1)
-    assert (sizes, threads) == ([2, 3], [threading.main_thread()])
+    monkeypatch.setattr(Stream, "poll", meeting)
+    run(During(1, is_scoring.set), task__rewards=[reward], train__steps=1)
+    assert (sizes, threads) == ([3 * 3], [threading.main_thread()])
 
 
 def test_the_steps_keep_their_problems_and_stay_on_policy(run):
@@ -81,9 +82,11 @@ def test_ctrl_c_does_not_leave_a_call_running_and_drops_those_that_wait():
         interrupt()
         time.sleep(0.2)
         ended.append("first")
+        yield []
+        ended.append("second")
 
     def fail():
-        with in_background([sample, lambda: ended.append("second")]):
+        with in_background(sample()):
             began.wait(PATIENCE)
             left.set()
             raise Crash

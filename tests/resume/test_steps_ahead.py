@@ -6,12 +6,12 @@ from datetime import date
 import pytest
 
 import fastgrpo
-from fastgrpo.backends.portable.backend import PortableBackend
 from fastgrpo.backends.vllm_engine import slots
 from fastgrpo.config import load_config
 from fastgrpo.core.hardware import GIB
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.problems.mix import Mix
+from fastgrpo.rollouts.scorer import TaskScorer
 from fastgrpo.rollouts.worker import RolloutWorker
 from tests.resume.rig import Crash, During, Steps, crash, interrupt, outcome, table_settings
 
@@ -27,13 +27,13 @@ def run(tiny, tmp_path):
 @pytest.fixture
 def calls(monkeypatch):
     """How many prompts each sampling call had."""
-    sizes, sample = [], PortableBackend.sample
+    sizes, advance = [], RolloutWorker.advance
 
-    def counted(self, prompts, sampling):
-        sizes.append(len(prompts))
-        return sample(self, prompts, sampling)
+    def counted(self, rollouts, *arguments):
+        sizes.append(len(rollouts))
+        advance(self, rollouts, *arguments)
 
-    monkeypatch.setattr(PortableBackend, "sample", counted)
+    monkeypatch.setattr(RolloutWorker, "advance", counted)
     return sizes
 
 
@@ -108,11 +108,11 @@ def test_a_waiting_tool_call_may_hold_half_a_character_or_a_date(run, tmp_path, 
     def with_call(*arguments):  # a model can write this name as a JSON escape
         message = {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": {"\ud800": 1}}}]}
         message["sent"] = date(2024, 1, 1)
-        groups = play(*arguments)
+        groups = score(*arguments)
         return [replace(g, trajectories=tuple(t.with_messages([message]) for t in g.trajectories)) for g in groups]
 
-    play = RolloutWorker.play
-    monkeypatch.setattr(RolloutWorker, "play", with_call)
+    score = TaskScorer.score
+    monkeypatch.setattr(TaskScorer, "score", with_call)
     with pytest.raises(KeyboardInterrupt):
         run(During(1, interrupt), rollout__steps_ahead=2, train__steps=2)
     run(steps := Steps(), rollout__steps_ahead=2, train__steps=2)

@@ -73,7 +73,7 @@ def main(model, folder):
         def on_step_end(self, *_, **__):
             os.environ["BROKEN"] = "1"
 
-    ahead = {"task__rewards": [fragile], "rollout__steps_ahead": 2, "train__updates_per_batch": 2, "eval__every": 1}
+    ahead = {"task__rewards": [fragile], "rollout__max_lag": 1, "train__updates_per_batch": 2, "eval__every": 1}
     ahead |= {"train__steps": 4}
     try:
         train("rescued", Break(), **ahead)

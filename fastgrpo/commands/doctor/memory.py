@@ -187,9 +187,7 @@ def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> 
     starting_policy = 4 * size.trainable  # the reference for the KL
     if width != 4 or size.quantised or config.model.full_finetuning:
         return starting_policy
-    # The 16-bit weights that a CPU decodes with. With bfloat16 products, the backward pass has a copy too.
-    copies = 2 if config.model.cpu_dtype == "bfloat16-mixed" else 1
-    return starting_policy + copies * 2 * size.weights
+    return starting_policy + 2 * 2 * size.weights  # the 16-bit weights, packed for the forward and the backward pass
 
 
 def _activation_bytes(config: Config, shape: Any, target: Target, prompt_tokens: int, checkpointing: bool) -> int:
