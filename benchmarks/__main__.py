@@ -16,22 +16,34 @@ import typer
 from huggingface_hub import hf_hub_download
 from tabulate import tabulate
 
-from benchmarks import episodes, workloads
+from benchmarks import decoding, episodes, workloads
 from benchmarks.accuracy import referee
-from benchmarks.accuracy.races import RACES
+from benchmarks.accuracy.races import RACES, Settings
 from benchmarks.floor import Floor
 from benchmarks.measure import Job, Step
 from benchmarks.ours import configure
 from fastgrpo import backends
 from fastgrpo.backends import hub
 from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.config.settings import parse_settings
 from fastgrpo.core import hardware
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.rollouts.prompts import Renderer
 
-_HEADERS = ["", "seconds", "rollout", "scoring", "update", "generated", "forwarded", "signal", "peak GB", "slower by"]
-_PARTS = [*RACES, *workloads.WORKLOADS, "episodes", "evaluation", "scaling", "startup"]
+_HEADERS = ["", "seconds", "rollout", "scoring", "update", "generated", "forwarded", "signal", "peak GB"]
+_HEADERS += ["slower by", "for each token"]
+_PARTS = [*RACES, *workloads.WORKLOADS, "decoding", "episodes", "evaluation", "scaling", "startup"]
 _UNSLOTH_PARTS = [*RACES, "think"]  # every run starts vLLM, which takes longer than its steps
+
+
+@dataclass(frozen=True)
+class Peer:
+    """Stock TRL's Python, and any changes to its settings."""
+
+    python: str | None
+    dtype: str | None
+    prompts: int | None
+    micro_batch: int | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,10 @@ class Result:
     def seconds(self) -> float:
         return self.mean("rollout") + self.mean("scoring") + self.mean("update")
 
+    @property
+    def seconds_per_token(self) -> float:
+        return self.seconds / self.mean("generated")
+
     def row(self, name: str, baseline: "Result", *, has_phases: bool = True) -> list[str]:
         return [
             name,
@@ -57,19 +73,22 @@ class Result:
             f"{self.mean('signal'):.0%}",
             f"{self.peak_bytes / 1e9:.2f}",
             f"{self.seconds / baseline.seconds:.2f}x",
+            f"{self.seconds_per_token / baseline.seconds_per_token:.2f}x",
         ]
 
 
-def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: int | None = None) -> Job:
+def make_job(
+    name: str, model: str, folder: Path, settings: Settings, scale: int = 1, micro_batch: int | None = None
+) -> Job:
     workload = workloads.WORKLOADS["short" if name == "evaluation" else name]
-    ahead = configure(name, model, 1, 1).rollout.steps_ahead
+    ahead = 1 + configure(name, model, 1, 1, settings).rollout.batches_ahead
     steps, prompts = (math.ceil(workload.steps / ahead) + 1) * ahead, workload.prompts * scale
     model = _never_stopping(model, folder) if workload.endless else model
     on_gpu, on_cpu = prompts * workloads.GENERATIONS, workload.peer_micro_batch
     if name == "evaluation":
         on_gpu, on_cpu = workloads.EVALUATION_PROBLEMS, workloads.CPU_EVALUATION_BATCH
     micro_batch = micro_batch or (on_gpu if hardware.has_nvidia_gpu() else on_cpu)
-    config = configure(name, model, steps, prompts)
+    config = configure(name, model, steps, prompts, settings)
     renderer = Renderer(config, Tokenizer(model))
     with open_mix(config) as mix:
         if name == "evaluation":
@@ -77,7 +96,7 @@ def make_job(name: str, model: str, folder: Path, scale: int = 1, micro_batch: i
         else:
             problems = [mix.next_problem() for _ in range(steps * prompts)]
     texts, answers = ([renderer.text(problem) for problem in problems], [str(problem.answer) for problem in problems])
-    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder), ahead)
+    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder), ahead, settings)
 
 
 def _never_stopping(model: str, folder: Path) -> str:
@@ -107,19 +126,20 @@ def run(job: Job, python: str, module: str, *flags: str) -> Result:
     return Result(steps[job.steps_ahead :] or steps, result["peak_bytes"])
 
 
-def compare(
-    name: str, model: str, peer_python: str | None, floor: Floor, micro_batch: int | None, dtype: str | None
-) -> None:
+def compare(name: str, model: str, settings: Settings, floor: Floor, peer: Peer) -> None:
     with TemporaryDirectory() as folder:
-        job, peers, script = make_job(name, model, Path(folder), micro_batch=micro_batch), {}, None
-        job = replace(job, peer_dtype=dtype)
+        job, peers, script = make_job(name, model, Path(folder), settings, micro_batch=peer.micro_batch), {}, None
+        job = replace(job, peer_dtype=peer.dtype)
         ours = run(job, sys.executable, "benchmarks.ours")
         if name == "think" and not _has_unsloth(model):
             script = run(job, sys.executable, "benchmarks.peer", "--fastgrpo")
         if not hardware.has_nvidia_gpu():
-            job = replace(job, steps=workloads.CPU_PEER_STEPS + 1)
-        if peer_python:
-            peers["generate" if name == "evaluation" else "TRL"] = run(job, peer_python, "benchmarks.peer")
+            job = replace(job, steps=workloads.CPU_PEER_STEPS + 1, steps_ahead=1)
+        if not hardware.has_nvidia_gpu() and name != "evaluation":
+            prompts = peer.prompts or workloads.WORKLOADS[name].peer_prompts
+            job = replace(job, steps=1, prompts_per_step=prompts) if prompts else job
+        if peer.python:
+            peers["generate" if name == "evaluation" else "TRL"] = run(job, peer.python, "benchmarks.peer")
         if name != "evaluation" and _has_unsloth(model):
             peers["Unsloth"] = run(job, sys.executable, "benchmarks.peer", "--unsloth")
     rows = [result.row(label, ours) for label, result in {"fastgrpo": ours, **peers}.items()]
@@ -153,7 +173,7 @@ def scaling(model: str) -> None:
     results = {}
     for scale in (1, 10):
         with TemporaryDirectory() as folder:
-            job = make_job("short", model, Path(folder), scale)
+            job = make_job("short", model, Path(folder), {}, scale)
             job = replace(job, steps=3 * job.steps_ahead)
             results[f"{job.prompts_per_step} prompts"] = run(job, sys.executable, "benchmarks.ours")
     _print_table("scaling", [result.row(label, next(iter(results.values()))) for label, result in results.items()])
@@ -188,6 +208,8 @@ def main(
     model: str = workloads.MODEL,
     peer_micro_batch: Annotated[int | None, typer.Option(help="Another number of rows in a peer's pass.")] = None,
     peer_dtype: Annotated[str | None, typer.Option(help="Another dtype for TRL and `generate`.")] = None,
+    peer_prompts: Annotated[int | None, typer.Option(help="Another number of prompts in TRL's step, on a CPU.")] = None,
+    change: Annotated[list[str] | None, typer.Option("--set", help="KEY=VALUE, for fastgrpo's timed steps.")] = None,
 ) -> None:
     if unknown := set(parts or ()) - set(_PARTS):
         raise typer.BadParameter(f"choose from {', '.join(_PARTS)}, not {', '.join(unknown)}")
@@ -197,12 +219,15 @@ def main(
     for part in parts or (_UNSLOTH_PARTS if _has_unsloth(model) else _PARTS):
         if part in RACES:
             race(part, model, peer_python)
+        elif part == "decoding":
+            decoding.compare(model)
         elif part == "episodes":
             tool_episodes(peer_python)
         elif part in ("scaling", "startup"):
             (scaling if part == "scaling" else startup)(model)
         else:
-            compare(part, model, peer_python, floor, peer_micro_batch, peer_dtype)
+            peer = Peer(peer_python, peer_dtype, peer_prompts, peer_micro_batch)
+            compare(part, model, parse_settings(change or []), floor, peer)
 
 
 if __name__ == "__main__":

@@ -9,15 +9,20 @@ from benchmarks import workloads
 from benchmarks.measure import Job, Step, count_passes
 from fastgrpo import backends
 from fastgrpo.config import Config, load_config
+from fastgrpo.core import hardware
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.rollouts.worker import RolloutWorker
 from fastgrpo.training.run import run_training
 
 
-def configure(name: str, model: str, steps: int, prompts_per_step: int) -> Config:
+def configure(
+    name: str, model: str, steps: int, prompts_per_step: int, changes: dict[str, Any] | None = None
+) -> Config:
     workload = workloads.WORKLOADS["short" if name == "evaluation" else name]
     task: dict[str, Any] = {"name": "chain_sum", "params": workloads.PARAMS}
+    if name == "gsm8k":
+        task = {"preset": "gsm8k"}
     if workload.reward is not workloads.tagged_answer:
         task |= {"rewards": [workload.reward], "accuracy_weight": 0, "format_weight": 0}
     settings = {
@@ -35,7 +40,9 @@ def configure(name: str, model: str, steps: int, prompts_per_step: int) -> Confi
         "train.kl_every": 0,  # the peers do not measure it
         "eval.size": 0,
     }
-    return load_config(task=task, settings=settings)
+    if not hardware.has_nvidia_gpu():
+        settings["rollout.max_lag"] = workload.lag
+    return load_config(task=task, settings=settings | (changes or {}))
 
 
 def train(job: Job, config: Config) -> None:
@@ -85,4 +92,4 @@ def evaluate(job: Job, config: Config) -> None:
 if __name__ == "__main__":
     job = Job.from_command_line()
     run = evaluate if job.workload == "evaluation" else train
-    run(job, configure(job.workload, job.model, job.steps, job.prompts_per_step))
+    run(job, configure(job.workload, job.model, job.steps, job.prompts_per_step, job.settings))

@@ -1,18 +1,20 @@
-"""Counts the passes and tokens of each phase, for fastgrpo and for plain Unsloth, on recorded rollouts.
+"""Counts the passes and tokens of each phase, for fastgrpo and for plain Unsloth, on rollouts of recorded lengths.
 
     .venv-gpu/bin/python -m benchmarks.unsloth_counts
 
-Both run through the tests' CPU rig, on a tiny model whose sampler is made to write the recorded completions.
+Both run through the tests' CPU rig, on a tiny model whose sampler is made to write completions of those lengths.
 A completion's reward is its place in its group, so every row has signal and none can be skipped.
 """
 
 import os
-from collections import Counter, defaultdict, deque
+import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import chdir, closing
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from string import ascii_letters
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -25,12 +27,12 @@ from fastgrpo.config.schema import ModelConfig
 from fastgrpo.core import console
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens
 from fastgrpo.core.textfiles import read_records
-from fastgrpo.rollouts.prompts import Renderer, gym_instructions
+from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.queue import RolloutQueue
 from fastgrpo.rollouts.worker import RolloutWorker
 from tests.gpu_stack import rig
 
-_TRACE = Path(__file__).parent / "data" / "countdown_trace.jsonl"
+_TRACE = Path(__file__).parent / "data" / "gsm8k_lengths.jsonl"
 _PHASES = (
     "rollout: passes",
     "rollout: prefill",
@@ -69,15 +71,18 @@ class Replay:
         return [g.with_values("score", [Score(reward=at) for at in range(len(g.trajectories))]) for g in groups]
 
 
-def read_trace(config: Config, renderer: Renderer, tokenizer: Any) -> list[Recorded]:
-    def encode(text: str) -> Tokens:
-        end = [] if text.endswith("</answer>") else [tokenizer.eos_token_id]
-        return (*tokenizer.encode(text, add_special_tokens=False), *end)[: config.rollout.max_tokens]
-
-    return [
-        Recorded(renderer.render(Problem("countdown", line["question"], None)), [*map(encode, line["completions"])])
-        for line in read_records(_TRACE)
-    ]
+def read_trace(renderer: Renderer, tokenizer: Any) -> list[Recorded]:
+    """Make up texts of the recorded lengths, at a token a letter. A group's completions differ in their first."""
+    rng = random.Random(0)
+    letters = tokenizer.encode(ascii_letters)
+    trace = []
+    for line in read_records(_TRACE):
+        question = "".join(rng.choices(ascii_letters, k=line["question"]))
+        completions = []
+        for first, length in zip(letters, line["completions"], strict=False):
+            completions.append((first, *rng.choices(letters, k=length - 2), tokenizer.eos_token_id))
+        trace.append(Recorded(renderer.render(Problem("trace", question, None)), completions))
+    return trace
 
 
 def replay_and_count(model: Any, trace: list[Recorded], without_gradient: list[str]) -> Counter[str]:
@@ -86,16 +91,21 @@ def replay_and_count(model: Any, trace: list[Recorded], without_gradient: list[s
 
     counts: Counter[str] = Counter()
     runner = model.vllm_engine.llm_engine.model_executor.driver_worker.model_runner
-    waiting: dict[Tokens, deque[Tokens]] = defaultdict(deque)
-    for group in trace:
-        waiting[group.prompt.ids] += group.completions
+    unstarted = {group.prompt.ids: iter(group.completions) for group in trace}
+    rows = [group.prompt.ids + completion for group in trace for completion in group.completions]
     scripts: dict[str, Tokens] = {}
+
+    def script_for(ids: Tokens) -> Tokens:
+        """Return what is left to write. A carried row's prompt holds what it wrote earlier."""
+        if ids in unstarted:
+            return next(unstarted[ids])
+        return next(row[len(ids) :] for row in rows if row[: len(ids)] == ids)
 
     def dictate(_: Any, arguments: Any, named: dict[str, Any]) -> None:
         for row, name in enumerate(runner.input_batch.req_ids):
             request = runner.requests[name]
             if name not in scripts:
-                scripts[name] = waiting[tuple(request.prompt_token_ids)].popleft()
+                scripts[name] = script_for(tuple(request.prompt_token_ids))
             named["logits"][row, scripts[name][len(request.output_token_ids)]] = 1e4
             if request.output_token_ids:  # this row's one token was no part of a prompt
                 counts.update({"rollout: decode": 1, "rollout: prefill": -1})
@@ -164,11 +174,10 @@ def count_plain(config: Config, renderer: Renderer, trace: list[Recorded], steps
         use_cpu=True,
         save_strategy="no",
         report_to=[],
-        # Its best: one packed batch a step, a stop at the closing tag, and no pass for a reference or a correction.
+        # Its best: one packed batch a step, and no pass for a reference or a correction.
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=1,
         steps_per_generation=steps_per_generation,
-        generation_kwargs={"stop": "</answer>"},
         loss_type="grpo",
         beta=0.0,
         vllm_importance_sampling_correction=False,
@@ -179,22 +188,15 @@ def count_plain(config: Config, renderer: Renderer, trace: list[Recorded], steps
 
 
 def tiny_twin(folder: Path) -> Config:
-    """The gpu recipe, on a tiny model whose vocabulary is learnt from the trace: a real one's head takes too long."""
-    from transformers import AutoTokenizer
-
+    """The gpu recipe, on a tiny model: a real one takes too long."""
     from fastgrpo.backends.base import MICRO_BATCH_TOKENS
     from tests.tiny import make_model
 
-    texts = [text for line in read_records(_TRACE) for text in (line["question"], *line["completions"])]
-    texts += 100 * [gym_instructions()["DeepSeekZero"]]
-    tokenizer = AutoTokenizer.from_pretrained(load_config("cpu").model.name).train_new_from_iterator(texts, 4096)
-    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
-    make_model(folder, "llama", num_hidden_layers=1, intermediate_size=64, **heads, **tokens)
-    tokenizer.save_pretrained(folder)
+    make_model(folder, "llama", num_hidden_layers=1, intermediate_size=64, **heads)
     # The rig's tensors are on the CPU, whose micro-batches are smaller.
     settings = {"model.name": str(folder), "train.micro_batch_tokens": MICRO_BATCH_TOKENS["cuda"]}
-    return load_config("gpu", None, settings)
+    return load_config("gpu", None, settings | {"prompt.style": "none", "prompt.system": ""})
 
 
 def main() -> None:
@@ -205,21 +207,22 @@ def main() -> None:
         config = tiny_twin(Path(scratch, "model"))
         tokenizer = backends.load_tokenizer(config.model)
         renderer = Renderer(config, tokenizer)
-        trace = read_trace(config, renderer, tokenizer.pretrained)
+        trace = read_trace(renderer, tokenizer.pretrained)
         config = config.updated("train", steps=len(trace) // config.rollout.prompts_per_step)
-        ahead = config.rollout.steps_ahead
+        step_rows = config.rollout.prompts_per_step * config.rollout.num_generations
         with chdir(scratch):  # Unsloth's trainer writes a folder wherever it runs
-            columns = {
-                "fastgrpo": count_ours(config, tokenizer, renderer, trace),
-                "plain Unsloth": count_plain(config, renderer, trace, steps_per_generation=1),
-                f"with steps_per_generation={ahead}": count_plain(config, renderer, trace, ahead),
-            }
-    rows = [(phase, *(counts[phase] for counts in columns.values())) for phase in _PHASES]
-    print(tabulate(rows, ["passes, or tokens forwarded", *columns], intfmt=","))
-    written = [completion for group in trace for completion in group.completions]
-    lengths = [*map(len, written)]
+            columns = {"fastgrpo": count_ours(config, tokenizer, renderer, trace)}
+            slots = [config.rollout.engine_slots(1)]
+            for steps in (1, 1 + config.rollout.batches_ahead):
+                columns[f"Unsloth, steps_per_generation={steps}"] = count_plain(config, renderer, trace, steps)
+                slots.append(steps * step_rows)
+    lengths = [len(completion) for group in trace for completion in group.completions]
+    rows = [[phase, *(f"{counts[phase]:,}" for counts in columns.values())] for phase in _PHASES]
+    offered = [counts["rollout: passes"] * count for counts, count in zip(columns.values(), slots, strict=True)]
+    rows += [["slots", *map(str, slots)], ["slots in use", *(f"{sum(lengths) / each:.0%}" for each in offered)]]
+    print(tabulate(rows, ["passes, or tokens forwarded", *columns], disable_numparse=True))
     sizes = f"{min(lengths)} to {max(lengths)} tokens, {fmean(lengths):.0f} on average"
-    print(f"\n{config.train.steps} steps; {len(set(written))} distinct completions of {sizes}.")
+    print(f"\n{config.train.steps} steps; {len(lengths)} completions of {sizes}.")
 
 
 if __name__ == "__main__":

@@ -48,18 +48,23 @@ def all_different(completions: Sequence[Any], **_: Any) -> list[float]:
 class Workload:
     prompts: int
     max_tokens: int
-    style: Literal["think", "answer"]
+    style: Literal["think", "answer", "none"]
     reward: Callable[..., list[float]]
     steps: int
-    """Timed steps. One more runs first, to warm up."""
+    """Timed steps. Those that are sampled with the first one run before them, to warm up."""
     peer_micro_batch: int
     """Rows per pass for TRL on a CPU: about 450 tokens, where it was fastest and smallest."""
     endless: bool = False
     """No row stops before max_tokens."""
+    lag: int = 0
+    """fastgrpo's `rollout.max_lag` on a CPU."""
+    peer_prompts: int | None = None
+    """For TRL on a CPU, a larger step at which it was faster for each token. It takes minutes, so one is timed."""
 
 
 WORKLOADS = {
     "think": Workload(4, 64, "think", last_integer, steps=8, peer_micro_batch=2),
     "short": Workload(8, 16, "answer", tagged_answer, steps=6, peer_micro_batch=8),
-    "long": Workload(1, 256, "think", all_different, steps=2, peer_micro_batch=1, endless=True),
+    "long": Workload(1, 256, "think", all_different, steps=8, peer_micro_batch=1, endless=True, lag=7, peer_prompts=4),
+    "gsm8k": Workload(4, 256, "none", all_different, steps=8, peer_micro_batch=1, lag=3, peer_prompts=4),
 }

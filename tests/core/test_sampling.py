@@ -46,11 +46,11 @@ def assert_follows_the_model(backend, prompts, groups, sampling):
             with torch.no_grad():
                 logits = backend.model(input_ids=torch.tensor([prompt + completion.ids[:-1]])).logits[0]
             used = torch.tensor(quantiles[: len(completion.ids)])[:, None]
+            logits, ids = logits[len(prompt) - 1 :], torch.tensor(completion.ids)
             # Rounding decides the token of a quantile that lies on a border.
-            tokens, logprobs = draws.draw(logits[len(prompt) - 1 :], used + torch.tensor([0, -1e-5, 1e-5]), sampling)
-            matches = tokens == torch.tensor(completion.ids)[:, None]
-            assert matches.any(1).all()
-            expected = logprobs.gather(1, matches.int().argmax(1, keepdim=True))[:, 0]
+            lowest, highest = draws.draw(logits, used + torch.tensor([-1e-5, 1e-5]), sampling)[0].T
+            assert ((lowest <= ids) & (ids <= highest)).all()
+            expected = (logits / sampling.temperature).log_softmax(-1)[range(len(ids)), ids]
             assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
             assert not sampling.stop_ids & set(completion.ids[:-1])
             assert completion.truncated == (completion.ids[-1] not in sampling.stop_ids)

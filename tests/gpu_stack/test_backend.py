@@ -3,6 +3,7 @@
 import gc
 import os
 from dataclasses import replace
+from statistics import fmean
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastgrpo import RunError
 from fastgrpo.backends import room
+from fastgrpo.backends.sampler import requests_for
 from fastgrpo.config import algorithms, load_config
 from fastgrpo.core.records import Row
 from fastgrpo.training.batches import make_batch
@@ -113,14 +115,63 @@ def test_the_engine_sleeps_for_the_update_and_wakes_to_sample(backend, make_trai
 
 
 def test_the_prefix_cache_is_used_but_never_across_a_change_of_weights(backend, monkeypatch):
-    llm, results = backend.model.vllm_engine, []
-    generate = llm.generate
-    monkeypatch.setattr(llm, "generate", lambda *a, **k: results.extend(generate(*a, **k)) or results[-2:])
+    engine, cached = backend.model.vllm_engine.llm_engine, {}
+    step = engine.step
+
+    def noting():
+        results = step()
+        cached.update({result.request_id: result.num_cached_tokens for result in results})
+        return results
+
+    monkeypatch.setattr(engine, "step", noting)
     stale = backend.sample(PROMPTS, sampling(backend))
     nudge(backend.trainable_parameters, 0.1)
     fresh = backend.sample(PROMPTS, sampling(backend))
-    assert [result.num_cached_tokens for result in results[1::2]] == [32, 32]  # the prompts' common start
+    # In each stream, one row computes the prompts' common start.
+    assert sorted(min(count, 32) for count in cached.values()) == [0] * 2 + [32] * 14
     assert sampler_gap(backend, fresh) < ROUNDING < sampler_gap(backend, stale) / 4
+
+
+def poll(backend, requests, settings, times):
+    with backend.stream(settings) as stream:
+        stream.submit(requests)
+        for _ in range(times):
+            stream.poll()
+    assert not backend.model.vllm_engine.llm_engine.has_unfinished_requests()
+
+
+def test_a_carried_row_goes_on_under_the_new_weights(backend):
+    settings = replace(sampling(backend), stop_ids=frozenset(), engine_slots=3)
+    requests = requests_for(PROMPTS[0], 0, settings)
+    poll(backend, requests, settings, 5)
+    early = [request.written for request in requests]
+    assert [bool(each.ids) for each in early] == [True, True, True, False]
+    nudge(backend.trainable_parameters, 0.1)
+    poll(backend, requests, replace(settings, version=1), 30)
+
+    gaps = {0: [], 1: []}
+    for request, before in zip(requests, early, strict=True):
+        written = request.written
+        assert written.ids[: len(before.ids)] == before.ids
+        assert written.versions == (0,) * len(before.ids) + (1,) * (12 - len(before.ids))
+        with torch.no_grad():
+            [(_, [logprobs])] = backend.logprobs([gradients.row_of(request.prompt, written.ids)], settings.temperature)
+        for version, sampled, trained in zip(written.versions, written.logprobs, logprobs.tolist(), strict=True):
+            gaps[version].append(abs(sampled - trained))
+    assert fmean(gaps[1]) < ROUNDING < fmean(gaps[0]) / 4
+
+
+def test_a_stop_text_across_a_pause_ends_the_row(backend):
+    greedy = replace(sampling(backend, samples=1, temperature=0), stop_ids=frozenset())
+    for last in range(10, 100):  # until the model goes on with a whole character
+        [request] = requests_for(PROMPTS[0], 0, greedy)
+        [[rest]] = backend.sample([(*PROMPTS[0], last)], greedy)
+        stop_text = backend.tokenizer.decode([last, rest.ids[0]])
+        if stop_text.isascii() and len(stop_text) > 1:
+            break
+    request.add([last], [0.0], version=0, has_stopped=False)
+    poll(backend, [request], replace(greedy, stop_texts=(stop_text,), version=1), 5)
+    assert (request.written.ids, request.written.truncated) == ((last, rest.ids[0]), False)
 
 
 def test_the_base_model_is_sampled_without_the_adapter(backend):
