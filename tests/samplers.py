@@ -1,8 +1,8 @@
-"""A base for samplers whose completions a test writes."""
+"""Samplers whose completions a test writes, and a way to see what any sampler is asked."""
 
 from contextlib import nullcontext
 
-from fastgrpo.backends.sampler import Sampler, WholeRows
+from fastgrpo.backends.sampler import Sampler, Stream, WholeRows
 
 
 def scripted_stream(write, sampling):
@@ -10,7 +10,8 @@ def scripted_stream(write, sampling):
 
     def finish(requests):
         for request, each in zip(requests, write(requests), strict=True):
-            request.add(each.ids, each.logprobs, sampling.version, has_stopped=not each.truncated)
+            request.add(each.ids, each.logprobs, sampling.version)
+            request.end(has_stopped=not each.truncated)
 
     return nullcontext(WholeRows(10_000, finish))
 
@@ -21,3 +22,15 @@ class Scripted(Sampler):
 
     def write(self, requests, sampling):
         raise NotImplementedError
+
+
+def watch_requests(monkeypatch, note):
+    """Call `note` with each request that a stream is given."""
+    submit = Stream.submit
+
+    def noting(self, requests):
+        for request in requests:
+            note(request)
+            submit(self, [request])
+
+    monkeypatch.setattr(Stream, "submit", noting)

@@ -7,10 +7,10 @@ from typing import Any
 
 RECIPE = "cpu-needle"
 """The release takes its own recipe of this name, and the peers take this checkout's."""
-RELEASE = "234a9ca"
+RELEASE = "76c334b"
 TARGET = 0.6
 SEEDS = (1, 2, 3)
-PATIENCE = 20
+PATIENCE = 8
 """A run is given up after this many times what fastgrpo took with the same seed."""
 
 Settings = dict[str, Any]

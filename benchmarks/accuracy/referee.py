@@ -5,7 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from shutil import unpack_archive
@@ -25,6 +25,8 @@ class Time:
     seconds: float
     has_arrived: bool
     """If not, `seconds` is only a lower bound."""
+    final: float | None = None
+    """The accuracy after the last step, for a run that was followed so far."""
 
     @classmethod
     def median(cls, times: Sequence["Time"]) -> "Time":
@@ -57,22 +59,30 @@ def hold(name: str, runners: Mapping[str, Runner], changes: Settings, seeds: Seq
         limit = math.inf
         for label, runner in runners.items():
             with TemporaryDirectory() as folder:
+                title, to_the_end = f"{name}, {label}, seed {seed}", label in ("fastgrpo", RELEASE)
                 validations = runner(RACES[name](Path(folder)) | changes | {"train.seed": seed}, Path(folder))
-                times[label].append(time := time_to_target(validations, limit, f"{name}, {label}, seed {seed}"))
+                times[label].append(time := time_to_target(validations, limit, title, to_the_end))
             if time.has_arrived and limit == math.inf:
                 limit = PATIENCE * time.seconds
     headers = [f"{name}: seconds to {TARGET:.0%}", *(f"seed {seed}" for seed in seeds), "median", "slower by"]
+    headers.insert(-2, "final accuracy")
     print(tabulate(rows(times), headers, disable_numparse=True), end="\n\n", flush=True)
 
 
-def time_to_target(validations: Validations, limit: float, title: str) -> Time:
-    """Follow a run, and stop it at the first validation that reaches the target or is past `limit` seconds."""
+def time_to_target(validations: Validations, limit: float, title: str, to_the_end: bool = False) -> Time:
+    """Follow a run, and stop it at the first validation that reaches the target or is past `limit` seconds.
+
+    With `to_the_end`, it goes on for its final accuracy.
+    """
     time = Time(0.0, has_arrived=False)
     with closing(validations):
         for each in validations:
             print(f"{title}: {each.accuracy:.0%} at step {each.step}, after {each.seconds:.0f} s", file=sys.stderr)
-            time = Time(each.seconds, each.accuracy >= TARGET)
-            if time.has_arrived or time.seconds > limit:
+            if not time.has_arrived:
+                time = Time(each.seconds, each.accuracy >= TARGET)
+            if to_the_end:
+                time = replace(time, final=each.accuracy)
+            elif time.has_arrived or time.seconds > limit:
                 break
     return time
 
@@ -85,6 +95,7 @@ def rows(times: Mapping[str, Sequence[Time]]) -> list[list[str]]:
         [
             label,
             *map(str, times[label]),
+            ", ".join(f"{time.final:.0%}" for time in times[label] if time.final is not None),
             str(own),
             f"{own.sign}{own.seconds / first.seconds:.1f}x" if first.has_arrived else "",
         ]
@@ -103,4 +114,7 @@ def has_release() -> bool:
 def _run_release(settings: Settings, folder: Path) -> Validations:
     subprocess.run(["git", "archive", "--output", folder / "source.tar", RELEASE], cwd=ROOT, check=True)
     unpack_archive(folder / "source.tar", folder / "source")
+    settings = dict(settings)
+    if "rollout.max_lag" in settings:  # its nearest setting, with the same bound on staleness
+        settings["rollout.steps_ahead"] = 1 + settings.pop("rollout.max_lag")
     return run_fastgrpo(folder / "source", settings, folder)

@@ -76,10 +76,12 @@ def run_peer(python: str, flags: list[str], changes: Settings, folder: Path) -> 
         ours = wanted_arguments(config, backend, folder / "adapter")
         rows = ours["per_device_train_batch_size"]
         micro_batch = rows if hardware.has_nvidia_gpu() else math.gcd(rows, _CPU_MICRO_BATCH)
+        # On a CPU, TRL's pass for the old log-probs costs more than sampling ahead saves it.
+        steps_at_once = 1 + rollout.batches_ahead if hardware.has_nvidia_gpu() else 1
         settings = {key: ours[key] for key in _SHARED_WITH_TRL} | {
             "per_device_train_batch_size": micro_batch,
             "gradient_accumulation_steps": rows // micro_batch,
-            "steps_per_generation": rollout.steps_ahead * rows // micro_batch,
+            "steps_per_generation": steps_at_once * rows // micro_batch,
         }
         targets = sorted(backend.model.active_peft_config.target_modules)
         orders: Settings = {"model": (config.model.name, config.lora.rank, config.lora.alpha, targets)}

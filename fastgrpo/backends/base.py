@@ -152,6 +152,9 @@ class Backend(Sampler):
         reusable = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device)
         return torch.cuda.mem_get_info(self.device)[0] + reusable
 
+    def total_bytes(self) -> int:
+        return hardware.total_memory() if self.device.type == "cpu" else torch.cuda.mem_get_info(self.device)[1]
+
     def autocast(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
 

@@ -45,10 +45,10 @@ def extend(
             return
         if math.isnan(logprob):
             raise DivergedError("The model's output is not a number. Lower train.learning_rate, or change model.dtype.")
-        ids = (*request.written.ids, token)
+        request.add([token], [logprob], sampling.version)
+        request.has_stopped = tokenizer.has_stopped(request.tokens, sampling)
         if sampling.on_tokens:
-            sampling.on_tokens(ids)
-        request.add((token,), (logprob,), sampling.version, has_stopped=tokenizer.has_stopped(ids, sampling))
+            sampling.on_tokens(tuple(request.tokens))
 
 
 def _look_up(weights: Tensor, quantiles: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from typing import Protocol
 
 from fastgrpo.core.records import Completion, Request, Sampling, Tokens
@@ -87,5 +86,5 @@ class Sampler(Protocol):
 
 def requests_for(prompt: Tokens, number: int, sampling: Sampling) -> list[Request]:
     """Return a request for each sample of the prompt that has this `number` in its call."""
-    first = Request(prompt, sampling.budget(number), sampling.seed, number)
-    return [replace(first, sample=sample) for sample in range(sampling.samples)]
+    budget = sampling.budget(number)
+    return [Request(prompt, budget, sampling.seed, number, sample) for sample in range(sampling.samples)]

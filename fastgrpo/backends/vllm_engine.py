@@ -121,8 +121,8 @@ def check_lora(config: Config, adapter: Path | None, trainable: bool, remedy: st
 def sampling_params(request: Request, sampling: Sampling) -> dict[str, Any]:
     """Return every value that vLLM might otherwise take from the model's generation_config."""
     seed = derive_seed(request.seed, request.number) + request.sample  # as vLLM numbers a request's samples
-    if request.written.ids:  # with the same seed, a carried row would draw the same random numbers again
-        seed = derive_seed(seed, len(request.written.ids))
+    if request.tokens:  # with the same seed, a carried row would draw the same random numbers again
+        seed = derive_seed(seed, len(request.tokens))
     return {
         "max_tokens": request.remaining,
         "temperature": sampling.temperature,

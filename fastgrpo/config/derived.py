@@ -134,9 +134,15 @@ def full_fine_tuning(config: Config, merged: Merged) -> Changes:
 
 
 def whole_batches(config: Config, merged: Merged) -> Changes:
-    """Carry no rows over where the user has said how many batches to sample at once."""
-    has_chosen = merged.is_set_by("rollout.steps_ahead", Kind.USER)
-    return {"rollout.max_lag": 0} if has_chosen and not merged.is_set_by("rollout.max_lag", Kind.USER) else {}
+    """Sample whole batches, in place of a recipe's lag, where the user asks for them or no row can be carried."""
+    rollout = config.rollout
+    if merged.is_set_by("rollout.max_lag", Kind.USER):
+        return {}
+    if merged.is_set_by("rollout.steps_ahead", Kind.USER):
+        return {"rollout.max_lag": 0}
+    if rollout.max_lag and (config.has_episodes or config.model.vllm_server):
+        return {"rollout.max_lag": 0, "rollout.steps_ahead": rollout.prompts_in_flight // rollout.prompts_drawn}
+    return {}
 
 
 # Each rule sees what those before it have set.

@@ -111,14 +111,23 @@ def suggested_recipe() -> str:
 
 
 def free_memory() -> int:
-    """Return the free bytes of main memory. In a container psutil sees the host's, so the limit caps it."""
     import psutil
 
-    free = psutil.virtual_memory().available
+    return _within_container(psutil.virtual_memory().available)
+
+
+def total_memory() -> int:
+    import psutil
+
+    return _within_container(psutil.virtual_memory().total)
+
+
+def _within_container(size: int) -> int:
+    """Cap some bytes of main memory at the container's limit, since psutil sees the host's."""
     for file in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):  # no such file, or "max"
-            free = min(free, int(Path(file).read_text()))
-    return free
+            size = min(size, int(Path(file).read_text()))
+    return size
 
 
 def _bytes(mebibytes: str) -> int | None:

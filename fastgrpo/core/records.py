@@ -65,6 +65,7 @@ class Sampling:
     is_corrected: bool = False  # whether an update corrects the sampler's rounding, so it may round more for speed
     budgets: tuple[int, ...] = ()  # for each prompt, a limit of its own, no higher than `max_tokens`
     version: int = 0  # the learner's, which each token records
+    carries: bool = False  # whether unfinished rows will go on under other weights
     has_later_turns: bool = False  # whether later prompts go on from finished rows, whose tokens are then worth keeping
     engine_slots: int | None = None  # the most rows that vLLM decodes at once, if fewer than it could
     # Gets a completion's ids each time that they grow, unless vLLM samples.
@@ -80,7 +81,7 @@ class Completion:
 
     ids: Tokens  # includes the token that ended it
     logprobs: tuple[float, ...]
-    truncated: bool  # true until a stop ends it
+    truncated: bool
     versions: tuple[int, ...] = ()  # for each token, the version of the weights that drew it
 
 
@@ -94,24 +95,36 @@ class Request:
     seed: int
     number: int
     sample: int = 0
-    written: Completion = Completion((), (), truncated=True)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    has_stopped: bool = False
 
     @property
     def ids(self) -> Tokens:
-        return self.prompt + self.written.ids
+        return (*self.prompt, *self.tokens)
+
+    @property
+    def written(self) -> Completion:
+        return Completion(tuple(self.tokens), tuple(self.logprobs), not self.has_stopped, tuple(self.versions))
 
     @property
     def remaining(self) -> int:
-        return self.budget - len(self.written.ids)
+        return self.budget - len(self.tokens)
 
     @property
     def is_finished(self) -> bool:
-        return not self.written.truncated or self.remaining <= 0
+        return self.has_stopped or self.remaining <= 0
 
-    def add(self, ids: Sequence[int], logprobs: Sequence[float], version: int, *, has_stopped: bool) -> None:
-        before = self.written
-        versions = before.versions + (version,) * len(ids)
-        self.written = Completion((*before.ids, *ids), (*before.logprobs, *logprobs), not has_stopped, versions)
+    def add(self, tokens: Sequence[int], logprobs: Sequence[float], version: int) -> None:
+        self.tokens += tokens
+        self.logprobs += logprobs
+        self.versions += [version] * len(tokens)
+
+    def end(self, *, has_stopped: bool) -> None:
+        """Finish the row here. An engine's context may end it before its budget does."""
+        self.has_stopped = has_stopped
+        self.budget = len(self.tokens)
 
 
 @dataclass(frozen=True)

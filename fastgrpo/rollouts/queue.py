@@ -8,6 +8,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Protocol
@@ -71,7 +72,7 @@ class RolloutQueue:
             sampling = self._sampling(step, call)
             self._entries += self._draw(count + self._groups_ahead(step) - len(self._entries), sampling)
             # Without `max_lag`, no row is left unfinished.
-            needed = count if self.config.rollout.max_lag else len(self._entries)
+            needed = count if sampling.carries else len(self._entries)
             self._advance(list(self._entries), needed, sampling, trainer_state)
         return _as_draw([self._entries.popleft() for _ in range(count)])
 
@@ -87,7 +88,7 @@ class RolloutQueue:
         groups = []
         for entry in self._entries:
             rollout = entry.rollout
-            requests = [] if rollout.trajectories else [replace(each, prompt=()) for each in rollout.requests]
+            requests = [] if rollout.trajectories else list(map(_saved, rollout.requests))
             own = {"place": entry.place, "metrics": dict(entry.metrics)}
             groups.append(own | {"requests": requests, "trajectories": rollout.trajectories})
         return {"groups": groups} if groups else None
@@ -116,6 +117,7 @@ class RolloutQueue:
         return replace(
             self.worker.renderer.sampling(settings.num_generations, settings.temperature, seed),
             version=step - 1,
+            carries=settings.max_lag > 0,
             is_corrected=self.config.train.sampler_correction is not False,
             engine_slots=settings.engine_slots(ranks.count()),
         )
@@ -167,6 +169,11 @@ class RolloutQueue:
 
 def _no_cost() -> Metrics:
     return {"rollout_seconds": 0.0, "scoring_seconds": 0.0, "skipped_prompts": 0}
+
+
+def _saved(request: Request) -> dict[str, Any]:
+    """Copy the request, which will go on growing, without its prompt."""
+    return {name: copy(value) for name, value in vars(request).items()} | {"prompt": ()}
 
 
 def _as_draw(entries: Sequence[_Entry]) -> Draw:

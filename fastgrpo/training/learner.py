@@ -103,8 +103,9 @@ class Learner:
         for rank_metrics in ranks.gather(metrics | {"rows_updated": len(batch.rows)}):
             totals.update(rank_metrics)
         metrics = dict(totals)
-        if "fresh_share" in metrics:
-            metrics["sampler_gap"] /= metrics.pop("fresh_share")
+        gap, fresh_share = metrics.pop("fresh_gap", 0), metrics.pop("fresh_share", 0)
+        if fresh_share:
+            metrics["sampler_gap"] = gap / fresh_share
         return metrics
 
     def accumulate(self, batch: Batch, backward: Callable[[Tensor], None], *, measure_kl: bool = False) -> Metrics:
@@ -136,9 +137,9 @@ class Learner:
 
         if inputs.old_logprobs is None:
             batch.old_logprobs = current.cpu()  # later updates on this batch need no forward pass to find them
-        is_fresh = self._fresh_tokens(batch)
-        if batch.policy_version is not None and is_fresh.any():
-            sums["sampler_gap"] = (current - inputs.sampled_logprobs).abs()[is_fresh].sum()
+        if batch.policy_version is not None:
+            is_fresh = self._fresh_tokens(batch)
+            sums["fresh_gap"] = (current - inputs.sampled_logprobs).abs().where(is_fresh, 0).sum()
             sums["fresh_share"] = is_fresh.sum()
         if inputs.reference_logprobs is not None:
             sums["kl"] = objectives.kl_estimate(current, inputs.reference_logprobs, inputs.mask).sum()

@@ -6,22 +6,17 @@ import json
 import pytest
 
 import fastgrpo
-from fastgrpo.backends.portable.backend import PortableBackend
 from fastgrpo.core.textfiles import read_records
 from tests.compat.scripts import length, make
 from tests.episodes.test_training import caller  # noqa: F401
+from tests.samplers import watch_requests
 from tests.tiny import make_tokenizer, quick_settings
 
 
 @pytest.fixture
 def prompts_seen(monkeypatch):
-    seen, sample = [], PortableBackend.sample
-
-    def watching(self, prompts, sampling):
-        seen.extend(make_tokenizer().decode(list(prompt)) for prompt in prompts)
-        return sample(self, prompts, sampling)
-
-    monkeypatch.setattr(PortableBackend, "sample", watching)
+    seen = []
+    watch_requests(monkeypatch, lambda request: seen.append(make_tokenizer().decode(list(request.prompt))))
     return seen
 
 

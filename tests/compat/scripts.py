@@ -1,6 +1,7 @@
 """A small TRL script, to run with either trainer."""
 
 import zlib
+from contextlib import contextmanager
 
 import torch
 import trl
@@ -53,15 +54,24 @@ def weights(trainer):
 
 
 def record_turns(trainer):
-    """A list that gets every sampling call's prompts and completions, one for each row."""
-    calls, sample = [], trainer.backend.sample
+    """A list that gets the requests that are submitted together, one for each row."""
+    calls, open_stream = [], trainer.backend.stream
 
-    def recording(prompts, sampling):
-        groups = sample(prompts, sampling)
-        calls.append([(list(p), list(each.ids)) for p, group in zip(prompts, groups, strict=True) for each in group])
-        return groups
+    @contextmanager
+    def recording(sampling):
+        with open_stream(sampling) as stream:
+            submit = stream.submit
 
-    trainer.backend.sample = recording
+            def noting(requests):
+                if not stream.unfinished:
+                    calls.append([])
+                calls[-1] += requests
+                submit(requests)
+
+            stream.submit = noting
+            yield stream
+
+    trainer.backend.stream = recording
     return calls
 
 
@@ -70,9 +80,9 @@ def stock(calls):
 
     class Stock(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *_, **__):
-            prompts, completions = zip(*calls.pop(0), strict=True)
-            assert list(prompts) == prompt_ids
-            return list(completions), None
+            requests = calls.pop(0)
+            assert [list(each.prompt) for each in requests] == prompt_ids
+            return [each.tokens for each in requests], None
 
         def _get_per_token_logps_and_entropies(self, model, input_ids, attention_mask, logits_to_keep, *_, **__):
             """This release's own kernel needs a GPU."""

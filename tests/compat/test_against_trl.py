@@ -17,6 +17,7 @@ from fastgrpo.core.records import Completion
 from tests.compat.scripts import arbitrary, dataset, length, make, record_turns, stock, weights
 from tests.episodes.plays import add, call
 from tests.gradients import relative_error
+from tests.samplers import scripted_stream
 from tests.tiny import make_model, real_template
 
 # With plain SGD, the weights move by the gradient itself.
@@ -140,11 +141,11 @@ def test_tools_and_an_environment(tmp_path):
     texts = ["No.", call("add", a=1, b=2), call("raise_by", amount=1), call("nothing"), "<tool_call>{</tool_call>"]
     chooser, ours = random.Random(0), build()
 
-    def scripted(prompts, sampling):
-        turns = (tuple(tokenizer.encode(chooser.choice(texts) + "<|im_end|>")) for _ in prompts)
-        return [[Completion(ids, (-1.0,) * len(ids), False)] for ids in turns]
+    def scripted(requests):
+        turns = (tuple(tokenizer.encode(chooser.choice(texts) + "<|im_end|>")) for _ in requests)
+        return [Completion(ids, (-1.0,) * len(ids), False) for ids in turns]
 
-    ours.backend.sample = scripted
+    ours.backend.stream = lambda sampling: scripted_stream(scripted, sampling)
     assert_same_run(ours, build)
     contents = [[[[m["role"], m.get("tool_calls")] for m in each] for each in batch] for batch, _ in seen]
     assert contents[:2] == contents[2:] and [totals for _, totals in seen[:2]] == [totals for _, totals in seen[2:]]

@@ -87,7 +87,7 @@ def test_a_product_and_its_gradients(processor, rounds, tolerance, rows, width):
 
 
 def random_tree(seed):
-    """Sequences that share a prefix, and of which a cache knows some tokens."""
+    """Sequences that share a prefix, or of which a cache knows some tokens."""
     rng = random.Random(seed)
     prefix = Prefix(rng.choice([0, 45]), {})
     parts = [tuple(rng.randrange(3) for _ in range(rng.randint(1, 30))) for _ in range(4)]
@@ -96,7 +96,7 @@ def random_tree(seed):
     earlier = Tree([each[: rng.randint(1, len(each))] for each in rng.sample(sequences, 3)])
     earlier.key_values = {0: (torch.zeros(1, 1, len(earlier.tokens), 1),) * 2}
     cache.add(earlier)
-    return Tree(sequences, prefix, cache)
+    return Tree(sequences, prefix) if prefix.length else Tree(sequences, history=cache)
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -179,11 +179,33 @@ def test_other_layers_keep_their_own_code(tiny, tmp_path, family, shape):
     assert not check_against_the_model(tiny(family, **WIDE, **shape), tmp_path)
 
 
+def test_a_saved_adapter_is_fused_too(tiny, tmp_path):
+    config = load_config("cpu", None, quick_settings(tiny(**WIDE)))
+    with gradients.open_trainer(config, tmp_path) as trainer:
+        gradients.nudge(trainer.backend.trainable_parameters, 0.05)
+        trainer.backend.save(tmp_path / "adapter")
+    backend = backends.load_backend(config, backends.load_tokenizer(config.model), adapter=tmp_path / "adapter")
+    prompts = make_prompts(3)
+    assert_follows_the_model(backend, prompts, backend.sample(prompts, SAMPLING), SAMPLING)
+    with backend.projections.for_decoding():
+        assert isinstance(backend.decoder.layers[0].forward, fused.FusedLayer)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_a_scripts_autocast_keeps_clear_of_the_kernels(tiny, precision):
+    config = load_config("cpu", None, quick_settings(tiny(**WIDE)))
+    own = backends.load_backend(config, backends.load_tokenizer(config.model), trainable=True)
+    backend, prompt = backends.adopt_backend(config, own.tokenizer, own.model, precision), (5, 6, 7)
+    [[completion]] = backend.sample([prompt], replace(SAMPLING, samples=1, temperature=1.0))
+    [(_, logprobs)] = backend.logprobs([gradients.row_of(prompt, completion.ids)], 1.0)
+    assert logprobs[0].tolist() == pytest.approx(completion.logprobs, abs=0.1)
+
+
 def test_without_a_compiler_torch_gives_the_same(tiny, tmp_path, compiler, caplog):
     compiler("no-such-compiler")
     with caplog.at_level(logging.WARNING):
         assert not check_against_the_model(tiny(**WIDE), tmp_path)
-    assert caplog.text.count("Install g++") == 1
+    assert caplog.text.count("need g++") == 1
 
 
 @pytest.mark.parametrize("has_amx", [False, True])

@@ -7,10 +7,11 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from fastgrpo.backends.portable import cache
 from fastgrpo.backends.sampler import requests_for
 from fastgrpo.backends.samplers import GenerateSampler, decode
 from tests.core.test_sampling import SAMPLING, assert_follows_the_model, load, make_prompts, tokens_of
-from tests.gradients import nudge
+from tests.gradients import nudge, row_of
 
 
 def start(prompts, sampling=SAMPLING):
@@ -76,11 +77,28 @@ def test_slots_stay_in_use_while_rows_wait(tiny, monkeypatch):
 def test_a_small_token_budget_changes_no_sample(tiny, monkeypatch, budget, passes):
     backend, prompts = load(tiny()), make_prompts(9)
     whole = backend.sample(prompts, SAMPLING)
-    monkeypatch.setattr(decode, "token_budget", lambda backend: budget)
+    monkeypatch.setattr(decode, "token_budget", lambda *_: budget)
     monkeypatch.setitem(decode.PASSES_PER_POLL, "cpu", passes)
     tight = backend.sample(prompts, SAMPLING)
     assert tokens_of(tight) == tokens_of(whole)
     assert_follows_the_model(backend, prompts, tight, SAMPLING)
+
+
+@pytest.mark.parametrize("stem", [(), (5, 6, 7) * 20])
+def test_16_bit_rows_are_gathered_in_parts_with_or_without_their_stem(tiny, monkeypatch, stem):
+    monkeypatch.setattr(cache, "_MOST_GATHERED", 50)
+    backend, prompts = load(tiny(), model__dtype="float16"), make_prompts(3, stem)
+    for prompt, group in zip(prompts, backend.sample(prompts, SAMPLING), strict=True):
+        for each in group:
+            [(_, logprobs)] = backend.logprobs([row_of(prompt, each.ids)], SAMPLING.temperature)
+            assert logprobs[0].tolist() == pytest.approx(each.logprobs, abs=0.03)
+
+
+def test_where_rows_are_carried_the_budget_does_not_depend_on_free_memory(tiny, monkeypatch):
+    backend, carrying = load(tiny()), replace(SAMPLING, carries=True)
+    before = decode.token_budget(backend, carrying)
+    monkeypatch.setattr(backend, "free_bytes", lambda: 0)
+    assert decode.token_budget(backend, carrying) == before > decode.token_budget(backend, SAMPLING) == 0
 
 
 class Reads(TorchFunctionMode):

@@ -161,6 +161,12 @@ def test_a_carried_row_goes_on_under_the_new_weights(backend):
     assert fmean(gaps[1]) < ROUNDING < fmean(gaps[0]) / 4
 
 
+def test_a_row_that_fills_the_engines_context_is_cut_off_there(backend):
+    prompt = (5,) * (backend.engine.context - 3)
+    [[completion]] = backend.sample([prompt], replace(sampling(backend, samples=1), stop_ids=frozenset()))
+    assert (len(completion.ids), completion.truncated) == (3, True)
+
+
 def test_a_stop_text_across_a_pause_ends_the_row(backend):
     greedy = replace(sampling(backend, samples=1, temperature=0), stop_ids=frozenset())
     for last in range(10, 100):  # until the model goes on with a whole character
@@ -169,8 +175,8 @@ def test_a_stop_text_across_a_pause_ends_the_row(backend):
         stop_text = backend.tokenizer.decode([last, rest.ids[0]])
         if stop_text.isascii() and len(stop_text) > 1:
             break
-    request.add([last], [0.0], version=0, has_stopped=False)
-    poll(backend, [request], replace(greedy, stop_texts=(stop_text,), version=1), 5)
+    request.add([last], [0.0], version=0)
+    poll(backend, [request], replace(greedy, stop_texts=(stop_text,)), 5)
     assert (request.written.ids, request.written.truncated) == ((last, rest.ids[0]), False)
 
 

@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from fastgrpo.backends.portable.backend import PortableBackend
 from fastgrpo.gguf.files import GgufFile
 from fastgrpo.gguf.lora import unpack_adapter
 from fastgrpo.gguf.model import unpacked
@@ -18,6 +17,7 @@ from fastgrpo.qlora.client import normalise, parse_message, unescape
 from fastgrpo.qlora.protocol import Channel
 from tests.export.llama_cpp import llama_server, needs_llama_cpp
 from tests.export.models import distance, encode, load, logits
+from tests.samplers import watch_requests
 
 
 def letters(text):
@@ -144,8 +144,8 @@ def test_a_transformers_model_with_chosen_targets(tiny, tmp_path):
     ],
 )
 def test_what_the_model_is_given(base, tmp_path, monkeypatch, flags, prompt, seen):
-    given, sample = [], PortableBackend.sample
-    monkeypatch.setattr(PortableBackend, "sample", lambda *args: given.extend(args[1]) or sample(*args))
+    given = set()
+    watch_requests(monkeypatch, lambda request: given.add(request.prompt))
     run(base, tmp_path / "out.gguf", *flags, driver=Driver({1: f"PROMPT {prompt}\n".encode(), 2: b""}))
     assert AutoTokenizer.from_pretrained(unpacked(base)).batch_decode(list(map(list, given))) == [seen]
 

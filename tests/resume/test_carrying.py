@@ -93,3 +93,9 @@ def test_steps_ahead_turns_a_recipes_lag_off_but_not_the_users():
     assert load_config("gpu", None, {"rollout.steps_ahead": 1}).rollout.batches_ahead == 0
     assert load_config("gpu", None, {"rollout.steps_ahead": 1, "rollout.max_lag": 2}).rollout.batches_ahead == 2
     assert load_config("cpu-sums", None, {"rollout.max_lag": 0}).rollout.batches_ahead == 0
+
+
+@pytest.mark.parametrize("settings", [{"task.tools": ["calculator"]}, {"model.vllm_server": "http://localhost:8000"}])
+def test_where_no_row_can_be_carried_a_recipe_samples_two_whole_batches(settings):
+    rollout = load_config("gpu", None, settings).rollout
+    assert (rollout.max_lag, rollout.steps_ahead) == (0, 2)

@@ -25,7 +25,7 @@ def library() -> ctypes.CDLL | None:
         compiled = ctypes.CDLL(str(_built()))
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", "").partition("\n")[0] or error
-        log.warning("Install g++ to train about three times as fast on this CPU. It could not compile: %s", cause)
+        log.warning("The CPU's kernels, which need g++, could not be built. Training will be slower. %s", cause)
         return None
     compiled.keep_freed_memory()
     return compiled

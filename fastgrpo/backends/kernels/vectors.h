@@ -71,8 +71,8 @@ inline Floats exponential(Floats x) {
     return x < -87.f ? Floats{} : series * power;
 }
 
-// Turns `count` scores, a multiple of LANES, into probabilities. Returns the log of their exponentials' sum.
-inline float softmax(float* scores, long count, float scale = 1) {
+// Turns `count` scores, a multiple of LANES, into the softmax of `scale` times them.
+inline void softmax(float* scores, long count, float scale) {
     Floats highest = load(scores), totals = {};
     for (long at = 0; at < count; at += LANES) highest = highest > load(scores + at) ? highest : load(scores + at);
     float top = highest[0];
@@ -81,9 +81,8 @@ inline float softmax(float* scores, long count, float scale = 1) {
         store(scores + at, exponential((load(scores + at) - top) * scale));
         totals += load(scores + at);
     }
-    float total = sum(totals), share = 1 / total;
+    float share = 1 / sum(totals);
     for (long at = 0; at < count; at += LANES) store(scores + at, load(scores + at) * share);
-    return top * scale + std::log(total);
 }
 
 inline Floats multiply_add(Floats sums, float left, Floats right) { return sums + left * right; }

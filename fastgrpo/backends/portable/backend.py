@@ -63,7 +63,7 @@ def adopt(config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) 
 class PortableBackend(Backend):
     def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype, is_mixed: bool) -> None:
         super().__init__(config, tokenizer, model.eval(), dtype)
-        self.projections = Projections(self.causal_lm, is_mixed)
+        self.projections = Projections(self.causal_lm, dtype, is_mixed)
         self.sampler_differs |= self.projections.are_rounded
         self.cache_dtype = torch.bfloat16 if self.projections.are_rounded else dtype
         self.head.multiply_back = partial(self.projections.multiply_back, self.head.linear)

@@ -1,6 +1,7 @@
 """The key-value cache for decoding: a prefix tree, in which rows that begin alike share their nodes."""
 
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from fastgrpo.backends.portable.tree import Attend, Tree
 from fastgrpo.core.records import Tokens
 
 ROOT = -1
+_MOST_GATHERED = 2**17  # tokens of one layer at a time
 
 
 class Cache:
@@ -75,19 +77,17 @@ class Cache:
         self._children = {edge: node for edge, node in self._children.items() if is_kept[node]}
         self._free = np.flatnonzero(~is_kept)[::-1].tolist()
 
-    def attention(self, paths: Tensor, lengths: Tensor) -> Attend:
+    def attention(self, paths: Tensor, lengths: Tensor, stem: int) -> Attend:
         """Return the attention for one new token in each row, which goes to the last of its `lengths[row]` nodes.
 
-        `paths` is on [rows, tokens], and both are int32.
+        `paths` is on [rows, tokens], and both are int32. The first `stem` nodes are the same in every row.
         """
-        gathering: list[_Gathering] = []  # made once for all layers, if any needs it
+        gathering = cache(partial(_Gathering, paths, lengths, stem))
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            if attention.takes(query, value):
+            if attention.takes(query, value) and self._dtype != torch.float16:
                 return attention.over_cache(query, key, value, self._store[layer], paths, lengths, scale)
-            if not gathering:
-                gathering.append(_Gathering(paths, lengths))
-            return gathering[0].attend(self._store[layer], query, key, value, scale)
+            return gathering().attend(self._store[layer], query, key, value, scale)
 
         return attend
 
@@ -95,35 +95,41 @@ class Cache:
 class _Gathering:
     """Attention in torch's own operations, which need each row's keys and values gathered side by side."""
 
-    def __init__(self, paths: Tensor, lengths: Tensor) -> None:
+    def __init__(self, paths: Tensor, lengths: Tensor, stem: int) -> None:
         self._newest = paths.gather(1, lengths[:, None].long() - 1)[:, 0].long()
         self._is_written = torch.arange(paths.shape[1], device=paths.device) < lengths[:, None]
         self._paths = paths.where(self._is_written, paths[:, :1])  # a mask would not hide NaN in unwritten memory
+        self._stem = stem
 
     def attend(self, nodes: Tensor, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         nodes.index_copy_(1, self._newest, torch.stack([key[0].to(nodes.dtype), value[0].to(nodes.dtype)], 2))
         rows, size = query.shape[2:]
         # On [key heads, rows, queries per key head, head size].
         queries = query[0].unflatten(0, (len(nodes), -1)).transpose(1, 2).to(value.dtype)
-        if queries.is_cpu and queries.dtype == torch.float32:
-            output = self._with_one_stem(nodes, queries * scale)
-        else:  # this keeps its scores in 32 bits, as the update does
-            keys, values = _gathered(nodes, self._paths, queries.dtype)
-            mask = self._is_written[None, :, None]
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
-        return output.transpose(0, 1).reshape(1, rows, -1, size)
+        width = self._paths.shape[1]
+        # Keeping the stem apart takes float32 copies of the rest, as scores need 32 bits. Only a long stem repays that.
+        is_stem_apart = value.dtype == torch.float32 or 3 * self._stem > 2 * width
+        attend = self._with_one_stem if is_stem_apart else self._with_whole_rows
+        count = max(1, _MOST_GATHERED // (width - self._stem if is_stem_apart else width))
+        parts = [attend(nodes, queries, slice(start, start + count), scale) for start in range(0, rows, count)]
+        return torch.cat(parts, 1).transpose(0, 1).reshape(1, rows, -1, size).to(value.dtype)
 
-    def _with_one_stem(self, nodes: Tensor, queries: Tensor) -> Tensor:
-        """Attend with one copy of the nodes that all rows begin with. Finding those would wait for a GPU."""
-        is_shared = (self._paths == self._paths[:1]).all(0) & self._is_written.all(0)
-        stem = int(is_shared.cumprod(0).sum())
-        stem_keys, stem_values = _gathered(nodes, self._paths[0, :stem], queries.dtype)
-        keys, values = _gathered(nodes, self._paths[:, stem:], queries.dtype)
-        stem_scores = (queries.flatten(1, 2) @ stem_keys.mT).unflatten(1, queries.shape[1:3])
-        scores = (queries @ keys.mT).masked_fill_(~self._is_written[:, None, stem:], float("-inf"))
-        weights = torch.cat([stem_scores, scores], -1).softmax(-1)
-        from_stem = weights[..., :stem].flatten(1, 2) @ stem_values
-        return weights[..., stem:] @ values + from_stem.view(queries.shape)
+    def _with_whole_rows(self, nodes: Tensor, queries: Tensor, rows: slice, scale: float) -> Tensor:
+        keys, values = _gathered(nodes, self._paths[rows], queries.dtype)
+        mask = self._is_written[None, rows, None]
+        return scaled_dot_product_attention(queries[:, rows], keys, values, mask, scale=scale)
+
+    def _with_one_stem(self, nodes: Tensor, queries: Tensor, rows: slice, scale: float) -> Tensor:
+        stem = self._stem
+        queries = queries[:, rows].float() * scale
+        stem_keys, stem_values = _gathered(nodes, self._paths[0, :stem], torch.float32)
+        keys, values = _gathered(nodes, self._paths[rows, stem:], torch.float32)
+        with torch.autocast(nodes.device.type, enabled=False):
+            stem_scores = (queries.flatten(1, 2) @ stem_keys.mT).unflatten(1, queries.shape[1:3])
+            scores = (queries @ keys.mT).masked_fill_(~self._is_written[rows, None, stem:], float("-inf"))
+            weights = torch.cat([stem_scores, scores], -1).softmax(-1)
+            from_stem = weights[..., :stem].flatten(1, 2) @ stem_values
+            return weights[..., stem:] @ values + from_stem.view(queries.shape)
 
 
 def _gathered(nodes: Tensor, paths: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:

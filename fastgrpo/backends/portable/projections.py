@@ -25,9 +25,12 @@ _UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number nea
 
 
 class Projections:
-    def __init__(self, model: nn.Module, in_bfloat16: bool = False) -> None:
-        self._linears: list[Any] = [module for module in model.modules() if _is_frozen_float32_on_cpu(module)]
-        self._adapted: list[Any] = [module for module in model.modules() if _is_plain_lora(module)]
+    def __init__(self, model: nn.Module, dtype: torch.dtype, in_bfloat16: bool) -> None:
+        modules = [module for name, module in model.named_modules() if ".lora_" not in name]
+        if dtype != torch.float32:  # autocast chooses the products then
+            modules = []
+        self._linears: list[Any] = list(filter(_is_frozen_float32_on_cpu, modules))
+        self._adapted: list[Any] = list(filter(_is_plain_lora, modules))
         self._model = model
         self.are_rounded = in_bfloat16 and bool(self._linears)
         self._frozen: dict[tuple[nn.Module, ...], Frozen] = {}

@@ -70,7 +70,10 @@ class History(Protocol):
 
 
 class Tree:
-    """Sequences as nodes. Those that a `history` knows come first, and run again only if they end a sequence."""
+    """Sequences as nodes, after a `prefix` or else with a `history`.
+
+    The nodes that the history knows come first, and run again only if they end a sequence.
+    """
 
     def __init__(self, sequences: Sequence[Tokens], prefix: Prefix = NO_PREFIX, history: History | None = None) -> None:
         self.prefix = prefix
@@ -82,13 +85,13 @@ class Tree:
         self.paths: list[list[int]] = []  # for each sequence, the nodes of its tokens after the prefix
         known: dict[int, int] = {}  # from the history's numbers to ours
         for sequence in sequences:
-            recalled = history.path(sequence[:-1])[prefix.length :] if history else []
+            recalled = history.path(sequence[:-1]) if history else []
             self.paths.append([known.setdefault(node, len(known)) for node in recalled])
         self.recalled = list(known)
-        # Keys and values that need no computing, in parts. Each part is indexed as `KeyValues` is.
-        self._earlier: list[KeyValues | Tensor] = [prefix.key_values] if prefix.length else []
+        self._earlier = prefix.key_values  # those that need no computing
         if history and known:
-            self._earlier.append(history.states(self.recalled)[:, :, None])
+            states = history.states(self.recalled)[:, :, None]
+            self._earlier = {layer: (key, value) for layer, (key, value) in enumerate(states)}
         nodes: dict[tuple[int, int], int] = {}
         # In sorted order, a node's descendants get neighbouring numbers.
         for sequence, path in sorted(zip(sequences, self.paths, strict=True)):
@@ -109,8 +112,8 @@ class Tree:
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
             if earlier:
-                key = torch.cat([part[layer][0] for part in earlier] + [key], 2)
-                value = torch.cat([part[layer][1] for part in earlier] + [value], 2)
+                key = torch.cat([earlier[layer][0], key], 2)
+                value = torch.cat([earlier[layer][1], value], 2)
             if keep_key_values:
                 key_values.setdefault(layer, (key, value))  # checkpointing calls us a second time
             if attention.takes(query, value):

@@ -48,7 +48,7 @@ class _Row:
     path: np.ndarray  # the nodes of all its tokens but the last, which the next pass reads
 
     def next_quantiles(self, count: int) -> np.ndarray:
-        return self.quantiles[len(self.request.written.ids) :][:count]
+        return self.quantiles[len(self.request.tokens) :][:count]
 
 
 Branch = list[_Row]  # rows that are one row to the model
@@ -60,9 +60,10 @@ class _Decoding(Stream):
         self._backend = backend
         self._sampling = sampling
         self._passes = PASSES_PER_POLL[backend.device.type]
-        self._cache = Cache(min(token_budget(backend), self.slots * backend.context), backend.cache_dtype)
+        self._cache = Cache(min(token_budget(backend, sampling), self.slots * backend.context), backend.cache_dtype)
         self._sweep_at = self._cache.capacity if sampling.has_later_turns else _FIRST_SWEEP
         self._branches: list[Branch] = []
+        self._swept_for: list[Request] | None = None  # the rows that were running at the last sweep
 
     @property
     def is_full(self) -> bool:
@@ -77,10 +78,12 @@ class _Decoding(Stream):
         requests = list(islice(self._waiting, most))
         if self._cache.used < self._sweep_at and self._how_many_fit(requests) == most:
             return most
-        running = [branch[0].path for branch in self._branches]
-        self._cache.keep_only([*running, self._cache.path(requests[0].ids[:-1])])
-        self._sweep_at = max(self._sweep_at, 2 * self._cache.used)
-        if not running and not self._how_many_fit(requests):  # a row that passes the budget runs alone
+        if not self._running or self._running != self._swept_for:
+            running = [branch[0].path for branch in self._branches]
+            self._cache.keep_only([*running, self._cache.path(requests[0].ids[:-1])])
+            self._swept_for = self._running
+            self._sweep_at = max(self._sweep_at, 2 * self._cache.used)
+        if not self._running and not self._how_many_fit(requests):  # a row that passes the budget runs alone
             self._cache = Cache(len(requests[0].prompt) + requests[0].budget, self._backend.cache_dtype)
         return self._how_many_fit(requests)
 
@@ -141,12 +144,13 @@ class _Decoding(Stream):
             line[:length] = branch[0].path
             line[length : length + passes] = self._cache.allocate(passes)
 
+        stem = int((table == table[0]).all(0)[: min(known)].cumprod().sum())  # the nodes that all rows begin with
         paths = torch.tensor(table, device=device)
         positions = self._backend.tensor(known)
-        inputs = self._backend.tensor([branch[0].request.written.ids[-1] for branch in branches])
+        inputs = self._backend.tensor([branch[0].request.tokens[-1] for branch in branches])
         tokens, logprobs = [], []
         for quantiles in self._quantiles(branches, passes):
-            attend = self._cache.attention(paths, positions.int() + 1)
+            attend = self._cache.attention(paths, positions.int() + 1, stem)
             drawn, drawn_logprobs = self._draw(forward(self._backend.decoder, inputs, positions, attend), quantiles)
             tokens.append(drawn)
             logprobs.append(drawn_logprobs)
@@ -155,7 +159,7 @@ class _Decoding(Stream):
         all_tokens = torch.stack(tokens, -1).tolist()
         for line, branch, length, own in zip(table, branches, known, all_tokens, strict=True):
             nodes = line[length - 1 : length + passes].tolist()
-            read = [branch[0].request.written.ids[-1], *own[0]]
+            read = [branch[0].request.tokens[-1], *own[0]]
             for at in range(passes):
                 self._cache.link(nodes[at], read[at], nodes[at + 1])
             for row in branch:
@@ -189,7 +193,11 @@ class _Decoding(Stream):
         return list(successors.values())
 
 
-def token_budget(backend: PortableBackend) -> int:
-    """Return how many tokens the cache may hold. A power of two stays the same when free memory varies a little."""
-    token_bytes = cached_per_token(backend.shape) * backend.cache_dtype.itemsize
-    return 2 ** (backend.free_bytes() // 4 // token_bytes).bit_length()
+def token_budget(backend: PortableBackend, sampling: Sampling) -> int:
+    """Return how many tokens the cache may hold."""
+    room = backend.free_bytes() // 2
+    if sampling.carries:  # the budget then decides which weights draw a token, so a resumed run must get the same
+        weights = sum(parameter.nbytes for parameter in backend.model.parameters())
+        gradients_and_moments = 3 * sum(parameter.nbytes for parameter in backend.trainable_parameters)
+        room = max(0, backend.total_bytes() - weights - gradients_and_moments) // 4
+    return room // (cached_per_token(backend.shape) * backend.cache_dtype.itemsize)

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from itertools import count
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -110,7 +109,7 @@ class _Stepping(Stream):
         self._tokenizer = tokenizer
         self._sampling = sampling
         self._lora_request = lora_request
-        self._by_name: dict[str, Request] = {}
+        self._by_name: dict[str, tuple[Request, int]] = {}  # each with how many tokens it had when it started
         self._longest_stop = max((len(text.encode()) for text in sampling.stop_texts), default=0)
 
     def close(self) -> None:
@@ -124,24 +123,21 @@ class _Stepping(Stream):
 
         for request in starting:
             name = f"fastgrpo-{next(_NAMES)}"
-            self._by_name[name] = request
+            self._by_name[name] = (request, len(request.tokens))
             params = SamplingParams(**sampling_params(request, self._sampling), output_kind=RequestOutputKind.DELTA)
             prompt = {"type": "token", "prompt_token_ids": list(request.ids)}
             self._engine.add_request(name, prompt, params, lora_request=self._lora_request)
         for result in self._engine.step():
-            request = self._by_name[result.request_id]
-            self._extend(request, result.outputs[0])
+            request, seam = self._by_name[result.request_id]
+            [output] = result.outputs
+            logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
+            request.add(output.token_ids, logprobs, self._sampling.version)
+            if result.finished:
+                request.end(has_stopped=output.finish_reason == "stop")
+            # To vLLM, a carried row's tokens are prompt, so it misses a stop text that began among them.
+            is_near_the_seam = seam and len(request.tokens) - seam < self._longest_stop
+            if is_near_the_seam and self._tokenizer.has_stopped(request.tokens, self._sampling):
+                request.end(has_stopped=True)
+                self._engine.abort_request([result.request_id])
             if request.is_finished:
                 del self._by_name[result.request_id]
-                if not result.finished:
-                    self._engine.abort_request([result.request_id])
-
-    def _extend(self, request: Request, output: Any) -> None:
-        version = self._sampling.version
-        logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-        request.add(output.token_ids, logprobs, version, has_stopped=output.finish_reason == "stop")
-        # To vLLM, a carried row's tokens are prompt, so it misses a stop text that began among them.
-        written = request.written
-        is_near_the_seam = self._longest_stop and written.versions[-self._longest_stop :][0] != version
-        if is_near_the_seam and self._tokenizer.has_stopped(written.ids, self._sampling):
-            request.written = replace(written, truncated=False)

@@ -36,7 +36,7 @@ class GenerateSampler(Sampler):
         """Run greedy `generate`, but draw each token ourselves and leave it no other choice."""
         rows = [torch.tensor(request.ids) for request in requests]
         masks = [torch.ones_like(row) for row in rows]
-        unused = [torch.tensor(draws.uniforms(each, sampling)[len(each.written.ids) :]) for each in requests]
+        unused = [torch.tensor(draws.uniforms(each, sampling)[len(each.tokens) :]) for each in requests]
         columns = iter(pad_sequence(unused, batch_first=True).float().split(1, dim=1))
 
         def pick(input_ids: Tensor, scores: Tensor) -> Tensor:

@@ -79,8 +79,8 @@ class ServerSampler(Sampler):
         settings = vllm_engine.sampling_params(group[0], sampling) | {"model": model, "n": count}
         reply = self._client.generate([list(group[0].ids)], n=count, generation_kwargs=settings)
         for request, ids, steps in zip(group, cycle(reply["completion_ids"]), cycle(reply["logprobs"])):
-            has_stopped = self._backend.tokenizer.has_stopped(ids, sampling)
-            request.add(ids, [step[0] for step in steps], sampling.version, has_stopped=has_stopped)
+            request.add(ids, [step[0] for step in steps], sampling.version)
+            request.end(has_stopped=self._backend.tokenizer.has_stopped(request.tokens, sampling))
 
     def _check_takes_adapter(self) -> None:
         """Offer the adapter once, so that a refusal comes before any work. No caller can close us after one."""
