@@ -8,6 +8,7 @@ task:
   transform: banking77.py:with_answer
   prompt_column: text
   answer_column: answer
+  solution_column: answer # for prompt.shots
 prompt:
   style: none
   system: >-

@@ -133,13 +133,13 @@ def full_fine_tuning(config: Config, merged: Merged) -> Changes:
     return {key: value for key, value in changes.items() if not merged.is_set_by(key, Kind.USER)}
 
 
-def whole_batches(config: Config, merged: Merged) -> Changes:
-    """Sample whole batches, in place of a recipe's lag, where the user asks for them or no row can be carried."""
+def sampling_ahead(config: Config, merged: Merged) -> Changes:
+    """Let the user's way of sampling ahead replace the recipe's, and take whole batches where no row can be carried."""
     rollout = config.rollout
-    if merged.is_set_by("rollout.max_lag", Kind.USER):
-        return {}
-    if merged.is_set_by("rollout.steps_ahead", Kind.USER):
-        return {"rollout.max_lag": 0}
+    off = {"rollout.max_lag": 0, "rollout.steps_ahead": 1}
+    unchosen = {key: value for key, value in off.items() if not merged.is_set_by(key, Kind.USER)}
+    if unchosen != off:
+        return unchosen
     if rollout.max_lag and (config.has_episodes or config.model.vllm_server):
         return {"rollout.max_lag": 0, "rollout.steps_ahead": rollout.prompts_in_flight // rollout.prompts_drawn}
     return {}
@@ -154,7 +154,7 @@ _RULES = (
     base_of_adapter,
     rate_for_long_answers,
     full_fine_tuning,
-    whole_batches,
+    sampling_ahead,
 )
 
 

@@ -115,7 +115,7 @@ class RolloutConfig(Section):
     max_lag: Integer = Field(default=0, ge=0)
     """How many batches early a completion may begin, to keep the sampler full. Unfinished rows carry over."""
     steps_ahead: Integer = Field(default=1, ge=1)
-    """Sample this many batches at once, each to its end. Setting it turns a recipe's max_lag off."""
+    """Sample this many batches at once, each to its end. All but the first are learnt from off-policy."""
     oversample: Number = Field(default=1.0, ge=1, le=64)
     """Sample this many times prompts_per_step, and learn from the groups with signal first."""
     dynamic_sampling: Integer = Field(default=0, ge=0)

@@ -225,7 +225,7 @@ def test_filters_reach_the_sampler(model, tmp_path, more):
     trainer = make(model, tmp_path, max_steps=1, **more)
     calls = record_turns(trainer)
     trainer.train()
-    assert len({tuple(ids) for _, ids in calls[0][:4]}) == 1
+    assert len({tuple(each.tokens) for each in calls[0][:4]}) == 1
 
 
 def test_stop_strings_reach_the_sampler(model, tmp_path):

@@ -13,7 +13,7 @@ from fastgrpo.runs.digests import Digests
 from fastgrpo.runs.folder import RunFolder
 from tests.resume.rig import ROWS, Crash, During, crash, noisy, outcome
 
-UNTUNED = {"train.learning_rate": 5e-6, "rollout.steps_ahead": 1, "rollout.num_generations": 6}
+UNTUNED = {"train.learning_rate": 5e-6, "rollout.max_lag": 0, "rollout.num_generations": 6}
 
 
 @pytest.fixture

@@ -170,7 +170,7 @@ def test_a_shipped_recipe_has_valid_params(gym, name):
             assert GymTask(part, gym, run_seed=0).first_items(1)
 
 
-@pytest.mark.parametrize("name", sorted(presets.shipped("tasks").keys() - {"gsm8k", "math"}))  # those need the Hub
+@pytest.mark.parametrize("name", sorted(presets.shipped("tasks").keys() - {"banking77", "gsm8k", "math"}))  # on the Hub
 def test_a_shipped_task_can_train_and_fill_its_evaluation(name):
     config = load_config(task=name)
     assert config.task.title == name

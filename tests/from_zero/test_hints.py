@@ -75,7 +75,7 @@ def test_hints_shorten_as_the_model_improves_and_grow_back(batches):
 def test_a_group_with_a_right_answer_gets_no_hint(batches):
     first, second = batches.next(1).groups[:2]
     scores = [replace(each.score, correct=number == 0) for number, each in enumerate(first.trajectories)]
-    draw, [hints] = Draw([first.with_values("score", scores), second], 0, Counter()), batches.options
+    draw, [hints] = Draw([first.with_values("score", scores), second], Counter()), batches.options
     hints(draw, 2, None)
     assert [group.problem for group in draw.groups[2:]] == [second.problem]
 

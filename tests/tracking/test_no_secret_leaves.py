@@ -217,7 +217,9 @@ def test_no_secret_is_written_shown_or_sent(hub, cli, tiny, tmp_path, monkeypatc
         assert all(kind in places for kind in (".wandb", ".db", "events.out"))
 
     assert holding([MARK, TOKEN], files_in(out) | shown | sent) == []
-    assert holding([home.name, str(tmp_path), "~/", ERROR], sent) == []
+    assert holding([home.name, str(tmp_path), ERROR], sent) == []
+    # Among weights, any two bytes turn up by chance.
+    assert holding(["~/"], {name: each for name, each in sent.items() if not name.endswith(".safetensors")}) == []
 
 
 def test_the_users_key_in_the_data_is_in_no_file_of_the_run_or_its_export(tiny, tmp_path, monkeypatch):
