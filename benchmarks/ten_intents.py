@@ -14,7 +14,7 @@ from fastgrpo.config import load_config
 from fastgrpo.config.settings import parse_settings
 
 RECIPE = "cpu-banking77"
-STEPS = 30
+STEPS = 15
 
 
 def main(
