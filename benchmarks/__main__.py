@@ -82,7 +82,8 @@ def make_job(
 ) -> Job:
     workload = workloads.WORKLOADS["short" if name == "evaluation" else name]
     ahead = 1 + configure(name, model, 1, 1, settings).rollout.batches_ahead
-    steps, prompts = (math.ceil(workload.steps / ahead) + 1) * ahead, workload.prompts * scale
+    warm_up = 0 if workload.peer_prompts and not hardware.has_nvidia_gpu() else ahead
+    steps, prompts = warm_up + math.ceil(workload.steps / ahead) * ahead, workload.prompts * scale
     model = _never_stopping(model, folder) if workload.endless else model
     on_gpu, on_cpu = prompts * workloads.GENERATIONS, workload.peer_micro_batch
     if name == "evaluation":
@@ -96,7 +97,7 @@ def make_job(
         else:
             problems = [mix.next_problem() for _ in range(steps * prompts)]
     texts, answers = ([renderer.text(problem) for problem in problems], [str(problem.answer) for problem in problems])
-    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder), ahead, settings)
+    return Job(name, model, steps, prompts, micro_batch, texts, answers, str(folder), ahead, warm_up, settings)
 
 
 def _never_stopping(model: str, folder: Path) -> str:
@@ -123,7 +124,7 @@ def run(job: Job, python: str, module: str, *flags: str) -> Result:
         sys.exit(f"{module} failed:\n{finished.stderr[-4000:]}")
     result = json.loads(Path(job.folder, "result.json").read_text())
     steps = [Step(**step) for step in result["steps"]]
-    return Result(steps[job.steps_ahead :] or steps, result["peak_bytes"])
+    return Result(steps[job.warm_up :] or steps, result["peak_bytes"])
 
 
 def compare(name: str, model: str, settings: Settings, floor: Floor, peer: Peer) -> None:
@@ -134,10 +135,10 @@ def compare(name: str, model: str, settings: Settings, floor: Floor, peer: Peer)
         if name == "think" and not _has_unsloth(model):
             script = run(job, sys.executable, "benchmarks.peer", "--fastgrpo")
         if not hardware.has_nvidia_gpu():
-            job = replace(job, steps=workloads.CPU_PEER_STEPS + 1, steps_ahead=1)
+            job = replace(job, steps=workloads.CPU_PEER_STEPS + 1, steps_ahead=1, warm_up=1)
         if not hardware.has_nvidia_gpu() and name != "evaluation":
             prompts = peer.prompts or workloads.WORKLOADS[name].peer_prompts
-            job = replace(job, steps=1, prompts_per_step=prompts) if prompts else job
+            job = replace(job, steps=1, warm_up=0, prompts_per_step=prompts) if prompts else job
         if peer.python:
             peers["generate" if name == "evaluation" else "TRL"] = run(job, peer.python, "benchmarks.peer")
         if name != "evaluation" and _has_unsloth(model):

@@ -22,7 +22,9 @@ class Job:
     answers: list[str]
     folder: str
     steps_ahead: int = 1
-    """How many steps are sampled in one call, on this side. The first call's steps warm up."""
+    """How many steps are sampled in one call, on this side."""
+    warm_up: int = 1
+    """How many of the first steps are not timed."""
     settings: dict[str, Any] = field(default_factory=dict)
     """Changes to fastgrpo's config."""
     peer_dtype: str | None = None

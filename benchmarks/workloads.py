@@ -53,18 +53,19 @@ class Workload:
     steps: int
     """Timed steps. Those that are sampled with the first one run before them, to warm up."""
     peer_micro_batch: int
-    """Rows per pass for TRL on a CPU: about 450 tokens, where it was fastest and smallest."""
+    """Rows per pass for TRL on a CPU: where it was fastest."""
     endless: bool = False
     """No row stops before max_tokens."""
     lag: int = 0
     """fastgrpo's `rollout.max_lag` on a CPU."""
     peer_prompts: int | None = None
-    """For TRL on a CPU, a larger step at which it was faster for each token. It takes minutes, so one is timed."""
+    """For TRL on a CPU, a larger step at which it was faster for each token. It takes minutes, so one is timed,
+    and neither side warms up."""
 
 
 WORKLOADS = {
     "think": Workload(4, 64, "think", last_integer, steps=8, peer_micro_batch=2),
     "short": Workload(8, 16, "answer", tagged_answer, steps=6, peer_micro_batch=8),
-    "long": Workload(1, 256, "think", all_different, steps=8, peer_micro_batch=1, endless=True, lag=7, peer_prompts=4),
-    "gsm8k": Workload(4, 256, "none", all_different, steps=8, peer_micro_batch=1, lag=3, peer_prompts=4),
+    "long": Workload(1, 256, "think", all_different, steps=8, peer_micro_batch=2, endless=True, lag=7, peer_prompts=4),
+    "gsm8k": Workload(4, 256, "none", all_different, steps=8, peer_micro_batch=2, lag=3, peer_prompts=4),
 }
