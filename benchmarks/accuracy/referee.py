@@ -14,7 +14,7 @@ from tempfile import TemporaryDirectory
 
 from tabulate import tabulate
 
-from benchmarks.accuracy.races import PATIENCE, RACES, RELEASE, SEEDS, TARGET, Settings
+from benchmarks.accuracy.races import PATIENCE, RACES, RELEASE, SEEDS, Settings
 from benchmarks.accuracy.runners import ROOT, Validations, run_fastgrpo, run_peer
 
 Runner = Callable[[Settings, Path], Validations]
@@ -54,22 +54,23 @@ def contestants(trl_python: str | None, *, unsloth: bool, release: bool) -> dict
 
 def hold(name: str, runners: Mapping[str, Runner], changes: Settings, seeds: Sequence[int] = SEEDS) -> None:
     """`changes` are for every contestant. The first contestant is the one that the others are compared with."""
+    race = RACES[name]
     times = {label: list[Time]() for label in runners}
     for seed in seeds:  # the contestants take turns, so that a slow hour of the machine falls on all of them
         limit = math.inf
         for label, runner in runners.items():
             with TemporaryDirectory() as folder:
                 title, to_the_end = f"{name}, {label}, seed {seed}", label in ("fastgrpo", RELEASE)
-                validations = runner(RACES[name](Path(folder)) | changes | {"train.seed": seed}, Path(folder))
-                times[label].append(time := time_to_target(validations, limit, title, to_the_end))
+                validations = runner(race.settings(Path(folder)) | changes | {"train.seed": seed}, Path(folder))
+                times[label].append(time := time_to_target(validations, race.target, limit, title, to_the_end))
             if time.has_arrived and limit == math.inf:
                 limit = PATIENCE * time.seconds
-    headers = [f"{name}: seconds to {TARGET:.0%}", *(f"seed {seed}" for seed in seeds), "median", "slower by"]
+    headers = [f"{name}: seconds to {race.target:.0%}", *(f"seed {seed}" for seed in seeds), "median", "slower by"]
     headers.insert(-2, "final accuracy")
     print(tabulate(rows(times), headers, disable_numparse=True), end="\n\n", flush=True)
 
 
-def time_to_target(validations: Validations, limit: float, title: str, to_the_end: bool = False) -> Time:
+def time_to_target(validations: Validations, target: float, limit: float, title: str, to_the_end: bool = False) -> Time:
     """Follow a run, and stop it at the first validation that reaches the target or is past `limit` seconds.
 
     With `to_the_end`, it goes on for its final accuracy.
@@ -79,7 +80,7 @@ def time_to_target(validations: Validations, limit: float, title: str, to_the_en
         for each in validations:
             print(f"{title}: {each.accuracy:.0%} at step {each.step}, after {each.seconds:.0f} s", file=sys.stderr)
             if not time.has_arrived:
-                time = Time(each.seconds, each.accuracy >= TARGET)
+                time = Time(each.seconds, each.accuracy >= target)
             if to_the_end:
                 time = replace(time, final=each.accuracy)
             elif time.has_arrived or time.seconds > limit:

@@ -16,9 +16,9 @@ def test_a_run_is_followed_until_the_target_or_the_limit():
     def run():
         return (Validation(step, 10.0 * step, accuracy) for step, accuracy in enumerate([0.1, 0.59, 0.6, 0.9], 1))
 
-    assert time_to_target(run(), 100, "") == Time(30, True)
-    assert time_to_target(run(), 15, "") == Time(20, False)
-    assert time_to_target(run(), 15, "", to_the_end=True) == Time(30, True, final=0.9)
+    assert time_to_target(run(), 0.6, 100, "") == Time(30, True)
+    assert time_to_target(run(), 0.6, 15, "") == Time(20, False)
+    assert time_to_target(run(), 0.6, 15, "", to_the_end=True) == Time(30, True, final=0.9)
 
 
 def test_a_median_that_rests_on_an_unfinished_run_is_a_bound():
