@@ -1,4 +1,4 @@
-# A 24 GB card, such as an L4, A10 or RTX 4090.
+# A 24 GB card, such as an L4, A10 or RTX 4090. In 16 bits the weights would take 14 GiB, and leave too little for the rollouts.
 model: {name: Qwen/Qwen2.5-7B-Instruct, load_in_4bit: true, max_seq_length: 1536}
 lora: {rank: 64, alpha: 64}
 task: {name: chain_sum, params: {}}

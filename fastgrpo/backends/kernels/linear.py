@@ -29,8 +29,7 @@ class Frozen:
         self.widths = [linear.out_features for linear in linears]
         self.bias = None
         if any(linear.bias is not None for linear in linears):
-            biases = [torch.zeros(each.out_features) if each.bias is None else each.bias for each in linears]
-            self.bias = torch.cat(biases)
+            self.bias = torch.cat([torch.zeros(own.out_features) if own.bias is None else own.bias for own in linears])
 
     @cached_property
     def forward(self) -> Tensor:

@@ -32,15 +32,19 @@ class Rotate(kernels.Operation):
     """Turns [tokens, heads, size], in which each token is contiguous, by `cos` and `sin` on [1, tokens, size]."""
 
     @staticmethod
-    def forward(context: Any, inputs: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> Tensor:
+    def forward(context: Any, inputs: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         context.angles = (cos.contiguous(), sin.contiguous())
-        outputs = inputs.new_empty(inputs.shape)
-        kernels.call("rotate", inputs, *context.angles, outputs, *inputs.shape, inputs.stride(0), direction)
-        return outputs
+        return _rotate(inputs, context.angles, direction=1.0)
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor, None, None]:
-        return Rotate.forward(context, slope.contiguous(), *context.angles, -1.0), None, None
+        return _rotate(slope.contiguous(), context.angles, direction=-1.0), None, None
+
+
+def _rotate(inputs: Tensor, angles: tuple[Tensor, Tensor], direction: float) -> Tensor:
+    outputs = inputs.new_empty(inputs.shape)
+    kernels.call("rotate", inputs, *angles, outputs, *inputs.shape, inputs.stride(0), direction)
+    return outputs
 
 
 class SwiGlu(kernels.Operation):
