@@ -1,4 +1,5 @@
-# Trains on grade-school word problems from rewards alone, in hours on a CPU. Its gain has not been measured.
+# Trains on grade-school word problems from rewards alone, in over an hour on a CPU.
+# docs/training.md has the measured result.
 model: {name: ibm-granite/granite-4.0-350m, load_in_4bit: false}
 lora: {rank: 16, alpha: 32}
 task: gsm8k
