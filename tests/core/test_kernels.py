@@ -159,10 +159,25 @@ def check_against_the_model(model, folder, **settings):
             return all(isinstance(layer.forward, fused.FusedLayer) for layer in backend.decoder.layers)
 
 
+@pytest.fixture
+def called(monkeypatch):
+    """The names of the kernels that Python has called."""
+    names, call = set(), kernels.call
+    monkeypatch.setattr(kernels, "call", lambda name, *arguments: (names.add(name), call(name, *arguments)))
+    return names
+
+
 @pytest.mark.parametrize("family", fused.FAMILIES)
-def test_a_fused_layer_is_the_familys_own(tmp_path, family):
+def test_a_fused_layer_is_the_familys_own(tmp_path, family, called):
     model = make_model(tmp_path / "model", family, **WIDE, **SHAPES.get(family, {}))
     assert check_against_the_model(model, tmp_path)
+    assert "decode_layer" in called and "cached_attention" not in called
+
+
+@pytest.mark.parametrize(("width", "is_one_call"), [(32, True), (256, True), (100, False)])
+def test_a_layer_need_not_be_as_wide_as_its_heads(tiny, tmp_path, called, width, is_one_call):
+    assert check_against_the_model(tiny("qwen3", head_dim=32, hidden_size=width), tmp_path)
+    assert ("decode_layer" in called) == is_one_call
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ import torch
 
 log = logging.getLogger(__name__)
 
+_Argument = torch.Tensor | ctypes.Structure | int | float | None
 _FOLDER = Path(__file__).parent
 # torch has loaded GNU's OpenMP already, so the kernels run on its threads.
 _COMPILE = ("g++", "-std=c++17", "-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
@@ -31,8 +32,8 @@ def library() -> ctypes.CDLL | None:
     return compiled
 
 
-def call(name: str, *arguments: torch.Tensor | int | float | None) -> None:
-    """Call a kernel. It takes a tensor as a pointer, an int as a long and a float as a double, and checks nothing."""
+def call(name: str, *arguments: _Argument) -> None:
+    """Call a kernel, which checks nothing. An int goes as a long, a float as a double, and the rest as pointers."""
     getattr(library(), name)(*map(_to_c, arguments))
 
 
@@ -56,18 +57,20 @@ class _NoContext:
         return
 
 
-def _to_c(value: torch.Tensor | int | float | None) -> object:
+def _to_c(value: _Argument) -> object:
     if type(value) is int:
         return ctypes.c_long(value)
     if type(value) is float:
         return ctypes.c_double(value)
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
     return None if value is None else ctypes.c_void_p(value.data_ptr())  # type: ignore[union-attr]
 
 
 def _built() -> Path:
     """Return the compiled library. Machines may share a home folder, so its name covers the processor too."""
     sources = sorted(_FOLDER.glob("*.cpp"))
-    texts = [path.read_text() for path in (*sources, _FOLDER / "vectors.h")]
+    texts = [path.read_text() for path in (*sources, *sorted(_FOLDER.glob("*.h")))]
     digest = hashlib.sha256(repr((texts, _COMPILE, torch.cpu.get_capabilities())).encode()).hexdigest()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "fastgrpo")
     path = folder / f"kernels-{digest[:16]}.so"

@@ -1,4 +1,5 @@
 // Attention for one new token in each row. It reads the row's keys and values where they lie in the cache.
+#include "kernels.h"
 #include "vectors.h"
 
 namespace {
@@ -26,7 +27,7 @@ void attend(Matrix<float> queries, Matrix<Number> nodes, const int32_t* path, lo
     const long BLOCK = 32;  // values at a time
     long padded = round_up(length, LANES);
     Matrix<float> scores = score_room.matrix(group, padded);
-    Matrix<float> keys{key_room.matrix(LANES, size).data, size}, values = value_room.matrix(BLOCK, size);
+    Matrix<float> keys{key_room.flat(LANES * size), size}, values = value_room.matrix(BLOCK, size);
     auto node = [&](long token) { return nodes[path[std::min(token, length - 1)]]; };
 
     for (long start = 0; start < length; start += LANES) {

@@ -1,4 +1,5 @@
 // A frozen layer with its LoRA adapter. Inputs, sums and outputs are float32, and the frozen weights are bfloat16.
+#include "kernels.h"
 #include "vectors.h"
 
 namespace {

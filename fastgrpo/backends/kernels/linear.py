@@ -50,32 +50,32 @@ class Product:
     """
 
     def __init__(self, frozen: Frozen, adapters: Sequence[Adapter | None] = ()) -> None:
-        self._frozen = frozen
+        self.frozen = frozen
         self._adapters: list[tuple[Adapter, slice, slice]] = []  # each with its inner values and its outputs
-        self._rank = 0
+        self.rank = 0
         for adapter, start, width in zip(adapters, accumulate(frozen.widths, initial=0), frozen.widths, strict=False):
             if adapter:
-                inner = slice(self._rank, self._rank + len(adapter.down))
+                inner = slice(self.rank, self.rank + len(adapter.down))
                 self._adapters.append((adapter, inner, slice(start, start + width)))
-                self._rank = inner.stop
+                self.rank = inner.stop
         self._parameters = [factor for adapter, _, _ in self._adapters for factor in (adapter.down, adapter.up)]
 
     def __call__(self, inputs: Tensor) -> Tensor:
         outputs = _Projection.run(inputs, self, *self._parameters)
-        return outputs if self._frozen.bias is None else outputs + self._frozen.bias
+        return outputs if self.frozen.bias is None else outputs + self.frozen.bias
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         """Return the outputs, and the adapter's inner values."""
-        frozen = self._frozen
-        return self._multiply(inputs, frozen.forward, self._forward_factors, frozen.inputs, sum(frozen.widths))
+        frozen = self.frozen
+        return self._multiply(inputs, frozen.forward, self.forward_factors, frozen.inputs, sum(frozen.widths))
 
     def backward(self, slope: Tensor) -> tuple[Tensor, Tensor]:
         """Return the gradients of the inputs, and of the adapter's inner values."""
-        frozen = self._frozen
+        frozen = self.frozen
         return self._multiply(slope, frozen.backward, self._backward_factors, sum(frozen.widths), frozen.inputs)
 
     def factor_gradients(self, inputs: Tensor, inner: Tensor, slope: Tensor, inner_slope: Tensor) -> list[Tensor]:
-        downs = _factor_gradient(inner_slope[:, : self._rank], inputs.flatten(0, -2))
+        downs = _factor_gradient(inner_slope[:, : self.rank], inputs.flatten(0, -2))
         gradients = []
         for adapter, own, outputs in self._adapters:
             up = _factor_gradient(inner[:, own], slope.flatten(0, -2)[:, outputs])
@@ -83,19 +83,19 @@ class Product:
         return gradients
 
     @cached_property
-    def _forward_factors(self) -> list[Tensor]:
-        return [_pack(factor, self._frozen.rounds) for factor in self._factors()]
+    def forward_factors(self) -> list[Tensor]:
+        return [_pack(factor, self.frozen.rounds) for factor in self._factors()]
 
     @cached_property
     def _backward_factors(self) -> list[Tensor]:
-        return [_pack(factor.T, self._frozen.rounds) for factor in reversed(self._factors())]
+        return [_pack(factor.T, self.frozen.rounds) for factor in reversed(self._factors())]
 
     @torch.no_grad()
     def _factors(self) -> list[Tensor]:
         if not self._adapters:
             return []
         down = torch.cat([adapter.down for adapter, _, _ in self._adapters]).float()
-        up = down.new_zeros(sum(self._frozen.widths), self._rank)
+        up = down.new_zeros(sum(self.frozen.widths), self.rank)
         for adapter, own, outputs in self._adapters:
             up[outputs, own] = adapter.up * adapter.scale
         return [down, up]
@@ -107,8 +107,8 @@ class Product:
         panel = kernels.panel_width()
         rows = inputs.numel() // depth
         outputs = inputs.new_empty((*inputs.shape[:-1], width + -width % panel))
-        inner = inputs.new_empty((rows, self._rank + -self._rank % panel))
-        sizes = (rows, depth, width, self._rank, int(self._frozen.rounds))
+        inner = inputs.new_empty((rows, self.rank + -self.rank % panel))
+        sizes = (rows, depth, width, self.rank, int(self.frozen.rounds))
         kernels.call("linear", inputs.contiguous(), weight, *(factors or (None, None)), inner, outputs, *sizes)
         if width % panel:
             outputs = outputs[..., :width].clone(memory_format=torch.contiguous_format)

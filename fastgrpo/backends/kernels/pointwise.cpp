@@ -1,4 +1,5 @@
 // The small steps of a decoder layer, each in one pass over its rows. `slope` is the gradient of a step's output.
+#include "kernels.h"
 #include "vectors.h"
 
 namespace {
@@ -51,8 +52,9 @@ extern "C" void rotate(float* inputs, float* cos, float* sin, float* outputs, lo
 #pragma omp simd
             for (long at = 0; at < half; at++) {
                 float along = cos[token * size + at], across = sin[token * size + at] * (float)direction;
-                turned[at] = x[at] * along - x[half + at] * across;
-                turned[half + at] = x[half + at] * along + x[at] * across;
+                float first = x[at], second = x[half + at];  // `outputs` may be `inputs`
+                turned[at] = first * along - second * across;
+                turned[half + at] = second * along + first * across;
             }
         }
 }

@@ -179,6 +179,8 @@ class Scratch {
         return {(Number*)round_up((long)numbers.data(), 64), stride};
     }
 
+    Number* flat(long count) { return matrix(1, count).data; }
+
   private:
     std::vector<Number> numbers;
 };

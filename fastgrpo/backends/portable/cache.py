@@ -1,7 +1,8 @@
 """The key-value cache for decoding: a prefix tree, in which rows that begin alike share their nodes."""
 
 from collections.abc import Iterable, Sequence
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fastgrpo.backends import kernels
 from fastgrpo.backends.kernels import attention
-from fastgrpo.backends.portable.tree import Attend, Tree
+from fastgrpo.backends.portable.tree import Tree
 from fastgrpo.core.records import Tokens
 
 ROOT = -1
@@ -77,19 +78,30 @@ class Cache:
         self._children = {edge: node for edge, node in self._children.items() if is_kept[node]}
         self._free = np.flatnonzero(~is_kept)[::-1].tolist()
 
-    def attention(self, paths: Tensor, lengths: Tensor, stem: int) -> Attend:
-        """Return the attention for one new token in each row, which goes to the last of its `lengths[row]` nodes.
+    def attention(self, paths: Tensor, lengths: Tensor, stem: int) -> "CachedAttention":
+        return CachedAttention(self._store, paths, lengths, stem)
 
-        `paths` is on [rows, tokens], and both are int32. The first `stem` nodes are the same in every row.
-        """
-        gathering = cache(partial(_Gathering, paths, lengths, stem))
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            if attention.takes(query, value) and self._dtype != torch.float16:
-                return attention.over_cache(query, key, value, self._store[layer], paths, lengths, scale)
-            return gathering().attend(self._store[layer], query, key, value, scale)
+@dataclass
+class CachedAttention:
+    """The attention for one new token in each row, which goes to the last of its `lengths[row]` nodes.
 
-        return attend
+    `paths` is on [rows, tokens], and both are int32. The first `stem` nodes are the same in every row.
+    """
+
+    store: Tensor
+    paths: Tensor
+    lengths: Tensor
+    stem: int
+
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        if attention.takes(query, value) and self.store.dtype != torch.float16:
+            return attention.over_cache(query, key, value, self.store[layer], self.paths, self.lengths, scale)
+        return self._gathering.attend(self.store[layer], query, key, value, scale)
+
+    @cached_property
+    def _gathering(self) -> "_Gathering":
+        return _Gathering(self.paths, self.lengths, self.stem)
 
 
 class _Gathering:

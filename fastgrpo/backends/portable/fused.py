@@ -1,13 +1,16 @@
-"""The decoder layer of Llama and its relatives, as a dozen calls to our kernels in place of a hundred to torch."""
+"""The decoder layer of Llama and its relatives, as a dozen calls to our kernels, or one when decoding."""
 
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
 
 from fastgrpo.backends import kernels
+from fastgrpo.backends.kernels.decode_layer import DecodeLayer
+from fastgrpo.backends.kernels.linear import Product
 from fastgrpo.backends.kernels.pointwise import RmsNorm, Rotate, SwiGlu
-from fastgrpo.backends.matmul import Forward
+from fastgrpo.backends.portable.cache import CachedAttention
 from fastgrpo.backends.portable.tree import Attend
 
 # By transformers' name. The tests compare each of them with its own forward and backward pass.
@@ -24,10 +27,17 @@ def is_fusable(layer: Any) -> bool:
     has_rotary_positions = getattr(config, "position_embedding_type", "rope") == "rope"
     if config.hidden_act != "silu" or not has_rotary_positions or getattr(layer, "has_experts", False):
         return False
-    norms = (layer.input_layernorm, layer.post_attention_layernorm)
+    norms = norms_of(layer)
     are_plain = all(type(norm).__module__ == kind.__module__ and not norm.weight.requires_grad for norm in norms)
     [last] = projections_of(layer)[-1]
     return are_plain and getattr(last, "in_features", 1) % kernels.panel_width() == 0
+
+
+def norms_of(layer: Any) -> list[Any]:
+    """Return the layer's two norms, and then any of its queries and keys."""
+    attention = layer.self_attn
+    of_heads = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
+    return [layer.input_layernorm, layer.post_attention_layernorm, *of_heads]
 
 
 def projections_of(layer: Any) -> list[list[Any]]:
@@ -42,23 +52,32 @@ def projections_of(layer: Any) -> list[list[Any]]:
 class FusedLayer:
     """Stands in for a layer's forward method, given a product for each group of its projections."""
 
-    def __init__(self, layer: Any, products: list[Forward]) -> None:
+    def __init__(self, layer: Any, products: list[Product]) -> None:
+        self._layer, self._products = layer, products
         self._qkv, self._out, self._gate_up, self._down = products
-        self._first_norm = _norm(layer.input_layernorm)
-        self._second_norm = _norm(layer.post_attention_layernorm)
+        first, second, *self._head_norms = norms_of(layer)
+        self._first_norm, self._second_norm = _norm(first), _norm(second)
         self._residual_scale = getattr(layer, "residual_multiplier", 1)
         attention = self._attention = layer.self_attn
-        self._head_norms = (attention.q_norm, attention.k_norm) if hasattr(attention, "q_norm") else None
         self._heads = [attention.config.num_attention_heads, *[attention.config.num_key_value_heads] * 2]
 
     def __call__(
         self, hidden_states: Tensor, *, position_embeddings: tuple[Tensor, Tensor], attend: Attend, **_: Any
     ) -> Tensor:
+        if isinstance(attend, CachedAttention) and self._decode:
+            cache = attend.store[self._attention.layer_idx]
+            return self._decode(hidden_states, position_embeddings, cache, attend.paths, attend.lengths)
         hidden = hidden_states[0]
         attended = self._attend(self._first_norm(hidden), position_embeddings, attend)
         hidden = hidden.add(self._out(attended), alpha=self._residual_scale)
         activated = SwiGlu.run(self._gate_up(self._second_norm(hidden)))
         return hidden.add(self._down(activated), alpha=self._residual_scale)[None]
+
+    @cached_property
+    def _decode(self) -> DecodeLayer | None:
+        widths = (self._attention.head_dim, self._attention.config.hidden_size)
+        are_whole_panels = all(width % kernels.panel_width() == 0 for width in widths)
+        return DecodeLayer(self._layer, self._products, norms_of(self._layer)) if are_whole_panels else None
 
     def _attend(self, hidden: Tensor, angles: tuple[Tensor, Tensor], attend: Attend) -> Tensor:
         attention = self._attention
