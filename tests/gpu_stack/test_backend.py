@@ -161,6 +161,12 @@ def test_a_carried_row_goes_on_under_the_new_weights(backend):
     assert fmean(gaps[1]) < ROUNDING < fmean(gaps[0]) / 4
 
 
+def test_prompts_that_the_engine_reads_in_parts_are_sampled_right(backend, monkeypatch):
+    scheduler = backend.model.vllm_engine.llm_engine.engine_core.engine_core.scheduler
+    monkeypatch.setattr(scheduler, "max_num_scheduled_tokens", 5)
+    assert sampler_gap(backend, backend.sample(PROMPTS, sampling(backend))) < ROUNDING
+
+
 def test_a_row_that_fills_the_engines_context_is_cut_off_there(backend):
     prompt = (5,) * (backend.engine.context - 3)
     [[completion]] = backend.sample([prompt], replace(sampling(backend, samples=1), stop_ids=frozenset()))

@@ -21,6 +21,7 @@ def install():
     from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
     from vllm.v1.worker.block_table import BlockTable
     from vllm.v1.worker.cpu_worker import CPUWorker
+    from vllm.v1.worker.gpu_model_runner import GPUModelRunner
 
     vllm_lora.install()
     CustomOp.enabled = classmethod(lambda _: False)
@@ -36,6 +37,7 @@ def install():
     CpuPlatform.is_sleep_mode_available = lambda _: True
     CPUWorker.sleep = _lose_the_cache
     CPUWorker.wake_up = lambda self, tags=None: None
+    GPUModelRunner._update_states = patch.object(torch, "Generator", _Generator)(GPUModelRunner._update_states)
     registry._run_in_subprocess = lambda inspect: inspect()  # a fresh process would have no rig
 
     create = EngineArgs.create_engine_config
@@ -50,6 +52,16 @@ def install():
     EngineArgs.create_engine_config = create_without_compiling
     start = CPUWorker.init_device
     CPUWorker.init_device = lambda self: (_choose_sampler_as_on_the_card(), start(self), _warm_up_as_on_the_card(self))
+
+
+class _Generator(torch.Generator):
+    """After part of a prompt, vLLM winds a row's generator back, which only CUDA's can do. This one goes on."""
+
+    def get_offset(self):
+        return 0
+
+    def set_offset(self, offset):
+        return self
 
 
 def _bytes_per_token(config):
