@@ -1,4 +1,4 @@
-// A whole decoder layer for one new token in each row. With few rows, Python's calls took as long as the small steps.
+// A whole decoder layer for one new token in each row. With few rows, a dozen calls from Python are a large cost.
 #include "kernels.h"
 #include "vectors.h"
 
