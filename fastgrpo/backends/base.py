@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
 from fastgrpo.backends import adapters, targets
 from fastgrpo.backends.head import Head, take
 from fastgrpo.backends.sampler import Sampler, Stream
 from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.backends.vision import Vision
 from fastgrpo.backends.vllm_engine import Engine
 from fastgrpo.config import Config
 from fastgrpo.core import UserError, hardware
@@ -58,7 +58,8 @@ class Backend(Sampler):
         self.decoder = self.causal_lm.base_model
         if self.decoder is self.causal_lm:  # Llama 4 names its decoder wrongly
             self.decoder = self.causal_lm.get_submodule(targets.decoder_name(self.causal_lm))
-        self.head = Head(model)
+        self.head = Head(model, tokenizer.image_ids)
+        self.vision = Vision(self.causal_lm, self.decoder, tokenizer)
         check_vocabulary(tokenizer, len(model.get_input_embeddings().weight))
         self.trainable_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.set_reference()
@@ -98,15 +99,18 @@ class Backend(Sampler):
             places = [place for place, row in enumerate(distinct) for _ in copies[row]]
             yield batch, take(logprobs, self.tensor(places))
 
-    def hidden_states(self, inputs: Tensor) -> Tensor:
+    def hidden_states(self, input_ids: Tensor, **inputs: Any) -> Tensor:
         """Return what the LM head would read: from [rows, tokens] to [rows, tokens, hidden]."""
-        return self.decoder(input_ids=inputs, use_cache=False).last_hidden_state
+        return self.decoder(input_ids=input_ids, use_cache=False, **inputs).last_hidden_state
 
     def _forward(self, rows: Sequence[Row]) -> tuple[Tensor, Sequence[int]]:
         """Return the rows' hidden states on [tokens, hidden], and where each row starts."""
         # Padding goes on the right, where causal attention never looks, so no mask is needed.
-        inputs = pad_sequence([self.tensor(row.inputs) for row in rows], batch_first=True)
-        return self.hidden_states(inputs).flatten(0, 1), range(0, inputs.numel(), inputs.shape[1])
+        width = max(len(row.inputs) for row in rows)
+        padded = [row.inputs + (0,) * (width - len(row.inputs)) for row in rows]
+        with self.vision.showing(padded) as inputs:
+            hidden = self.hidden_states(**inputs, **self.vision.layout(padded))
+        return hidden.flatten(0, 1), range(0, len(rows) * width, width)
 
     def _in_order(self, rows: Iterable[Row]) -> list[Row]:
         """Put the longest rows first, so that padding is small and a lack of memory shows at once."""
@@ -218,7 +222,7 @@ class Backend(Sampler):
         """Give the model's memory back."""
         if "bitsandbytes" in sys.modules:  # its 8-bit optimiser keeps the embedding layer
             sys.modules["bitsandbytes"].optim.GlobalOptimManager.get_instance().initialize()
-        del self.model, self.causal_lm, self.decoder, self.head, self.trainable_parameters
+        del self.model, self.causal_lm, self.decoder, self.head, self.vision, self.trainable_parameters
         del self._reference_weights, self._base_weights
 
 

@@ -19,18 +19,29 @@ from fastgrpo.backends.matmul import Forward
 from fastgrpo.core import UserError
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
+_BARRED = -1e9  # a logit with no probability at any temperature. Minus infinity would make NaN of 0 * log(0)
 
 
 class Head:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, barred: Sequence[int] = ()) -> None:
         config = model.config.get_text_config()
         self.linear = model.get_output_embeddings()
         self.multiply_back: Forward = partial(_times_weight, self.linear)  # a backend may have a quicker way
         self.softcap = getattr(config, "final_logit_softcapping", None)
         self.scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
         self.scale *= getattr(config, "lm_head_multiplier", None) or 1
+        self.barred = [token for token in barred if token < len(self.linear.weight)]
+        """The tokens that the policy never writes, in sampling and in its log-probs alike."""
+        self._barred = torch.tensor(self.barred, dtype=torch.long, device=self.linear.weight.device)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        return self.bar(self._own_logits(hidden))
+
+    def bar(self, logits: Tensor) -> Tensor:
+        """Rule the barred tokens out, in place."""
+        return logits.index_fill_(-1, self._barred, _BARRED) if self.barred else logits
+
+    def _own_logits(self, hidden: Tensor) -> Tensor:
         logits = self.linear(hidden.to(self.linear.weight.dtype))
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         if self.scale != 1:
@@ -39,7 +50,7 @@ class Head:
 
     def check(self, hidden: Tensor, model_logits: Tensor) -> None:
         """Refuse a model that does more to its logits than we know of, rather than train on wrong ones."""
-        if not agree(self.logits(hidden), model_logits):
+        if not agree(self._own_logits(hidden), model_logits):
             raise UserError(
                 "This model transforms its logits in a way that fastgrpo does not support. See docs/models.md."
             )

@@ -119,6 +119,12 @@ def download(name: str, *patterns: str) -> Path | None:
     return next((file for pattern in patterns for file in folder.glob(pattern)), None)
 
 
+def find_file(source: str, name: str) -> Path | None:
+    """Find a file of a folder, or one that `download` has fetched."""
+    file = Path(source, name) if Path(source).is_dir() else hf.try_to_load_from_cache(source, name)
+    return Path(file) if isinstance(file, str | Path) and Path(file).is_file() else None
+
+
 @contextmanager
 def time_limit() -> Iterator[None]:
     """Give up on a Hub request that stays silent. The client sets no limit on most of its calls."""

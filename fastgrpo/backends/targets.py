@@ -75,6 +75,12 @@ def is_multimodal(model: Any) -> bool:
     return model.config.get_text_config() is not model.config
 
 
+def tower(model: Any) -> list[Any]:
+    """Return the modules that stand beside the text decoder: a vision encoder, and what projects its output."""
+    parent, _, own = decoder_name(model).rpartition(".")
+    return [module for name, module in model.get_submodule(parent).named_children() if name != own]
+
+
 def outside_the_decoder(model: Any) -> str:
     """Return a pattern for the names of the modules that are not in the text decoder."""
     return rf"(?!{re.escape(decoder_name(model))}\.).*"

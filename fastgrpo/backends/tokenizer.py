@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from huggingface_hub import try_to_load_from_cache
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
-from fastgrpo.backends.hub import download, explaining, loadable
+from fastgrpo.backends.hub import download, explaining, find_file, loadable
+from fastgrpo.backends.processor import Processor, check_takes_pictures, image_token_ids
 from fastgrpo.config import ModelConfig
+from fastgrpo.config.schema import IMAGE_SIZE
 from fastgrpo.core import UserError
 from fastgrpo.core.records import Sampling
 
@@ -20,13 +22,16 @@ _AS_TRAINED = "stop_strings_as_trained"
 class Tokenizer:
     """A model's tokenizer, template and stop tokens. Any that were saved with the trained `weights` come first."""
 
-    def __init__(self, name: str, weights: Path | None = None, *, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, name: str, weights: Path | None = None, *, trust_remote_code: bool = False, image_size: int = IMAGE_SIZE
+    ) -> None:
         download(name, "tokenizer_config.json", "tokenizer.json", "chat_template.*", _GENERATION)
         source = loadable(name)
         with explaining(f"the model {name}"):
             config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-            generation = GenerationConfig.from_pretrained(source) if _find(source, _GENERATION) else None
+            generation = GenerationConfig.from_pretrained(source) if find_file(source, _GENERATION) else None
             declared = [generation or GenerationConfig.from_model_config(config)]
+        self._source, self._config, self._image_size = source, config, image_size
         self.shape = config.get_text_config()  # the transformers config of the model's text part
         self.max_positions: int | None = getattr(self.shape, "max_position_embeddings", None)
         base = _load(source, trust_remote_code)
@@ -41,7 +46,7 @@ class Tokenizer:
         if weights:
             own_template = _template_file(str(weights)) if self.pretrained is base else self.pretrained.chat_template
             self.pretrained.chat_template = own_template or base.chat_template
-        if weights and _find(str(weights), _GENERATION):
+        if weights and find_file(str(weights), _GENERATION):
             with explaining(str(weights / _GENERATION)):
                 declared.append(GenerationConfig.from_pretrained(str(weights)))
         self._read_stops(declared)
@@ -64,10 +69,22 @@ class Tokenizer:
     def of(cls, model: ModelConfig, weights: Path | None = None) -> Self:
         if not weights and model.adapter:
             weights = Path(model.adapter)
-        return cls(model.name, weights, trust_remote_code=model.trust_remote_code)
+        return cls(model.name, weights, trust_remote_code=model.trust_remote_code, image_size=model.image_size)
+
+    @cached_property
+    def processor(self) -> Processor:
+        """What turns pictures into tokens. It is loaded for the first picture, so a run on text never has one."""
+        return Processor.load(self._source, self._config, self.pretrained, self._image_size)
+
+    @cached_property
+    def image_ids(self) -> list[int]:
+        """The tokens that mark or stand for pictures. No text may hold one, and none is ever sampled."""
+        return image_token_ids(self._config)
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, and the stops too if they are an adapter's own or the folder holds a whole model."""
+        if "processor" in vars(self):
+            self.processor.save(folder)
         self.pretrained.save_pretrained(folder)
         file = folder / _GENERATION
         if not (file.exists() or self._weights_declare_stops):
@@ -98,12 +115,20 @@ class Tokenizer:
 class LoadedTokenizer(Tokenizer):
     """Wraps the tokenizer of a model that a script has loaded."""
 
-    def __init__(self, pretrained: Any, model: Any) -> None:
+    def __init__(self, pretrained: Any, model: Any, processor: Any = None) -> None:
         self.pretrained = pretrained
+        self._config, self._own_processor = model.config, processor
         self.added_tokens = {}
         self.shape = model.config.get_text_config()
         self.max_positions = getattr(self.shape, "max_position_embeddings", None)
         self._read_stops([model.generation_config])
+
+    @cached_property
+    def processor(self) -> Processor:
+        check_takes_pictures(self._config)
+        if not hasattr(self._own_processor, "image_processor"):
+            raise UserError("The dataset has pictures, so processing_class must be the model's processor.")
+        return Processor(self._own_processor, self._config)
 
 
 def _load(source: str, trust_remote_code: bool) -> Any:
@@ -118,17 +143,11 @@ def _load(source: str, trust_remote_code: bool) -> Any:
 
 def _template_file(source: str) -> str | None:
     """Read a template that lies apart from any tokenizer. Some multimodal checkpoints have only their processor's."""
-    file = _find(source, "chat_template.jinja")
+    file = find_file(source, "chat_template.jinja")
     if file:
         return file.read_text(encoding="utf-8")
-    file = _find(source, "chat_template.json")
+    file = find_file(source, "chat_template.json")
     return json.loads(file.read_bytes())["chat_template"] if file else None
-
-
-def _find(source: str, name: str) -> Path | None:
-    """Find a file of a folder, or one that `download` has fetched."""
-    file = Path(source, name) if Path(source).is_dir() else try_to_load_from_cache(source, name)
-    return Path(file) if isinstance(file, str | Path) and Path(file).is_file() else None
 
 
 def _listed(value: Any) -> list[Any]:

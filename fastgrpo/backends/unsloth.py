@@ -100,12 +100,12 @@ class UnslothBackend(Backend):
         self._has_run_out = True
         return True
 
-    def hidden_states(self, inputs: Tensor, **layout: Any) -> Tensor:
+    def hidden_states(self, input_ids: Tensor, **inputs: Any) -> Tensor:
         if self._calls_decoder:
-            return super().hidden_states(inputs)
+            return super().hidden_states(input_ids, **inputs)
         # Calling the decoder directly would skip the causal mask that the outer forward sets for xformers.
         with switches.environment(UNSLOTH_RETURN_HIDDEN_STATES="1"):
-            return self.model(input_ids=inputs, use_cache=False, **layout).logits
+            return self.model(input_ids=input_ids, use_cache=False, **inputs).logits
 
     def close(self) -> None:
         try:

@@ -7,6 +7,8 @@ from itertools import compress, count
 from operator import ne
 from typing import Any, Literal, get_args
 
+from fastgrpo.core.pictures import Picture
+
 Tokens = tuple[int, ...]
 Metrics = dict[str, float]
 Message = dict[str, Any]
@@ -34,10 +36,16 @@ class Problem:
     tools: tuple[Mapping[str, Any], ...] = field(default=(), repr=False, compare=False)  # the schemas of its tools
     seed: int | None = None  # the seed from which an environment made the problem
     recording: Chat = field(default=(), repr=False, compare=False)  # the turns that answered it, if the data has them
+    pictures: tuple[Picture, ...] = field(default=(), repr=False, compare=False)  # those whose marks its text holds
 
     @property
     def chat(self) -> Chat:
         return self.messages or ({"role": "user", "content": self.question},)
+
+    @property
+    def shown_pictures(self) -> list[Picture]:
+        """Its own pictures, and those of its shots."""
+        return [picture for problem in (*self.shots, self) for picture in problem.pictures]
 
 
 @dataclass(frozen=True)

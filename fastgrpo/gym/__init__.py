@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastgrpo.core import RunError, UserError
+from fastgrpo.core.pictures import Picture
 from fastgrpo.gym.workers import Calls, Failure, Workers
 
 _LIBRARY = "fastgrpo.gym.library"
@@ -38,6 +39,7 @@ class Item:
     task: str
     params_json: str = field(repr=False)
     entry: bytes = field(repr=False)  # pickled: it does not survive JSON, and loading it may import numpy or sympy
+    pictures: tuple[Picture, ...] = ()  # those whose marks the question holds
 
 
 @dataclass(frozen=True)

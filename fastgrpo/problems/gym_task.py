@@ -253,5 +253,9 @@ class GymTask(Task):
         self._streams[level] = ItemStream(self._gym, source, position)
 
     def problem(self, item: Item, level: int | None = None) -> Problem:
-        columns = {"question": item.question, "answer": item.answer, "task": self.config.name.rpartition(":")[2]}
-        return self.with_tools(Problem(self.name, item.question, item.answer, level, reference=item, columns=columns))
+        columns: dict[str, Any] = {"question": item.question, "answer": item.answer}
+        columns["task"] = self.config.name.rpartition(":")[2]
+        if item.pictures:
+            columns["images"] = list(item.pictures)
+        problem = Problem(self.name, item.question, item.answer, level, item, columns=columns, pictures=item.pictures)
+        return self.with_tools(problem)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from fastgrpo.config import Config
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import MARK
 from fastgrpo.core.records import SYSTEM_ROLES, Completion, Message, Problem, Prompt, Sampling, Tokens, Turn
 from fastgrpo.rewards.reading import read_answer
 from fastgrpo.rollouts.call_results import one_call_a_turn
@@ -54,7 +55,9 @@ class Renderer:
         self.tool_calls = ToolCalls(self.template, tokenizer) if self.template and has_tools else None
 
     def text(self, problem: Problem) -> str:
-        messages = self.messages(problem)
+        messages = [self._shielded(message, problem) for message in self.messages(problem)]
+        if problem.shown_pictures:
+            self._prepare_for_pictures()
         if self.template:
             return self._opened(self._apply_template(self.template, messages, problem))
         text = "\n\n".join(message["content"] for message in messages)
@@ -63,9 +66,43 @@ class Renderer:
 
     def render(self, problem: Problem) -> Prompt:
         text = self.text(problem)
+        if problem.shown_pictures:
+            return Prompt(problem, self._with_picture_tokens(text, problem), self._opening(text))
         # A chat template writes its own BOS.
         ids = self._tokenizer.pretrained(text, add_special_tokens=not self.template, verbose=False)["input_ids"]
         return Prompt(problem, tuple(ids), self._opening(text))
+
+    def _prepare_for_pictures(self) -> None:
+        """Refuse a model that takes none. Some have a tokenizer whose template is for text, unlike their processor's."""
+        processor = self._tokenizer.processor
+        if not self.template:
+            raise UserError("Pictures need the model's chat template. Unset prompt.chat_template.")
+        if processor.slot not in str(self._tokenizer.pretrained.chat_template) and processor.pretrained.chat_template:
+            self._tokenizer.pretrained.chat_template = processor.pretrained.chat_template
+
+    def _with_picture_tokens(self, text: str, problem: Problem) -> Tokens:
+        by_digest = {picture.digest: picture for picture in problem.shown_pictures}
+        marked = MARK.findall(" ".join(message["content"] for message in self.messages(problem)))
+        pictures = [by_digest[digest] for digest in marked if digest in by_digest]
+        if text.count(self._tokenizer.processor.slot) != len(pictures):
+            raise UserError("The model's chat template drops a picture. Put pictures in the user's turns.")
+        return self._tokenizer.processor.encode(text, pictures)
+
+    def _shielded(self, message: Message, problem: Problem) -> Message:
+        """Keep a message's own words from passing for a picture that is not there."""
+        marks = set(map(str, problem.shown_pictures))
+        text = MARK.sub(lambda found: found[0] if found[0] in marks else _broken(found[0]), message["content"])
+        return message | {"content": self._without_image_tokens(text)}
+
+    def _without_image_tokens(self, text: str) -> str:
+        for token in self._image_tokens:
+            text = text.replace(token, _broken(token))
+        return text
+
+    @cached_property
+    def _image_tokens(self) -> list[str]:
+        added = self._tokenizer.pretrained.added_tokens_decoder
+        return [added[token].content for token in self._tokenizer.image_ids if token in added]
 
     def decode(self, ids: Tokens) -> str:
         text = self._tokenizer.decode(ids)
@@ -155,6 +192,7 @@ class Renderer:
     def ids(self, text: str) -> Tokens:
         """Encode text for the middle of a sequence."""
         pretrained = self._tokenizer.pretrained
+        text = self._without_image_tokens(text)
         # SentencePiece would put a space before the text, unless a special token comes first.
         return tuple(pretrained.encode(pretrained.decode([self._end_of_turn]) + text, add_special_tokens=False)[1:])
 
@@ -162,7 +200,7 @@ class Renderer:
         """Keep a reply from spelling a special token or half a character, and drop a recorded call's id."""
         text = reply["content"]
         for token in self._special_tokens:
-            text = text.replace(token, f"{token[0]}\N{ZERO WIDTH SPACE}{token[1:]}")
+            text = text.replace(token, _broken(token))
         kept = {key: value for key, value in reply.items() if key in ("role", "name")}  # all that a live reply has
         return kept | {"content": text.encode(errors="replace").decode()}
 
@@ -209,6 +247,8 @@ class Renderer:
         remedy = "That is this model's limit, so lower rollout.max_tokens or change task.params."
         if self._context == self.config.model.max_seq_length:
             remedy = f"Set model.max_seq_length={len(longest.ids) + max_tokens}, or lower rollout.max_tokens."
+        if longest.problem.shown_pictures:
+            remedy += " With a lower model.image_size, pictures may take fewer tokens."
         return UserError(
             f"Most prompts of {longest.problem.task} do not fit in {self._context} tokens: they take up to "
             f"{len(longest.ids)}, and the completion {max_tokens}. {remedy}"
@@ -260,6 +300,11 @@ class Renderer:
         if self._opens_answer:
             return "<answer>"
         return "<think>" if self.template and self.template.thinking(text) == "open" else ""
+
+
+def _broken(token: str) -> str:
+    """Return text that looks like the token, and is not read as it."""
+    return f"{token[0]}\N{ZERO WIDTH SPACE}{token[1:]}"
 
 
 def _instructions(config: Config, has_tools: bool) -> str | None:

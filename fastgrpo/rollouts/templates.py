@@ -9,6 +9,7 @@ from typing import Any, Literal
 from jinja2 import TemplateError
 
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import MARK, as_parts
 from fastgrpo.core.records import Message
 
 log = logging.getLogger(__name__)
@@ -51,6 +52,8 @@ class ChatTemplate:
         own_marks = {tag: own for own, tag in self._spellings.items()}
         self.end_of_thinking = own_marks.get("</think>", "\n</think>\n")
         self.answer_channel = own_marks.get("", "")  # what begins a reply that has no reasoning
+        self.needs_parts = False  # whether it drops a message's content unless that is a list, as SmolVLM's may
+        self.needs_parts = QUESTION["content"] not in self.attempt([QUESTION], reply=True)
         if QUESTION["content"] not in self.apply([QUESTION]):
             raise UserError("The model's chat template drops plain text. Set prompt.chat_template=false.")
         if thinks and self.thinking(self.apply([QUESTION])) == "closed":
@@ -142,5 +145,10 @@ class ChatTemplate:
         if tools:
             variables["tools"] = list(tools)
         return self._pretrained.apply_chat_template(
-            list(messages), add_generation_prompt=reply, tokenize=False, **variables
+            list(map(self._in_parts, messages)), add_generation_prompt=reply, tokenize=False, **variables
         )
+
+    def _in_parts(self, message: Message) -> Message:
+        text = message.get("content")
+        has_parts = isinstance(text, str) and (self.needs_parts or MARK.search(text))
+        return message | {"content": as_parts(message["content"])} if has_parts else message

@@ -63,7 +63,10 @@ def adopt(config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) 
 class PortableBackend(Backend):
     def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype, is_mixed: bool) -> None:
         super().__init__(config, tokenizer, model.eval(), dtype)
-        self.projections = Projections(self.causal_lm, dtype, is_mixed)
+        tower = self.vision.tower if self.vision.is_fixed else []
+        self.projections = Projections(self.causal_lm, dtype, is_mixed, apart=tower)
+        # In the same arithmetic, whether a rollout or an update is the first to need a picture.
+        self.vision.speeding_up = Projections(torch.nn.ModuleList(tower), dtype, is_mixed).for_training
         self.sampler_differs |= self.projections.are_rounded
         self.cache_dtype = torch.bfloat16 if self.projections.are_rounded else dtype
         self.head.multiply_back = partial(self.projections.multiply_back, self.head.linear)
@@ -131,7 +134,7 @@ class PortableBackend(Backend):
         expected = self.hidden_states(torch.stack([self.tensor(row) for row in rows]))
         model.set_attn_implementation(ATTENTION)
         tree = Tree(rows)
-        hidden = tree.run(self.decoder, keep_key_values=True)
+        hidden = tree.run(self.decoder, self.vision, keep_key_values=True)
         shapes = {part.shape for pair in tree.key_values.values() for part in pair}
         is_uniform = set(tree.key_values) == set(range(self.shape.num_hidden_layers)) and len(shapes) == 1
         if is_uniform and agree(hidden[self.tensor(tree.paths[1])], expected[1]):

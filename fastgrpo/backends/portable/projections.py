@@ -5,7 +5,7 @@ Decoding spends longer reading the weights than multiplying by them. Most checkp
 Our kernels do both. oneDNN stands in on AMX, which they do not use, and beside FBGEMM where there is no compiler.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import chain
@@ -25,8 +25,9 @@ _UNDERFLOW = 2.0**-24  # float16's smallest step: all that a bfloat16 number nea
 
 
 class Projections:
-    def __init__(self, model: nn.Module, dtype: torch.dtype, in_bfloat16: bool) -> None:
-        modules = [module for name, module in model.named_modules() if ".lora_" not in name]
+    def __init__(self, model: nn.Module, dtype: torch.dtype, in_bfloat16: bool, apart: Sequence[Any] = ()) -> None:
+        left_out = {module for part in apart for module in part.modules()}
+        modules = [module for name, module in model.named_modules() if ".lora_" not in name and module not in left_out]
         if dtype != torch.float32:  # autocast chooses the products then
             modules = []
         self._linears: list[Any] = list(filter(_is_frozen_float32_on_cpu, modules))

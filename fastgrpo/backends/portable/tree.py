@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from fastgrpo.backends.kernels import attention
+from fastgrpo.backends.vision import Vision
 from fastgrpo.core.records import Tokens, common_length
 
 ATTENTION = "fastgrpo_shared"
@@ -31,22 +32,26 @@ def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     attend: Attend | None = options.pop("attend", None)
-    if attend is None:
-        return sdpa_attention_forward(module, query, key, value, mask, **options)
-    return attend(module.layer_idx, query, key, value, options.get("scaling") or query.shape[-1] ** -0.5), None
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
+    if attend:
+        return attend(module.layer_idx, query, key, value, scale), None
+    sees_all = mask is None and options.get("is_causal") is False and not options.get("dropout")
+    if sees_all and attention.takes(query, value):  # a vision encoder's, where our kernel saves a third
+        seen_by = torch.tensor([[0], [query.shape[2] - 1]], dtype=torch.int32).repeat(1, key.shape[2])
+        tiles = zip(query.split(1), key.split(1), value.split(1), strict=True)
+        return torch.cat([attention.over_tree(*tile, seen_by, scale) for tile in tiles]), None
+    return sdpa_attention_forward(module, query, key, value, mask, **options)
 
 
 AttentionInterface.register(ATTENTION, _attention)
 AttentionMaskInterface.register(ATTENTION, sdpa_mask)
 
 
-def forward(decoder: Any, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """Return hidden states on [tokens, hidden], with `attend` deciding what each token sees."""
-    unused_mask = tokens.new_ones((1, 1, 1, 1), dtype=torch.bool)  # given four dimensions, the model builds none
-    output = decoder(
-        input_ids=tokens[None], position_ids=positions[None], attention_mask=unused_mask, use_cache=False, attend=attend
-    )
-    return output.last_hidden_state[0]
+def forward(decoder: Any, attend: Attend, input_ids: Tensor, position_ids: Tensor, **inputs: Any) -> Tensor:
+    """Return the hidden states of one row on [tokens, hidden], with `attend` deciding what each token sees."""
+    unused_mask = input_ids.new_ones((1, 1, 1, 1), dtype=torch.bool)  # given four dimensions, the model builds none
+    inputs |= {"input_ids": input_ids, "position_ids": position_ids, "attention_mask": unused_mask}
+    return decoder(**inputs, use_cache=False, attend=attend).last_hidden_state[0]
 
 
 class Prefix(NamedTuple):
@@ -77,6 +82,7 @@ class Tree:
 
     def __init__(self, sequences: Sequence[Tokens], prefix: Prefix = NO_PREFIX, history: History | None = None) -> None:
         self.prefix = prefix
+        self._sequences = sequences
         # These three describe the nodes to compute.
         self.tokens: list[int] = []
         self.positions: list[int] = []
@@ -103,10 +109,11 @@ class Tree:
                     self.positions.append(position)
                     self.parents.append(parent)
 
-    def run(self, decoder: Any, *, keep_key_values: bool = False) -> Tensor:
+    def run(self, decoder: Any, vision: Vision, *, keep_key_values: bool = False) -> Tensor:
         """Return hidden states on [computed nodes, hidden]."""
-        is_one_row = not self._earlier and len(self.tokens) == max(map(len, self.paths))
-        seen_by = torch.tensor(self._seen_by(), device=decoder.device)
+        sees_ahead = vision.sees_both_ways and min(self.tokens) < 0
+        is_one_row = not (self._earlier or sees_ahead) and len(self.tokens) == max(map(len, self.paths))
+        seen_by = torch.tensor(self._seen_by(sees_ahead), device=decoder.device)
         mask = cache(partial(_mask, seen_by, len(self.tokens)))
         key_values, earlier = self.key_values, self._earlier
 
@@ -124,8 +131,8 @@ class Tree:
             output = scaled_dot_product_attention(query, key, value, **layout, scale=scale, enable_gqa=query.is_cpu)
             return output.transpose(1, 2)
 
-        tokens, positions = torch.tensor([self.tokens, self.positions], device=decoder.device)
-        return forward(decoder, tokens, positions, attend)
+        with vision.showing([self.tokens]) as inputs:
+            return forward(decoder, attend, position_ids=self._position_ids(vision, decoder.device), **inputs)
 
     def states(self) -> Tensor:
         """Return the computed nodes' keys and values, on [layers, key or value, key heads, nodes, head size]."""
@@ -134,7 +141,19 @@ class Tree:
             layers.append(torch.cat([part[:, :, -len(self.tokens) :] for part in self.key_values[layer]]))
         return torch.stack(layers)
 
-    def _seen_by(self) -> np.ndarray:
+    def _position_ids(self, vision: Vision, device: torch.device) -> Tensor:
+        """Return the computed nodes' depths on [1, nodes], or on [3, 1, nodes] if a picture has its own numbering."""
+        positions = torch.tensor([self.positions], device=device)
+        known = len(self.recalled)
+        for sequence, path in dict(zip(self._sequences, self.paths, strict=True)).items():
+            own = vision.positions(sequence)
+            if own is not None:
+                nodes = [node - known for node in path if node >= known]
+                positions = positions.expand(3, 1, -1).contiguous()
+                positions[:, 0, nodes] = own[:, -len(nodes) :]
+        return positions
+
+    def _seen_by(self, sees_ahead: bool) -> np.ndarray:
         """Return, on [2, keys], the first and the last of the computed nodes that see each key."""
         known, count = len(self.recalled), len(self.tokens)
         first, last = np.full(known + count, count), np.zeros(known + count)
@@ -143,6 +162,10 @@ class Tree:
             earliest = np.maximum(path, path[path >= known][0]) - known  # itself, or the path's first to compute
             first[path] = np.minimum(first[path], earliest)
             last[path] = np.maximum(last[path], path[-1] - known)
+        if sees_ahead:  # a picture is shared whole or not at all, so its nodes are neighbours
+            for node in range(known + 1, known + count):
+                if self.tokens[node - known] < 0 and self.tokens[node - known - 1] < 0:
+                    first[node] = first[node - 1]
         of_prefix = np.tile([[0], [count - 1]], self.prefix.length)
         return np.concatenate([of_prefix, [first, last]], axis=1).astype(np.int32)
 

@@ -71,7 +71,7 @@ class SharedUpdate:
         rows = [self._rows[index] for index in batch]
         tree = Tree([row.inputs for row in rows], prefix)
         with self._backend.autocast():
-            hidden = tree.run(self._backend.decoder)
+            hidden = tree.run(self._backend.decoder, self._backend.vision)
         sources = []
         for row, path in zip(rows, tree.paths, strict=True):
             sources.append([path[source - prefix.length] for source in row.sources])
@@ -85,7 +85,7 @@ class SharedUpdate:
             return
         tree = Tree([tokens], prefix)
         with self._backend.autocast():
-            tree.run(self._backend.decoder, keep_key_values=True)
+            tree.run(self._backend.decoder, self._backend.vision, keep_key_values=True)
         leaves = {layer: (_leaf(key), _leaf(value)) for layer, (key, value) in tree.key_values.items()}
         yield Prefix(len(tokens), leaves)
         outputs, gradients = [], []

@@ -46,6 +46,7 @@ class _Row:
     request: Request
     quantiles: np.ndarray
     path: np.ndarray  # the nodes of all its tokens but the last, which the next pass reads
+    shift: int  # from a new token's index to its position
 
     def next_quantiles(self, count: int) -> np.ndarray:
         return self.quantiles[len(self.request.tokens) :][:count]
@@ -115,10 +116,11 @@ class _Decoding(Stream):
             count = self._how_many_share_a_pass(waiting)
             sequences, waiting = waiting[:count], waiting[count:]
             tree = Tree(sequences, history=self._cache)
-            states = tree.run(self._backend.decoder, keep_key_values=True)
+            states = tree.run(self._backend.decoder, self._backend.vision, keep_key_values=True)
             hidden.append(states[[path[-1] - len(tree.recalled) for path in tree.paths]])
             for ids, path in zip(sequences, self._cache.add(tree), strict=True):
-                branches.append([_Row(each, draws.uniforms(each, self._sampling), path) for each in alike[ids]])
+                shift = self._backend.vision.shift(ids)
+                branches.append([_Row(each, draws.uniforms(each, self._sampling), path, shift) for each in alike[ids]])
         if not branches:
             return []
         tokens, logprobs = self._draw(torch.cat(hidden), self._quantiles(branches, 1)[0])
@@ -146,12 +148,15 @@ class _Decoding(Stream):
 
         stem = int((table == table[0]).all(0)[: min(known)].cumprod().sum())  # the nodes that all rows begin with
         paths = torch.tensor(table, device=device)
-        positions = self._backend.tensor(known)
+        lengths = self._backend.tensor(known).int()
+        positions = lengths + self._backend.tensor([branch[0].shift for branch in branches])
         inputs = self._backend.tensor([branch[0].request.tokens[-1] for branch in branches])
         tokens, logprobs = [], []
         for quantiles in self._quantiles(branches, passes):
-            attend = self._cache.attention(paths, positions.int() + 1, stem)
-            drawn, drawn_logprobs = self._draw(forward(self._backend.decoder, inputs, positions, attend), quantiles)
+            lengths = lengths + 1
+            attend = self._cache.attention(paths, lengths, stem)
+            hidden = forward(self._backend.decoder, attend, inputs[None], positions[None])
+            drawn, drawn_logprobs = self._draw(hidden, quantiles)
             tokens.append(drawn)
             logprobs.append(drawn_logprobs)
             inputs, positions = drawn[:, 0], positions + 1

@@ -34,27 +34,30 @@ class GenerateSampler(Sampler):
 
     def _generate(self, sampling: Sampling, requests: Sequence[Request]) -> None:
         """Run greedy `generate`, but draw each token ourselves and leave it no other choice."""
-        rows = [torch.tensor(request.ids) for request in requests]
-        masks = [torch.ones_like(row) for row in rows]
+        backend = self._backend
+        width = max(len(request.ids) for request in requests)
+        rows = [(0,) * (width - len(request.ids)) + request.ids for request in requests]
+        masks = [torch.ones(len(request.ids), dtype=torch.long) for request in requests]
         unused = [torch.tensor(draws.uniforms(each, sampling)[len(each.tokens) :]) for each in requests]
         columns = iter(pad_sequence(unused, batch_first=True).float().split(1, dim=1))
 
         def pick(input_ids: Tensor, scores: Tensor) -> Tensor:
-            tokens, logprobs = draws.draw(scores, next(columns).to(scores.device), sampling)
+            tokens, logprobs = draws.draw(backend.head.bar(scores), next(columns).to(scores.device), sampling)
             for request, own, own_logprobs in zip(requests, tokens.tolist(), logprobs.tolist(), strict=True):
-                draws.extend(request, own, own_logprobs, self._backend.tokenizer, sampling)
+                draws.extend(request, own, own_logprobs, backend.tokenizer, sampling)
             return torch.full_like(scores, float("-inf")).scatter(1, tokens, 0.0)
 
         def have_finished(input_ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
             return torch.tensor([request.is_finished for request in requests], device=input_ids.device)
 
-        model = self._backend.model
-        model.generate(
-            input_ids=pad_sequence(rows, batch_first=True, padding_side="left").to(model.device),
-            attention_mask=pad_sequence(masks, batch_first=True, padding_side="left").to(model.device),
-            max_new_tokens=max(request.remaining for request in requests),
-            do_sample=False,
-            use_cache=True,
-            logits_processor=[pick],
-            stopping_criteria=[have_finished],
-        )
+        with backend.vision.showing(rows) as inputs:
+            backend.model.generate(
+                **inputs,
+                **backend.vision.layout(rows),
+                attention_mask=pad_sequence(masks, batch_first=True, padding_side="left").to(backend.device),
+                max_new_tokens=max(request.remaining for request in requests),
+                do_sample=False,
+                use_cache=True,
+                logits_processor=[pick],
+                stopping_criteria=[have_finished],
+            )

@@ -11,14 +11,18 @@ import traceback
 import typing
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from io import BytesIO
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import to_jsonable_python
 
 from fastgrpo.core import UserError, suggest
 from fastgrpo.core.digest import code_digest
+from fastgrpo.core.imagefiles import as_shown
+from fastgrpo.core.pictures import Picture, with_pictures
 from fastgrpo.gym import Item, TaskInfo
 from fastgrpo.gym.library import custom
 from fastgrpo.gym.library.references import true_answer
@@ -60,7 +64,20 @@ def generate(task: str, params_json: str, seed: int, index: int) -> Item:
         raise TypeError(f"an item should be a dict with a text `question` and an `answer`, not {entry!r:.80}")
     if task == "codeio" and entry["metadata"]["input_data"] == entry["metadata"]["output_data"] == {}:
         raise ValueError("the snippet failed, and the library made a problem of its empty result")
-    return Item(entry["question"], true_answer(task, dataset, entry), task, params_json, pickle.dumps(entry))
+    entry = dict(entry)
+    images = entry.pop("images", None) or entry.pop("image", None) or []
+    pictures = tuple(map(_picture, images if isinstance(images, list | tuple) else [images]))
+    [question] = with_pictures([entry["question"]], pictures) if pictures else [entry["question"]]
+    return Item(question, true_answer(task, dataset, entry), task, params_json, pickle.dumps(entry), pictures)
+
+
+def _picture(image: Any) -> Picture:
+    """Make a picture of a generator's Pillow image. As a PNG it is small enough to pass between processes."""
+    if not isinstance(image, Image):
+        raise TypeError(f"an item's `image` should be a Pillow image, not {image!r:.80}")
+    file = BytesIO()
+    as_shown(image).save(file, "PNG")
+    return Picture.of(file.getvalue())
 
 
 def _classes(task: str) -> custom.Classes:
