@@ -59,6 +59,14 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def vlm(tmp_path_factory):
+    """vlm("gemma3") gives the folder of a small random vision-language model."""
+    from tests.vlms import make_vlm
+
+    return cache(lambda name="idefics3", **text: make_vlm(tmp_path_factory.mktemp(name), name, **text))
+
+
+@pytest.fixture(scope="session")
 def trained_run(tiny, tmp_path_factory):
     """A finished run, to read from and never to change."""
     import fastgrpo

@@ -1,6 +1,7 @@
 """A vision-language model's own processor: how many tokens a picture takes, and the pixels that its encoder reads."""
 
 import json
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,7 +58,7 @@ class Layout:
 class Processor:
     def __init__(self, pretrained: Any, config: Any, source: str | None = None) -> None:
         self.pretrained = pretrained
-        self._placeholder: int = config.image_token_id
+        self.placeholder: int = config.image_token_id  # the token that the model reads for each of a picture's
         self._source = source  # None for a script's own processor
         self._layouts: dict[tuple[int, int], Layout] = {}
 
@@ -82,13 +83,15 @@ class Processor:
         return str(self.pretrained.image_token)
 
     @property
-    def size(self) -> dict[str, int]:
-        """The processor's argument that decides how large a picture is."""
-        return dict(self.pretrained.image_processor.size)
+    def settings(self) -> dict[str, Any]:
+        """The image processor's arguments that decide how large a picture is."""
+        own = self.pretrained.image_processor
+        splitting = {"do_image_splitting": own.do_image_splitting} if hasattr(own, "do_image_splitting") else {}
+        return {"size": dict(own.size), **splitting}
 
     def encode(self, text: str, pictures: Sequence[Picture]) -> Tokens:
         """Encode a chat template's text, which has a slot for each picture."""
-        layouts = [self.layout(picture) for picture in pictures]
+        layouts = [self.layout(picture.size) for picture in pictures]
         texts = (layout.text for layout in layouts)
         expanded = re.sub(re.escape(self.slot), lambda _: next(texts), text)
         ids = self.pretrained.tokenizer(expanded, add_special_tokens=False, verbose=False)["input_ids"]
@@ -96,15 +99,19 @@ class Processor:
         for picture, layout in zip(pictures, layouts, strict=True):
             own += picture.tokens(layout.tokens)
         unused = iter(own)
-        return tuple(next(unused) if token == self._placeholder else token for token in ids)
+        return tuple(next(unused) if token == self.placeholder else token for token in ids)
 
-    def layout(self, picture: Picture) -> Layout:
-        if picture.size not in self._layouts:
-            inputs = self._process(Image.new("RGB", picture.size), return_text_replacement_offsets=True)
+    def agrees_with(self, other: Self) -> bool:
+        """Return whether both make the same tokens of the pictures that the other has seen."""
+        return all(self.layout(size).text == layout.text for size, layout in other._layouts.items())
+
+    def layout(self, size: tuple[int, int]) -> Layout:
+        if size not in self._layouts:
+            inputs = self._process(Image.new("RGB", size), return_text_replacement_offsets=True)
             [[slot]] = inputs["text_replacement_offsets"]
-            count = int((inputs["input_ids"] == self._placeholder).sum())
-            self._layouts[picture.size] = Layout(slot["replacement"], count, inputs.get("image_grid_thw"))
-        return self._layouts[picture.size]
+            count = int((inputs["input_ids"] == self.placeholder).sum())
+            self._layouts[size] = Layout(slot["replacement"], count, inputs.get("image_grid_thw"))
+        return self._layouts[size]
 
     def pixels(self, picture: Picture) -> dict[str, Any]:
         """Return the arguments of the model's `get_image_features`."""
@@ -123,13 +130,20 @@ class Processor:
                 continue
             settings = json.loads(file.read_bytes())
             own = settings if name == "preprocessor_config.json" else settings.get("image_processor", {})
-            own["size"] = self.size
+            own.update(self.settings)
             for key in ("min_pixels", "max_pixels"):  # these would overrule the size
                 own.pop(key, None)
             (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
 
     def _process(self, image: Image.Image, **options: Any) -> Any:
         return self.pretrained(text=[self.slot], images=[[image]], return_tensors="pt", **options)
+
+
+def image_size_of(processor: Any) -> int | None:
+    """Return the `model.image_size` that a script's processor amounts to, if any does."""
+    image_processor = getattr(processor, "image_processor", None)
+    longest = getattr(getattr(image_processor, "size", None), "longest_edge", None)
+    return math.isqrt(longest) if longest and hasattr(image_processor, "merge_size") else longest
 
 
 def _limit_size(image_processor: Any, family: str, side: int) -> None:

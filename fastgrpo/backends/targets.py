@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastgrpo.backends.processor import FAMILIES
 from fastgrpo.config.schema import LoraConfig
 from fastgrpo.core import UserError, suggest
 
@@ -14,6 +15,7 @@ log = logging.getLogger(__name__)
 
 EXPERTS = "experts"
 ATTENTION = "attention"
+VISION = "vision"
 _MLP = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w2", "w3"}
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # A change to a router swaps whole experts, and Gemma's small side paths are not among the layers that engines adapt.
@@ -27,7 +29,11 @@ def lora_settings(lora: LoraConfig, model: Any) -> dict[str, Any]:
         raise UserError(f"lora.freeze_layers leaves nothing to train: the model has {layers} layers.")
     settings = _chosen(lora.targets, model) if lora.targets else _default(model)
     settings |= {"r": lora.rank, "lora_alpha": lora.alpha}
-    if is_multimodal(model):
+    if VISION in (lora.targets or ()):
+        if lora.freeze_layers:
+            raise UserError(f"lora.freeze_layers counts text layers. Unset it, or take '{VISION}' out of lora.targets.")
+        settings["target_modules"] += _tower_layers(model)
+    elif is_multimodal(model):
         settings["exclude_modules"] = outside_the_decoder(model)
     if lora.freeze_layers:
         settings["layers_to_transform"] = list(range(lora.freeze_layers, layers))
@@ -110,18 +116,26 @@ def _chosen(targets: list[str], model: Any) -> dict[str, Any]:
     known = _endings(set(linear), 1) | {ATTENTION}
     if experts:
         known.add(EXPERTS)
+    if model.config.model_type in FAMILIES:
+        known.add(VISION)
     for target in targets:
         matches = [name for name in linear if f".{name}".endswith(f".{target}")]
         if not matches and target not in known:
             raise UserError(f"lora.targets: this model has no '{target}' to adapt. {suggest(target, known)}")
         if any(_is_bypassed(model, name) for name in matches):
             raise UserError(f"lora.targets: Mamba's kernels would ignore an adapter on '{target}'. Leave it out.")
-    modules = [target for target in targets if target not in (EXPERTS, ATTENTION)]
+    modules = [target for target in targets if target not in (EXPERTS, ATTENTION, VISION)]
     if ATTENTION in targets:
         modules += _default(model, only_attention=True)["target_modules"]
     if EXPERTS in targets:
         return {"target_modules": modules, "target_parameters": experts}
     return {"target_modules": modules}
+
+
+def _tower_layers(model: Any) -> list[str]:
+    """Return the whole names of the linear modules that a picture passes through before the text layers."""
+    own = {module for part in tower(model) for module in part.modules() if isinstance(module, torch.nn.Linear)}
+    return [name for name, module in model.named_modules() if module in own]
 
 
 def _is_bypassed(model: Any, name: str) -> bool:

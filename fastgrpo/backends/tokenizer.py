@@ -13,6 +13,7 @@ from fastgrpo.backends.processor import Processor, check_takes_pictures, image_t
 from fastgrpo.config import ModelConfig
 from fastgrpo.config.schema import IMAGE_SIZE
 from fastgrpo.core import UserError
+from fastgrpo.core.manifest import PROCESSOR_FILES
 from fastgrpo.core.records import Sampling
 
 _GENERATION = "generation_config.json"
@@ -31,7 +32,9 @@ class Tokenizer:
             config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
             generation = GenerationConfig.from_pretrained(source) if find_file(source, _GENERATION) else None
             declared = [generation or GenerationConfig.from_model_config(config)]
-        self._source, self._config, self._image_size = source, config, image_size
+        has_own_processor = weights and any((weights / name).is_file() for name in PROCESSOR_FILES)
+        self._source = str(weights) if has_own_processor else source
+        self._config, self._image_size = config, image_size
         self.shape = config.get_text_config()  # the transformers config of the model's text part
         self.max_positions: int | None = getattr(self.shape, "max_position_embeddings", None)
         base = _load(source, trust_remote_code)
@@ -76,6 +79,10 @@ class Tokenizer:
         """What turns pictures into tokens. It is loaded for the first picture, so a run on text never has one."""
         return Processor.load(self._source, self._config, self.pretrained, self._image_size)
 
+    @property
+    def has_seen_pictures(self) -> bool:
+        return "processor" in vars(self)
+
     @cached_property
     def image_ids(self) -> list[int]:
         """The tokens that mark or stand for pictures. No text may hold one, and none is ever sampled."""
@@ -83,7 +90,7 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, and the stops too if they are an adapter's own or the folder holds a whole model."""
-        if "processor" in vars(self):
+        if self.has_seen_pictures:
             self.processor.save(folder)
         self.pretrained.save_pretrained(folder)
         file = folder / _GENERATION

@@ -9,9 +9,9 @@ from unittest.mock import patch
 
 import torch
 from transformers import AutoConfig
-from unsloth import FastLanguageModel
+from unsloth import FastLanguageModel, FastVisionModel
 
-from fastgrpo.backends import adapters, switches, targets
+from fastgrpo.backends import adapters, processor, switches, targets
 from fastgrpo.backends.hub import WEIGHTS, download, loadable
 from fastgrpo.backends.vllm_engine import can_stand_by
 from fastgrpo.config import Config, ModelConfig
@@ -30,7 +30,7 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
     flashinfer = switches.flashinfer(torch.cuda.get_device_capability(), hasattr(shape, "vision_config"))
     try:
         with switches.environment(**flashinfer), _patch_4bit_dtype(settings):
-            model, _ = FastLanguageModel.from_pretrained(
+            model, _ = _loader(shape).from_pretrained(
                 name,
                 use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
                 trust_remote_code=settings.trust_remote_code,
@@ -48,6 +48,10 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
     if settings.vllm and getattr(model, "vllm_engine", None) is None:  # Unsloth only prints a line
         raise RunError(f"Unsloth did not start vLLM, which is missing or does not support this GPU. {WITHOUT_VLLM}")
     return model
+
+
+def _loader(shape: Any) -> Any:
+    return FastVisionModel if shape.model_type in processor.FAMILIES else FastLanguageModel
 
 
 def _patch_4bit_dtype(settings: ModelConfig) -> AbstractContextManager[Any]:
@@ -87,7 +91,7 @@ def add_adapter(
     if os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1" and not isinstance(names, str):
         settings["target_modules"] = rf".*\.({'|'.join(map(re.escape, names))})"
     checkpointing = False if config.model.gradient_checkpointing is False else "unsloth"
-    model = FastLanguageModel.get_peft_model(
+    model = _loader(model.config).get_peft_model(
         model, **settings, use_gradient_checkpointing=checkpointing, random_state=config.train.seed
     )
     model.active_peft_config.base_model_name_or_path = config.model.name

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fastgrpo.backends import targets
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.core import UserError
 from fastgrpo.core.hardware import GIB
 from fastgrpo.core.pictures import Picture, PictureToken, pictures_of
 
@@ -24,7 +23,6 @@ class Vision:
     """The vision tower of a model. With a text model, or rows of text alone, its methods change nothing."""
 
     def __init__(self, model: Any, decoder: Any, tokenizer: Tokenizer) -> None:
-        self._config = model.config
         self._decoder = decoder  # it holds the tower and the text layers
         self._tokenizer = tokenizer
         self._device = model.get_input_embeddings().weight.device
@@ -65,7 +63,7 @@ class Vision:
         types = torch.tensor([[token < 0 for token in row] for row in rows], device=self._device).long()
         if self.sees_both_ways:
             return {"token_type_ids": types}
-        grids = [self._tokenizer.processor.layout(picture).grid for picture in pictures]
+        grids = [self._tokenizer.processor.layout(picture.size).grid for picture in pictures]
         return {"mm_token_type_ids": types, "image_grid_thw": torch.cat(grids).to(self._device)}
 
     def positions(self, ids: Sequence[int]) -> Tensor | None:
@@ -86,8 +84,7 @@ class Vision:
         return hasattr(self._decoder, "get_rope_index")
 
     def _input_ids(self, rows: Sequence[Sequence[int]]) -> Tensor:
-        self._tokenizer.processor  # noqa: B018  (it refuses a model that takes no pictures, such as a teacher)
-        placeholder = self._config.image_token_id
+        placeholder = self._tokenizer.processor.placeholder
         return torch.tensor([[placeholder if token < 0 else token for token in row] for row in rows]).to(self._device)
 
     def _features_of(self, tokens: Sequence[PictureToken]) -> Tensor:
@@ -118,9 +115,3 @@ class Vision:
         output = self._decoder.get_image_features(**inputs, return_dict=True)
         embeddings = torch.cat(list(output.pooler_output))  # of its tiles
         return torch.stack([embeddings, *(getattr(output, "deepstack_features", None) or ())])
-
-
-def check_same_layout(student: Tokenizer, teacher: Tokenizer, pictures: Sequence[Picture]) -> None:
-    for picture in pictures:
-        if student.processor.layout(picture).text != teacher.processor.layout(picture).text:
-            raise UserError("teacher.model makes other tokens of a picture than the model. Take one of its family.")

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,7 @@ _CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq")
 # vLLM sets about 6 MB aside for each slot's logits, and takes it from the cache.
 _MOST_SLOTS_PER_GIB = 16
 _EVALUATION_SLOTS_PER_GIB = 4
+_LOWEST_BIAS = -100.0  # that vLLM takes
 
 
 class Engine:
@@ -106,6 +108,8 @@ def check_lora(config: Config, adapter: Path | None, trainable: bool, remedy: st
     if not adapter:
         if trainable and targets.EXPERTS in (config.lora.targets or ()):
             raise UserError(f"lora.targets: fastgrpo does not pass an adapter on experts to vLLM. {remedy}.")
+        if trainable and targets.VISION in (config.lora.targets or ()):
+            raise UserError(f"lora.targets: vLLM samples without an adapter's vision layers. {remedy}.")
         return {}
     saved = adapters.read_settings(adapter)
     is_unsupported = any(map(saved.get, _UNSUPPORTED)) or saved.get("bias") != "none"
@@ -115,10 +119,12 @@ def check_lora(config: Config, adapter: Path | None, trainable: bool, remedy: st
     for name in adapters.read_weights(adapter):
         if not re.search(r"\.lora_[AB]\.", name) or ".lm_head." in name:
             raise UserError(f"The adapter in {adapter} holds {name}, so it is not a plain LoRA. {remedy} to use it.")
+        if re.search(r"\.(vision_model|vision_tower|visual|connector|multi_modal_projector)\.", name):
+            raise UserError(f"The adapter in {adapter} is on vision layers, which vLLM would ignore. {remedy}.")
     return {key: saved[key] for key in ("r", "lora_alpha", "use_rslora")}
 
 
-def sampling_params(request: Request, sampling: Sampling) -> dict[str, Any]:
+def sampling_params(request: Request, sampling: Sampling, barred: Sequence[int] = ()) -> dict[str, Any]:
     """Return every value that vLLM might otherwise take from the model's generation_config."""
     seed = derive_seed(request.seed, request.number) + request.sample  # as vLLM numbers a request's samples
     if request.tokens:  # with the same seed, a carried row would draw the same random numbers again
@@ -136,4 +142,5 @@ def sampling_params(request: Request, sampling: Sampling) -> dict[str, Any]:
         "stop": list(sampling.stop_texts),
         "skip_special_tokens": False,
         "logprobs": 0,  # of the drawn token alone
+        **({"logit_bias": dict.fromkeys(barred, _LOWEST_BIAS)} if barred else {}),
     }

@@ -62,7 +62,10 @@ def chat(
     assignments: SetOption = None,
     trust: TrustOption = False,
 ) -> None:
-    """Talk to a model, with its run's prompt and tools. /reset starts anew, and /exit or Ctrl-D ends."""
+    """Talk to a model, with its run's prompt and tools.
+
+    /image FILE adds a picture to the next message, /reset starts anew, and /exit or Ctrl-D ends.
+    """
     from fastgrpo.commands.inference.chat import Chat
     from fastgrpo.commands.inference.model import plan_inference
 
@@ -71,15 +74,27 @@ def chat(
         conversation = Chat(plan_inference(adapter, model, task, settings, trust), with_base=base)
     if isinstance(sys.stdin, io.TextIOWrapper):  # a strict decoder would lose the lines around a bad byte
         sys.stdin.reconfigure(errors="surrogateescape")
+    images: list[str] = []
     with conversation:
         while (text := _next_line()) not in (None, "/exit", "/quit"):
+            command, _, file = (text or "").partition(" ")
+            if command == "/image":
+                images.append(_typed_path(file))
+                continue
             if text == "/reset":
                 conversation.reset()
             elif text:
-                _print_replies(conversation, text, with_base=base)
+                _print_replies(conversation, text, images, with_base=base)
+            if text:
+                images = []
 
 
-def _print_replies(conversation: "Chat", text: str, with_base: bool) -> None:
+def _typed_path(text: str) -> str:
+    """Undo the quotes or backslashes that a terminal puts around the name of a file that is dropped on it."""
+    return text.strip().strip("'\"").replace("\\ ", " ")
+
+
+def _print_replies(conversation: "Chat", text: str, images: list[str], with_base: bool) -> None:
     def write(part: str) -> None:
         print(console.printable(part), end="", flush=True)
 
@@ -88,7 +103,7 @@ def _print_replies(conversation: "Chat", text: str, with_base: bool) -> None:
         for speaker in speakers:
             if with_base:
                 write(f"{speaker}: ")
-            conversation.send(text, write, base=speaker == "base")
+            conversation.send(text, write, images=images, base=speaker == "base")
             write(" [cut off]\n" if conversation.was_cut_off else "\n")
     except KeyboardInterrupt:
         write(" [stopped]\n")

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping, Sized
 from itertools import count, islice
+from pathlib import Path
 from typing import Any
 
 import torch
-from datasets import IterableDataset
+from datasets import Dataset, IterableDataset
+from PIL.Image import DecompressionBombError
+from trl.data_utils import prepare_multimodal_messages
 
 from fastgrpo.core import UserError
+from fastgrpo.core.console import progress
 from fastgrpo.core.records import Problem
+from fastgrpo.problems.pictures import read_picture
 
 TASK = "script"
 
@@ -19,17 +24,44 @@ def to_problem(row: Mapping[str, Any], has_environment: bool) -> Problem:
     if "prompt" not in row and not has_environment:
         raise UserError(f"The dataset has no 'prompt' column, only: {', '.join(row):.200}.")
     prompt = row.get("prompt", [{"role": "user", "content": ""}])
+    images = row.get("images") or ([] if row.get("image") is None else [row["image"]])
     if isinstance(prompt, str):
+        if images:
+            raise UserError("The dataset has pictures, so as in TRL its prompts must be messages, and not text.")
         return Problem(TASK, prompt, None, columns=row)
-    texts = []
-    for message in prompt:
-        content = message.get("content") or ""
-        parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        if row.get("image") or row.get("images") or any(part.get("type") != "text" for part in parts):
-            raise UserError("fastgrpo trains on text alone, and the dataset has images.")
-        if message["role"] != "system":
-            texts.append("\n".join(part["text"] for part in parts))
-    return Problem(TASK, "\n\n".join(texts), None, messages=tuple(prompt), columns=row)
+    texts, pictures = [], []
+    try:
+        if images or any(part["type"] != "text" for message in prompt for part in _parts(message)):
+            prompt = prepare_multimodal_messages(prompt, images)
+        for message in prompt:
+            pieces = []
+            for part in _parts(message):
+                if part["type"] == "image":
+                    pictures.append(read_picture(part["image"], Path()))
+                elif part["type"] != "text":
+                    raise ValueError(f"it has a part of the type {part['type']}, and not only text and images")
+                pieces.append(part["text"] if part["type"] == "text" else str(pictures[-1]))
+            if message["role"] != "system":
+                texts.append("\n".join(pieces))
+    except ValueError as error:
+        raise UserError(f"A prompt of the dataset cannot be used: {str(error).rstrip('.')}.") from error
+    return Problem(TASK, "\n\n".join(texts), None, messages=tuple(prompt), columns=row, pictures=tuple(pictures))
+
+
+def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    content = message.get("content") or ""
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def check_pictures(dataset: Any) -> None:
+    """Read every row of a dataset with pictures, so that a bad one is named before training starts."""
+    if not isinstance(dataset, Dataset | list) or not {"image", "images"} & dataset[0].keys():
+        return
+    for number in progress(range(len(dataset)), "Reading pictures", len(dataset)):
+        try:
+            to_problem(dataset[number], has_environment=True)
+        except (UserError, OSError, DecompressionBombError) as error:  # `datasets` decodes a row as it is read
+            raise UserError(f"train_dataset[{number}]: {error}") from error
 
 
 def each_row(dataset: Any) -> Iterator[Mapping[str, Any]]:

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from trl.chat_template_utils import parse_response
+from trl.data_utils import prepare_multimodal_messages
 
 from fastgrpo.compat import settings
 from fastgrpo.compat.data import TASK, to_problem
@@ -49,8 +50,15 @@ class ScriptRenderer(Renderer):
         pretrained = self._tokenizer.pretrained
         if not problem.messages:
             return Prompt(problem, tuple(pretrained(text=problem.question)["input_ids"]), "")
-        options = {"return_dict": True, "tools": list(problem.tools) or None} | CLOCK | self.config.prompt.template_args
-        encoded = pretrained.apply_chat_template(list(problem.messages), add_generation_prompt=True, **options)
+        options = {"tools": list(problem.tools) or None} | CLOCK | self.config.prompt.template_args
+        messages = list(problem.messages)
+        if problem.pictures:
+            processor = self._tokenizer.processor
+            text = processor.pretrained.apply_chat_template(messages, add_generation_prompt=True, **options)
+            return Prompt(problem, processor.encode(text, problem.pictures), "")
+        if self.template and self.template.needs_parts:
+            messages = prepare_multimodal_messages(messages)
+        encoded = pretrained.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, **options)
         return Prompt(problem, tuple(encoded["input_ids"]), "")
 
     def decode(self, ids: Tokens) -> str:
@@ -91,7 +99,7 @@ class ScriptScorer:
         message = {"role": "assistant", "content": trajectory.text}
         tokenizer = self.trainer._tokenizer
         if getattr(tokenizer, "response_template", None):
-            prompt = list(trajectory.ids[: -len(trajectory.completion_ids)])
+            prompt = [token for token in trajectory.ids[: -len(trajectory.completion_ids)] if token >= 0]
             message = parse_response(tokenizer, list(trajectory.completion_ids), prefix=prompt)
         return deepcopy(list(problem.messages)), [message]
 

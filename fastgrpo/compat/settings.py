@@ -113,7 +113,10 @@ def filters(args: Any) -> dict[str, Any]:
 
 def _system_text(examples: Sequence[Problem]) -> str | None:
     """Return the rows' shared system message, for `fastgrpo chat`, `generate` and `export`, which have no rows."""
-    return next((each["content"] for each in shared_system(examples) if isinstance(each["content"], str)), None)
+    for message in shared_system(examples):
+        content = message["content"]
+        return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+    return None
 
 
 def _generation_setting(args: Any, name: str, default: Any = None) -> Any:

@@ -20,6 +20,7 @@ from transformers import TrainerControl, TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from fastgrpo import backends, tracking
+from fastgrpo.backends.processor import image_size_of
 from fastgrpo.backends.tokenizer import LoadedTokenizer
 from fastgrpo.compat import data, fields, privacy, settings
 from fastgrpo.compat.batches import ScriptBatches, eval_losses
@@ -109,9 +110,10 @@ class ScriptTrainer(GRPOTrainer):
             self.reward_weights = torch.ones(0)
         self._episodes = {"tools": list(tools or []), "environment_factory": environment_factory}
 
+        data.check_pictures(train_dataset)
         self._read_settings()
         config = self.run_config
-        tokenizer = LoadedTokenizer(self._tokenizer, self.model)
+        tokenizer = LoadedTokenizer(self._tokenizer, self.model, self.processing_class)
         half = "bfloat16" if args.bf16 else "float16"
         precision = half if args.bf16 or args.fp16 else None
         self.backend = backends.adopt_backend(config, tokenizer, self.model, precision)
@@ -230,3 +232,6 @@ class ScriptTrainer(GRPOTrainer):
         examples = data.first_problems(self, bool(self._episodes["environment_factory"]))
         self.steps_per_epoch, steps = data.count_steps(self)
         self.run_config = settings.run_config(self.args, self.model, steps, examples, self._episodes)
+        side = image_size_of(self.processing_class)  # for `fastgrpo chat` and `generate`
+        if side:
+            self.run_config = self.run_config.updated("model", image_size=side)

@@ -93,7 +93,10 @@ def reader_for_new_data(config: Config, merged: Merged) -> Changes:
         is_same = merged.layers["task.mix"] is layer
     elif config.task.data:
         is_same = isinstance(stored_data, str) and is_same_data(stored_data, config.task.data)
-    return {} if is_same else {"task.reader_version": READER_VERSION}
+    if is_same:
+        return {}
+    ignores_pictures = merged.layers.get("task.image_column") is layer and config.task.image_column == ""
+    return {"task.reader_version": READER_VERSION} | ({"task.image_column": None} if ignores_pictures else {})
 
 
 def base_of_adapter(config: Config, merged: Merged) -> Changes:

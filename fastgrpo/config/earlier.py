@@ -10,6 +10,7 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("solution_column", "solution_writer", "tests_column")),
         **dict.fromkeys(("environment", "environment_factory", "max_concurrent")),
         "reader_version": 1,
+        "image_column": "",
         "skip_bad_rows": False,
         "tools": [],
         "success_reward": 1.0,

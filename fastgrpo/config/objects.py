@@ -11,6 +11,8 @@ import sys
 import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -46,7 +48,7 @@ class Names:
                 f"not {type(data).__name__}."
             )
         # A sample tells datasets apart without a pass over all of their rows.
-        samples = ([len(split), split[:: len(split) // 1000 + 1]] for split in splits)
+        samples = ([len(split), undecoded(split)[:: len(split) // 1000 + 1]] for split in splits)
         return self._keep(f"{_PREFIX}dataset#{_checksum(samples)}", data)
 
     def _keep(self, name: str, target: Any) -> str:
@@ -59,6 +61,21 @@ class Names:
 def is_dataset(data: Any) -> bool:
     """Return whether the data is a list of rows, a datasets.Dataset, or a table of pandas, Polars or Arrow."""
     return isinstance(data, list | tuple) or hasattr(data, "num_rows") or hasattr(data, "__arrow_c_stream__")
+
+
+def undecoded(data: Any) -> Any:
+    """Return a dataset whose images stay paths and bytes. `datasets` would decode them all at once, and fetch URLs."""
+    if "Image(" not in repr(getattr(data, "features", None)):
+        return data
+    import datasets
+
+    def plain(feature: Any) -> Any:
+        return {**feature, "decode": False} if feature.get("_type") == "Image" else feature
+
+    features = json.loads(json.dumps(data.features.to_dict()), object_hook=plain)
+    data = copy(data)  # `cast` would write every picture to the library's cache
+    data._info = replace(data.info, features=datasets.Features.from_dict(features))
+    return data
 
 
 def _rows(data: Any) -> Any:

@@ -35,7 +35,7 @@ class ModelConfig(Section):
     """auto takes the fastest that the device has units for. bfloat16-mixed is for a CPU; on a GPU it means auto."""
     max_seq_length: Integer = Field(default=1024, ge=2)
     """The most tokens in a prompt and its completion together."""
-    image_size: Integer = Field(default=IMAGE_SIZE, ge=64, le=4096)
+    image_size: Integer = Field(default=IMAGE_SIZE, ge=16)
     """The pixels a side at which the model sees a picture, roughly. More show finer detail, and take more tokens."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Unset: when memory needs it."""
@@ -83,7 +83,7 @@ class LoraConfig(Section):
     alpha: Number = Field(gt=0)
     """The adapter's output is scaled by alpha / rank."""
     targets: list[str] | None = Field(default=None, min_length=1)
-    """Names of modules to adapt, or attention. Unset: the text layers' linear modules, less routers and experts."""
+    """Modules to adapt, or attention or vision. Unset: the text layers' linear modules, less routers and experts."""
     freeze_layers: Integer = Field(default=0, ge=0)
     """How many of the first layers get no adapter."""
 

@@ -88,6 +88,8 @@ class TaskConfig(Section):
     """Holds text or chat messages. Unset: one with a usual name, such as prompt or question, or the only column."""
     prompt_template: str | None = None
     """Makes the prompt from several columns, in Jinja: '{{ Body }} {{ Question }}'."""
+    image_column: str | None = None
+    """Holds each prompt's pictures, as paths or bytes. An empty text shows none. Unset: images, image or file_name."""
     answer_column: str | None = None
     """Holds the right answers. Unset: answer, or the column that names the right option."""
     answer_pattern: str | None = None
@@ -291,6 +293,8 @@ class TaskConfig(Section):
             if getattr(self, key) != default and not self.mix:  # a mix holds any key, for its parts to inherit
                 owners = "reasoning-gym's tasks, not for data" if key in GYM_KEYS else "tasks with data"
                 raise ValueError(f"{key} is for {owners}")
+        if self.image_column and not (self.data or self.mix):
+            raise ValueError("image_column is for tasks with data")
         if self.prompt_column and self.prompt_template:
             raise ValueError("give prompt_column or prompt_template, not both")
         titles = [part.title for part in self.mix]

@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import warnings
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -15,7 +14,6 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 * 2**20
 MAX_RATIO = 200  # between the sides. Qwen's processors refuse more
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow would run a program on some others
-_THUMBNAIL = (256, 256)
 
 
 def as_shown(source: Source) -> Image.Image:
@@ -55,12 +53,6 @@ def from_uri(uri: str) -> bytes:
     return base64.b64decode(uri.partition(",")[2])
 
 
-def thumbnail(image: Image.Image) -> str:
-    small = image.copy()
-    small.thumbnail(_THUMBNAIL)
-    return to_uri(small, "JPEG")
-
-
 def _opened(source: Source) -> Image.Image:
     if isinstance(source, Image.Image):
         return source
@@ -68,8 +60,7 @@ def _opened(source: Source) -> Image.Image:
         if source.stat().st_size > MAX_BYTES or not source.is_file():
             raise OSError(f"it is not a file of at most {MAX_BYTES // 2**20} MiB")
         source = source.read_bytes()
-    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):  # our limit is lower
-        return Image.open(BytesIO(source), formats=_FORMATS)
+    return Image.open(BytesIO(source), formats=_FORMATS)
 
 
 def _in_srgb(image: Image.Image) -> Image.Image:

@@ -5,7 +5,7 @@ prefix tree, tells two prompts with different pictures apart without knowing of 
 """
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +18,7 @@ from fastgrpo.core.errors import UserError
 MARK = re.compile(r"<image:([0-9a-f]{16})>")
 SLOT = "<image>"  # how data sets mark the place of a picture in a question
 _INDEX_BITS = 20  # a picture has fewer tokens than these can count
+_THUMBNAIL = (256, 256)
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,12 @@ class Picture:
         """Return the whole picture as text, from which `from_uri` makes it again."""
         return imagefiles.to_uri(self.open(), "PNG")
 
+    def thumbnail(self) -> str:
+        """Return a small copy for a log or a page, as a data URI."""
+        image = self.open()
+        image.thumbnail(_THUMBNAIL)
+        return imagefiles.to_uri(image, "JPEG")
+
     def tokens(self, count: int) -> tuple["PictureToken", ...]:
         tokens = tuple(PictureToken(~(int(self.digest, 16) << _INDEX_BITS | index)) for index in range(count))
         for token in tokens:
@@ -82,9 +89,8 @@ def pictures_of(ids: Iterable[int]) -> list[Picture]:
     return [token.picture for token in ids if isinstance(token, PictureToken) and token.index == 0]
 
 
-def relinked(ids: Sequence[int], pictures: Iterable[Picture]) -> tuple[int, ...]:
+def relinked(ids: Sequence[int], by_digest: Mapping[str, Picture]) -> tuple[int, ...]:
     """Give tokens that have been through JSON their pictures back."""
-    by_digest = {picture.digest: picture for picture in pictures}
     tokens = list(ids)
     for place, token in enumerate(ids):
         if token < 0:
@@ -106,6 +112,13 @@ def with_pictures(texts: Sequence[str], pictures: Sequence[Picture]) -> list[str
         raise ValueError(f"the prompt has places for {slots} pictures, and the row has {len(marks)}")
     unused = iter(marks)
     return [re.sub(SLOT, lambda _: next(unused), text) for text in texts]
+
+
+def opened(cell: Any) -> Any:
+    """Return a cell as users' functions get it: with Pillow images for pictures."""
+    if isinstance(cell, list) and cell and isinstance(cell[0], Picture):
+        return [picture.open() for picture in cell]
+    return cell.open() if isinstance(cell, Picture) else cell
 
 
 def as_parts(text: str) -> list[dict[str, Any]]:

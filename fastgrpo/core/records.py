@@ -43,9 +43,9 @@ class Problem:
         return self.messages or ({"role": "user", "content": self.question},)
 
     @property
-    def shown_pictures(self) -> list[Picture]:
-        """Its own pictures, and those of its shots."""
-        return [picture for problem in (*self.shots, self) for picture in problem.pictures]
+    def shown_pictures(self) -> dict[str, Picture]:
+        """Its own pictures and those of its shots, by their digests."""
+        return {picture.digest: picture for problem in (*self.shots, self) for picture in problem.pictures}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Chooses the answers, before and after training, that a report or a notebook shows."""
 
 import json
-from collections import defaultdict, deque
+from collections import ChainMap, defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice, zip_longest
 from typing import Any
 
+from fastgrpo.core.pictures import MARK
 from fastgrpo.core.public import public_rollouts
 from fastgrpo.core.records import Message
 from fastgrpo.evaluation.lines import ProblemLine, RolloutLine, read_lines
@@ -68,9 +69,10 @@ def _from_rollouts(run: RunFolder) -> Examples:
     first = list(islice(unhinted, _ROLLOUTS_READ))
     last = deque(chain(first, unhinted), _ROLLOUTS_READ)
     columns = []
-    for records in (first, reversed(last)):
+    for records in (first, list(reversed(last))):
         groups = {(each["step"], each["group"]): each for each in public_rollouts(records)}  # one for each group
-        columns.append([_answer(f"step {each['step']}", each["prompt"], each) for each in groups.values()])
+        shared = {"thumbnails": ChainMap(*(each.get("thumbnails", {}) for each in records))}  # one line has a group's
+        columns.append([_answer(f"step {each['step']}", each["prompt"], each | shared) for each in groups.values()])
     caption = "No evaluation is saved, so these are the first and the latest training rollouts."
     return Examples(caption, {}, list(zip(*columns, strict=False))[: _EXAMPLES_SHOWN // 2])
 
@@ -82,6 +84,9 @@ def _answer(heading: str, question: str, record: dict[str, Any]) -> dict[str, An
         text += f" [the token limit] {record['continued'].removeprefix(text)}"
     is_right = record["correct"] if record.get("lenient") is None else record["lenient"]
     turns = turns_of(record.get("messages", []), question)
+    thumbnails = record.get("thumbnails", {})
+    pictures = [thumbnails[found[0]] for found in MARK.finditer(question) if found[0] in thumbnails]
+    record = record | {"pictures": pictures, "words": MARK.sub("", question) if pictures else question}
     return record | {"heading": heading, "question": question, "text": text, "turns": turns, "is_right": is_right}
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
 
 from fastgrpo.core import UserError
 from fastgrpo.core.textfiles import iter_records
+
+# A page shows these, so they must not be able to name anything outside it.
+_Thumbnail = Annotated[str, Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")]
 
 
 # Each model below lists what the readers of a file count on in its lines.
@@ -62,6 +65,7 @@ class RolloutLine(_Completion, PromptLine):
     group: int
     task: str
     hint: str | None = None
+    thumbnails: dict[str, _Thumbnail] = {}
 
 
 class _Sample(_Completion):
@@ -84,6 +88,7 @@ class ProblemLine(BaseModel):
     question: str
     answer: str | None
     samples: list[_Sample] = Field(min_length=1)
+    thumbnails: dict[str, _Thumbnail] = {}
 
 
 def read_lines(path: Path, shape: type[BaseModel]) -> Iterator[dict[str, Any]]:

@@ -23,12 +23,19 @@ def to_record(group: Group, policy: str) -> dict[str, Any]:
         "question": without_known(group.problem.question),
         "answer": without_known(group.problem.answer),
         "samples": redacted_rollouts([_to_sample(trajectory) for trajectory in group.trajectories]),
+        **thumbnails_record(group.problem),
     }
 
 
 def from_record(record: dict[str, Any]) -> Group:
     problem = Problem(record["task"], record["question"], record["answer"])
     return Group(problem, tuple(map(_from_sample, record["samples"])))
+
+
+def thumbnails_record(problem: Problem) -> dict[str, Any]:
+    """Return what a line holds of the problem's pictures: a small copy of each, so that a report needs no data."""
+    own = dict.fromkeys(problem.pictures)
+    return {"thumbnails": {str(picture): picture.thumbnail() for picture in own}} if own else {}
 
 
 def episode_record(trajectory: Trajectory) -> dict[str, Any]:

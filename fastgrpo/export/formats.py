@@ -6,12 +6,11 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from fastgrpo.backends import adapters
-from fastgrpo.backends.hub import download
+from fastgrpo.backends.hub import download, find_file
 from fastgrpo.backends.portable.loading import add_saved_adapter
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.core import RunError, UserError, disk, manifest
@@ -67,6 +66,8 @@ def _write_merged(trained: Trained, path: Path) -> float:
     trained.tokenizer.save(path)
     if model.config.get_text_config() is not model.config:
         _copy_processor(trained.location, path)
+        if trained.plan.adapter:  # a run on pictures has saved its own, with the size at which it saw them
+            _copy_processor(str(trained.plan.adapter), path)
     del model
     manifest.write(path / manifest.EXPORT)
     return _check_folder(trained, path, trained.precision)
@@ -131,8 +132,8 @@ def _check_base_suffices(trained: Trained, model: Any) -> None:
 def _copy_processor(base: str, folder: Path) -> None:
     """Copy the processor's configs, without which vLLM does not start a vision-language model, even for text."""
     for name in manifest.PROCESSOR_FILES:
-        file = Path(base, name) if Path(base).is_dir() else download(base, name) or try_to_load_from_cache(base, name)
-        if isinstance(file, str | Path) and Path(file).is_file():
+        file = download(base, name) or find_file(base, name)
+        if file:
             shutil.copyfile(file, folder / name)
 
 

@@ -49,6 +49,11 @@ class RunPrompt:
         if parts[0].transform:
             log.warning("An export cannot run task.transform. If that writes the prompts, send what it would write.")
         frame = frames[0]
+        if any(shot.pictures for shot in frame.shots):
+            log.warning(
+                "A chat template cannot hold pictures, so send the run's shots (prompt.shots) as earlier turns."
+            )
+            frame = replace(frame, shots=())
         if frame.has_options or not frame.around_question:
             log.warning("The run showed each question with its own context or options. Send them with yours.")
         around = _around_question(parts[0].prompt_template) if parts[0].prompt_template else frame.around_question

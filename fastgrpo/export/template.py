@@ -101,6 +101,7 @@ def _messages(run: RunPrompt, renderer: Renderer, takes_system: bool) -> str:
         "shots": shot_turns(run.frame.shots),
         "around_question": run.around_question,
         "takes_system": takes_system,
+        "needs_parts": bool(renderer.template and renderer.template.needs_parts),
     }
     source = files(__package__).joinpath("messages.jinja").read_text(encoding="utf-8")
     return _assignments({"as_trained": values}) + re.sub(r"(?s)\{#.*?#\}\s*", "", source).strip()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fastgrpo.core.records import REASONING_KEYS, SYSTEM_ROLES, Chat, Message, Problem
 from fastgrpo.gym.verdicts import spelling
+from fastgrpo.problems.pictures import PART
 from fastgrpo.problems.turn_weights import is_muted
 
 _ROLES = {
@@ -17,6 +18,7 @@ _ROLES = {
     **dict.fromkeys(["observation", "function", "function_response", "tool_response", "ipython"], "tool"),
 }
 _CALL_ROLES = ("function_call", "tool_call")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "source")
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _LISTED_TOOL = re.compile(r"""["']name["']: *["']([^"']+)""")
 
@@ -167,7 +169,8 @@ def _call_turn(message: Message) -> Message:
 
 
 def _from_parts(message: Message, parts: Sequence[Any]) -> list[Message]:
-    texts, thoughts, results = [], [], []
+    """Convert a message's parts. The user's pictures are left as a list `images`, for `pictures.in_chat` to read."""
+    texts, thoughts, results, images = [], [], [], []
     calls = list(message.get("tool_calls", ()))
     for part in parts:
         match part:
@@ -178,11 +181,16 @@ def _from_parts(message: Message, parts: Sequence[Any]) -> list[Message]:
             case {"type": "tool_result"}:
                 content = _result(part.get("content") or "")
                 results.append({"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": content})
+            case {"type": "image" | "image_url" | "input_image"} if message["role"] == "user":
+                texts.append(PART)
+                images.append(next((part[key] for key in _IMAGE_KEYS if part.get(key) is not None), None))
             case Mapping() if is_muted(part):
                 raise ValueError("a part of a turn has a weight of its own, and only whole turns can")
             case _:
                 texts.append(_text([part]))
-    message = message | {"content": "\n".join(texts)}
+    message = message | {"content": re.sub(f"\n?{PART}\n?", PART, "\n".join(texts))}
+    if images:
+        message["images"] = images
     if thoughts:
         message["reasoning_content"] = "\n".join(thoughts)
     if calls:
@@ -195,7 +203,7 @@ def _text(content: Any) -> str:
     for part in content if isinstance(content, list) else [content]:
         text = part.get("text") if isinstance(part, Mapping) else part
         if not isinstance(text, str):
-            raise ValueError(f"only text can be trained on, but a message holds {part!r:.60}")
+            raise ValueError(f"a message can hold only text and, in the user's turns, pictures, not {part!r:.60}")
         texts.append(encodable(text))
     return "\n".join(texts)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import Picture
 from fastgrpo.core.records import Chat, Problem, shared_system
 from fastgrpo.core.secrets import without_known
 from fastgrpo.core.textfiles import write_text
@@ -39,7 +40,10 @@ class Frame:
         return _from_record(without_known(frame.record()))
 
     def record(self) -> dict[str, Any]:
-        shots = [{"messages": list(shot.chat), "solution": shot.solution} for shot in self.shots]
+        shots: list[dict[str, Any]] = []
+        for shot in self.shots:
+            images = {"images": [picture.uri() for picture in shot.pictures]} if shot.pictures else {}
+            shots.append({"messages": list(shot.chat), "solution": shot.solution, **images})
         return vars(self) | {"shots": shots}
 
 
@@ -56,6 +60,9 @@ def load_frames(file: Path) -> list[Frame]:
 
 
 def _from_record(record: Mapping[str, Any]) -> Frame:
-    shots = [replace(_BLANK, messages=tuple(shot["messages"]), solution=shot["solution"]) for shot in record["shots"]]
+    shots = []
+    for shot in record["shots"]:
+        pictures = tuple(map(Picture.from_uri, shot.get("images", ())))
+        shots.append(replace(_BLANK, messages=tuple(shot["messages"]), solution=shot["solution"], pictures=pictures))
     around = record["around_question"] and tuple(record["around_question"])
     return Frame(tuple(record["system"]), tuple(shots), tuple(record["tools"]), around, record["has_options"])

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from fastgrpo.config import Config, TaskConfig
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import MARK
 from fastgrpo.core.records import Problem
 from fastgrpo.problems.conversations import read_messages, with_row_tools, with_system
+from fastgrpo.problems.pictures import in_chat, read_picture
 from fastgrpo.problems.tables.damage import check_undamaged
 from fastgrpo.problems.tables.sources import read_table
 from fastgrpo.problems.tables.table import plain, unpacked
@@ -30,6 +33,12 @@ def read_recordings(config: Config, tasks: Mapping[str, Task]) -> list[Problem]:
             chat = read_messages(unpacked(table.columns[column][number]))
             if not (config.task.has_old_reader or "ending" in row):  # a run's rollouts are as its model wrote them
                 check_undamaged([chat, row.get("system")], is_text_meant=config.task.encoding == "utf-8")
+            if any(MARK.search(message["content"]) for message in chat):
+                raise ValueError("a run's log holds only small copies of its pictures. Give the pictures themselves")
+            cell = unpacked(row.get("images") or row.get("image") or []) if config.task.image_column != "" else []
+            folder = table.folder_of(number)
+            beside = [read_picture(each, folder) for each in (cell if isinstance(cell, list) else [cell])]
+            chat, pictures = in_chat(chat, beside, folder)
         except ValueError as error:
             raise UserError(f"warm_start.episodes: {table.place(number)}: {error}.") from None
         start = next((at for at, message in enumerate(chat) if message["role"] == "assistant"), 0)
@@ -38,7 +47,7 @@ def read_recordings(config: Config, tasks: Mapping[str, Task]) -> list[Problem]:
             question = row["prompt"] if isinstance(row.get("prompt"), str) else chat[start - 1]["content"]
             messages = with_system(chat[:start], row.get("system"))
             problem = Problem(task.name, question, None, messages=messages, columns=row, recording=chat[start:])
-            recordings.append(with_row_tools(task.with_tools(problem)))
+            recordings.append(with_row_tools(task.with_tools(replace(problem, pictures=tuple(pictures)))))
     if not recordings:
         raise UserError(
             f"warm_start.episodes: {table.origin} has no episode that has a prompt and a reply, and was not lost."

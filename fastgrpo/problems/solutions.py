@@ -9,6 +9,7 @@ from typing import Any
 
 from fastgrpo.config import Config
 from fastgrpo.core import RunError, UserError
+from fastgrpo.core.pictures import opened
 from fastgrpo.core.records import Chat, Message, Problem, Turn, split_reasoning, with_reasoning
 from fastgrpo.gym import Item
 from fastgrpo.problems.conversations import after_prompt, is_conversation, read_messages, with_row_tools
@@ -156,7 +157,7 @@ class Solutions:
 
     def _call_writer(self, problem: Problem) -> str | Chat | None:
         assert self._writer
-        row = dict(problem.columns)
+        row = {name: opened(cell) for name, cell in problem.columns.items()}
         if self.are_episodes:
             row.setdefault("messages", list(problem.chat))
         if isinstance(problem.reference, Item):

@@ -1,5 +1,6 @@
 """A task made of the user's own rows."""
 
+import hashlib
 import logging
 import random
 import unicodedata
@@ -92,6 +93,10 @@ class TableTask(Task):
         """Return up to `size` training problems, chosen at random. The stream of problems does not move."""
         return [self._problem(self.rows, row) for row in self._training[:size]]
 
+    def first_with_picture(self) -> Problem | None:
+        row = next((row for row in self._training if row in self.rows.pictures), None)
+        return None if row is None else self._problem(self.rows, row)
+
     def next_problem(self) -> Problem:
         if not self._training:
             remedy = "Give task.data other prompts than the test set's" if self._test else "Lower task.held_out"
@@ -144,7 +149,14 @@ class TableTask(Task):
     def digest(self) -> str:
         """Hash every column of the rows in use, test rows included. The rows' order in the data does not count."""
         sources = [self._data, self._test] if self._test else [self._data]
-        return "".join(each.rows.table.digest(each.with_copies(each.order))[:16] for each in sources)
+        digest = ""
+        for source in sources:
+            rows = source.with_copies(source.order)
+            digest += source.rows.table.digest(rows)[:16]
+            pictures = [picture.digest for row in rows for picture in source.rows.pictures.get(row, ())]
+            if pictures:  # a conversation's cell holds only their paths
+                digest += hashlib.sha256("".join(pictures).encode()).hexdigest()[:16]
+        return digest
 
     def state(self) -> dict[str, Any]:
         return {"taken": self._taken, "checksum": self._checksum}

@@ -15,7 +15,8 @@ from typing import Any
 
 from fastgrpo.config import TaskConfig, objects
 from fastgrpo.core import RunError, UserError, suggest
-from fastgrpo.core.records import Group, Problem, Score, Trajectory, trajectories_of
+from fastgrpo.core.pictures import MARK, SLOT, opened
+from fastgrpo.core.records import Group, Message, Problem, Score, Trajectory, trajectories_of
 from fastgrpo.rewards.loading import blaming, load_function, on_event_loop
 
 BUILT_IN = ("accuracy", "format")
@@ -148,18 +149,19 @@ class RewardFunctions:
         group_ids = [at for at, group in enumerate(groups) for _ in group.trajectories]
         problems = [groups[at].problem for at in group_ids]
         trajectories = trajectories_of(groups)
-        prompts: list[Any] = [problem.question for problem in problems]
+        prompts: list[Any] = [MARK.sub(SLOT, problem.question) for problem in problems]
         completions: list[Any] = [each.text for each in trajectories]
         if trajectories[0].outcome:
             prompts = [deepcopy(list(each.prompt)) for each in trajectories]
             no_turn = [{"role": "assistant", "content": ""}]
             completions = [deepcopy(list(each.messages or no_turn)) for each in trajectories]
         elif self._conversational or problems[0].messages:
-            prompts = [list(map(dict, problem.chat)) for problem in problems]
+            prompts = [list(map(_with_slots, problem.chat)) for problem in problems]
             completions = [[{"role": "assistant", "content": text}] for text in completions]
         columns = {}
         for name in problems[0].columns.keys() - {"prompt", "completion"}:
-            columns[name] = [problem.columns[name] for problem in problems]
+            cells = [opened(group.problem.columns[name]) for group in groups]
+            columns[name] = [cells[at] for at in group_ids]
         columns.setdefault("reference", [problem.answer for problem in problems])
         if read is not None:
             columns = {name: _RecordedColumn(cells, name, read) for name, cells in columns.items()}
@@ -169,6 +171,10 @@ class RewardFunctions:
         columns.setdefault("group_ids", group_ids)
         ids = [list(each.completion_ids) for each in trajectories]
         return {**columns, "prompts": prompts, "completions": completions, "completion_ids": ids}
+
+
+def _with_slots(message: Message) -> Message:
+    return message | {"content": MARK.sub(SLOT, message["content"])}
 
 
 def made_up(text: str) -> Trajectory:

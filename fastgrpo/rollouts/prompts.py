@@ -73,15 +73,17 @@ class Renderer:
         return Prompt(problem, tuple(ids), self._opening(text))
 
     def _prepare_for_pictures(self) -> None:
-        """Refuse a model that takes none. Some have a tokenizer whose template is for text, unlike their processor's."""
+        """Refuse a model that takes none. If its tokenizer's template is only for text, take its processor's."""
         processor = self._tokenizer.processor
+        if self.config.model.vllm_server:
+            raise UserError("model.vllm_server takes text alone, and the prompts have pictures. Unset it.")
         if not self.template:
             raise UserError("Pictures need the model's chat template. Unset prompt.chat_template.")
         if processor.slot not in str(self._tokenizer.pretrained.chat_template) and processor.pretrained.chat_template:
             self._tokenizer.pretrained.chat_template = processor.pretrained.chat_template
 
     def _with_picture_tokens(self, text: str, problem: Problem) -> Tokens:
-        by_digest = {picture.digest: picture for picture in problem.shown_pictures}
+        by_digest = problem.shown_pictures
         marked = MARK.findall(" ".join(message["content"] for message in self.messages(problem)))
         pictures = [by_digest[digest] for digest in marked if digest in by_digest]
         if text.count(self._tokenizer.processor.slot) != len(pictures):
@@ -90,8 +92,8 @@ class Renderer:
 
     def _shielded(self, message: Message, problem: Problem) -> Message:
         """Keep a message's own words from passing for a picture that is not there."""
-        marks = set(map(str, problem.shown_pictures))
-        text = MARK.sub(lambda found: found[0] if found[0] in marks else _broken(found[0]), message["content"])
+        known = problem.shown_pictures
+        text = MARK.sub(lambda found: found[0] if found[1] in known else _broken(found[0]), message["content"])
         return message | {"content": self._without_image_tokens(text)}
 
     def _without_image_tokens(self, text: str) -> str:

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter
 
 from fastgrpo.config import Config, algorithms
 from fastgrpo.core import derive_seed, ranks
+from fastgrpo.core.pictures import relinked
 from fastgrpo.core.records import Group, Metrics, Problem, Prompt, Request, Sampling, Trajectory
 from fastgrpo.rollouts.worker import Rollout, RolloutWorker
 
@@ -100,6 +101,8 @@ class RolloutQueue:
             prompt, _ = self._next_prompt()
             requests = TypeAdapter(list[Request]).validate_python(saved["requests"])
             trajectories = TypeAdapter(tuple[Trajectory, ...]).validate_python(saved["trajectories"])
+            pictures = prompt.problem.shown_pictures
+            trajectories = tuple(replace(each, ids=relinked(each.ids, pictures)) for each in trajectories)
             rollout = Rollout(prompt, [replace(each, prompt=prompt.ids) for each in requests], trajectories)
             self._entries.append(_Entry(rollout, saved["place"], saved["metrics"]))
         self.problems.restore(current_place)

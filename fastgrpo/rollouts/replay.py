@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from fastgrpo.core.pictures import MARK
 from fastgrpo.core.records import Completion, Message, Prompt, Tokens, Trajectory, reasoning_field, with_reasoning
 from fastgrpo.problems.conversations import with_tagged_calls
 from fastgrpo.problems.turn_weights import is_muted, unreadable_mark
@@ -54,6 +55,8 @@ def check_turns(renderer: Renderer, messages: Sequence[Message], *, has_tools: b
                 "tool calls (tool_calls, or function_call and observation turns) in a task without tools",
                 "Give the functions in task.tools.",
             )
+        if MARK.search(message["content"]):
+            raise Unteachable("a picture after the first turn that is taught", "Show every picture before that turn.")
         if message["role"] != "assistant":
             continue
         mark = unreadable_mark(message)

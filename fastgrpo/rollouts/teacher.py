@@ -36,6 +36,8 @@ def load_teacher_tokenizer(config: Config, student: "backends.Tokenizer") -> "ba
             f"{min(different, key=own.__getitem__)!r}. Take a teacher of the same family, or put its answers "
             "in a file for task.solution_column."
         )
+    if student.has_seen_pictures and not tokenizer.processor.agrees_with(student.processor):
+        raise UserError("teacher.model makes other tokens of a picture than the model does. Take one of its family.")
     return tokenizer
 
 

@@ -117,8 +117,8 @@ def _comparable(value: Any, has_digests: bool) -> str:
     """Return the value as text, without the folders of its paths or a judge's free arguments."""
     # Parsing it again calls the hook on each dict, at any depth.
     text = json.dumps(json.loads(json.dumps(value, default=str), object_hook=_without_free_args))
-    if has_digests:  # they tell whether a function from Python has changed, better than the hash in its name does
-        text = re.sub(r'(<python>:(?!dataset#)[^"#]*)#[^"]*', r"\1", text)
+    if has_digests:  # they tell whether an object from Python has changed, better than the hash in its name does
+        text = re.sub(r'(<python>:[^"#]*)#[^"]*', r"\1", text)
     return re.sub(r'"/[^"]*/', '"', text)
 
 

@@ -78,7 +78,7 @@ def _loading_code(run: Path, base: str, repo: str) -> str:
         with safe_open(run / "adapter_model.safetensors", "numpy") as file:
             names = file.keys()
         # PEFT's Auto class would take the text class, in which these tensors match nothing.
-        if any(".language_model." in name for name in names):
+        if any(".language_model." in name or ".text_model." in name for name in names):
             return (
                 "from peft import PeftModel\nfrom transformers import AutoModelForImageTextToText\n\n"
                 f"base = AutoModelForImageTextToText.from_pretrained({json.dumps(base)})\n"

@@ -85,7 +85,8 @@ def _check_privacy(hub: HubConfig, name: str) -> None:
 
 
 def _weight_files(config: Config) -> tuple[str, ...]:
-    weights = manifest.MODEL_FILES if config.model.full_finetuning else manifest.ADAPTER_FILES
+    adapter = manifest.ADAPTER_FILES + manifest.PROCESSOR_FILES
+    weights = manifest.MODEL_FILES if config.model.full_finetuning else adapter
     return weights + manifest.TOKENIZER_FILES
 
 

@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 from fastgrpo.core.records import Group, Metrics
 from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.evaluation.records import episode_record
+from fastgrpo.evaluation.records import episode_record, thumbnails_record
 
 _FIELDS = {
     "accuracy": "accuracy {:.0%}",
@@ -85,6 +85,7 @@ class ProgressBar(Monitor):
 
 def _rollout_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
     for number, group in enumerate(groups):
+        thumbnails = thumbnails_record(group.problem)
         for trajectory in group.trajectories:
             score = trajectory.score
             hint = {"hint": group.hint} if group.hint else {}
@@ -107,4 +108,5 @@ def _rollout_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, A
                 "advantage": trajectory.advantage,
                 **episode_record(trajectory),
                 **extra,
+                **(thumbnails if trajectory is group.trajectories[-1] else {}),
             }

@@ -5,7 +5,8 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from transformers.trainer_callback import ExportableState
 
 from fastgrpo.core import DivergedError, ranks
 from fastgrpo.core.limits import Terminated
+from fastgrpo.core.pictures import Picture, pictures_of, relinked
 from fastgrpo.core.records import Row
 from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.seeds import generator_states, set_generator_states
@@ -200,13 +202,18 @@ def _to_json(value: Any) -> Any:
     if not is_dataclass(value):
         return str(value)  # such as a date in a message of the data. It has been scored, so only a log could read it
     [record] = redacted_rollouts([{field.name: getattr(value, field.name) for field in fields(value)}])
+    if isinstance(value, Batch):  # its problems are gone, so it must bring its own pictures
+        pictures = dict.fromkeys(chain.from_iterable(pictures_of(row.ids) for row in value.rows))
+        record["pictures"] = [picture.uri() for picture in pictures]
     return record
 
 
 def restore_batch(state: dict[str, Any]) -> Batch:
     """Rebuild a batch that has been through JSON."""
+    pictures = {picture.digest: picture for picture in map(Picture.from_uri, state.pop("pictures", ()))}
     batch = Batch(**state)
-    batch.rows = TypeAdapter(list[Row]).validate_python(state["rows"])
+    rows = TypeAdapter(list[Row]).validate_python(state["rows"])
+    batch.rows = [replace(row, ids=relinked(row.ids, pictures)) for row in rows]
     for name in ("old_logprobs", "reference_logprobs"):
         if state[name] is not None:
             setattr(batch, name, torch.tensor(state[name]))

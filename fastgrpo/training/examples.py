@@ -3,13 +3,14 @@
 import logging
 import sys
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
 from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.config import Config
 from fastgrpo.core import UserError, derive_seed
 from fastgrpo.core.records import Group, Problem, Prompt, Row, Tokens
 from fastgrpo.problems import Mix, Solutions
@@ -81,6 +82,15 @@ def collect_examples(
         return _collect(mix, solutions, worker.renderer, None)
     with open_teacher(worker.renderer.config, tokenizer) as teacher:
         return _collect(mix, solutions, worker.renderer, replace(worker, sampler=teacher))
+
+
+def source_problems(config: Config, mix: Mix, examples: int) -> Iterator[Problem]:
+    """Yield, in order, all the problems that so many examples can have come from."""
+    if config.warm_start.episodes:
+        yield from read_recordings(config, mix.tasks)
+        return
+    for _ in range(examples * (_PATIENCE + _CHUNK)):
+        yield mix.next_problem()
 
 
 def _collect(

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import resolve_model
@@ -16,6 +17,7 @@ from fastgrpo.evaluation.suites import load_suite
 from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.problems import Mix, Solutions, open_mix, open_solutions, preflight, with_epochs_as_steps
 from fastgrpo.problems.frames import save_frames
+from fastgrpo.problems.table_task import TableTask
 from fastgrpo.rollouts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
 from fastgrpo.runs import Digests, RunFolder, changes, check_starting_adapter, locked, resume
@@ -43,6 +45,7 @@ class Run:
     # `load_model` fills these in.
     eval_sets: list[EvalSet] = field(default_factory=list)
     validation: dict[str, list[Problem]] = field(default_factory=dict)
+    first_place: dict[str, Any] = field(default_factory=dict)  # in the problems, before any was drawn
 
     @property
     def live_config(self) -> Config:
@@ -95,16 +98,17 @@ def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
 def load_model(run: Run) -> Iterator["backends.Backend"]:
     """Load the weights to go on from. Only then is the folder changed, so that a failure to load costs nothing."""
     config, start = run.config, run.start
+    run.first_place = run.mix.state()
     checkpoint = start.checkpoint or start.warm
     if checkpoint:
         run.mix.restore(checkpoint.mix_state())
     name, revision = resolve_model(config.model.name, resume.base_revision(run.folder, config, start))
     pinned = run.live_config.updated("model", name=name)
     tokenizer = backends.load_tokenizer(pinned.model)
-    if config.teacher.model:
-        load_teacher_tokenizer(config, tokenizer)
     _hold_out(run)
     _check_prompts(run, tokenizer)
+    if config.teacher.model:
+        load_teacher_tokenizer(config, tokenizer)
 
     if ranks.is_writer():
         log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, run.folder.path)
@@ -152,6 +156,9 @@ def _check_prompts(run: Run, tokenizer: "backends.Tokenizer") -> None:
     for eval_set in run.eval_sets:
         renderer.render_fitting(eval_set.problems)
     for task in run.mix.tasks.values():
+        with_picture = task.first_with_picture() if isinstance(task, TableTask) else None
+        if with_picture:  # however rare they are, the model must be able to take them
+            renderer.render(with_picture)
         preflight.check_lengths(task, lambda problem: renderer.fits(renderer.render(problem)))
     for problems in run.validation.values():
         renderer.render_fitting(problems)

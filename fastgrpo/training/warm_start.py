@@ -4,13 +4,14 @@ import logging
 import random
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
 
 from fastgrpo.backends.base import Backend
 from fastgrpo.config import Config
-from fastgrpo.core import derive_seed, ranks
+from fastgrpo.core import UserError, derive_seed, ranks
+from fastgrpo.core.pictures import Picture, digest_of, relinked
 from fastgrpo.core.secrets import without_known
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.rollouts import RolloutWorker
@@ -20,7 +21,7 @@ from fastgrpo.tracking.reporter import WarmStartReporter
 from fastgrpo.training.batches import Batch, BatchSource
 from fastgrpo.training.checkpointing import Saver
 from fastgrpo.training.events import Events
-from fastgrpo.training.examples import Example, collect_examples
+from fastgrpo.training.examples import Example, collect_examples, source_problems
 from fastgrpo.training.loss import cross_entropy
 from fastgrpo.training.setup import FolderCheck, Run
 from fastgrpo.training.stopping import releasing_memory
@@ -70,7 +71,7 @@ def _save_examples(run: Run, backend: Backend, worker: RolloutWorker) -> dict[st
     """Write examples.jsonl, and return the place in the problems at which GRPO starts."""
     before = run.mix.state()
     examples = collect_examples(run.mix, run.solutions, worker, backend.tokenizer)
-    append_records(run.folder.examples, without_known([asdict(example) for example in examples]))
+    append_records(run.folder.examples, without_known([vars(example) for example in examples]))
     # GRPO goes on to new problems, unless it counts epochs: those begin at the first problem.
     return run.mix.state() if run.config.train.epochs is None else before
 
@@ -79,7 +80,7 @@ def _save_examples(run: Run, backend: Backend, worker: RolloutWorker) -> dict[st
 def _train(run: Run, backend: Backend) -> Checkpoint:
     folder = run.folder
     records = ranks.from_writer(lambda: read_records(folder.examples))
-    batches = ExampleBatches(run.config, [Example(**record) for record in records])
+    batches = ExampleBatches(run.config, _with_pictures([Example(**record) for record in records], run))
     store = Checkpoints(folder, "warm")
     trainer = GRPOTrainer(_supervised(run.config), backend, folder.checkpoints, loss=cross_entropy)
     with closing(ProgressBar(run.config.warm_start.steps, "warm start")) as progress:
@@ -88,6 +89,24 @@ def _train(run: Run, backend: Backend) -> Checkpoint:
         trainer.train(batches, events, Saver(trainer, batches, run.mix, store, run.start.warm, run.stop))
     ranks.from_writer(lambda: store.rotate(1))
     return ranks.from_writer(lambda: store.newest_first()[0])
+
+
+def _with_pictures(examples: list[Example], run: Run) -> list[Example]:
+    """Give the examples their pictures, which their file only names, by going through the same problems again."""
+    missing = {digest_of(token) for example in examples for token in example.prompt_ids if token < 0}
+    if not missing:
+        return examples
+    place = run.mix.state()
+    run.mix.restore(run.first_place)
+    problems = source_problems(run.config, run.mix, len(examples))
+    pictures: dict[str, Picture] = {}
+    while missing and (problem := next(problems, None)):
+        pictures |= problem.shown_pictures
+        missing -= problem.shown_pictures.keys()
+    run.mix.restore(place)
+    if missing:
+        raise UserError(f"{run.folder.examples} has pictures that the data lacks. Restore the data, or add --restart.")
+    return [replace(example, prompt_ids=relinked(example.prompt_ids, pictures)) for example in examples]
 
 
 def _supervised(config: Config) -> Config:

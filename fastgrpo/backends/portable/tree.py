@@ -29,18 +29,18 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     attend: Attend | None = options.pop("attend", None)
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     if attend:
         return attend(module.layer_idx, query, key, value, scale), None
-    sees_all = mask is None and options.get("is_causal") is False and not options.get("dropout")
+    sees_all = attention_mask is None and options.get("is_causal") is False and not options.get("dropout")
     if sees_all and attention.takes(query, value):  # a vision encoder's, where our kernel saves a third
         seen_by = torch.tensor([[0], [query.shape[2] - 1]], dtype=torch.int32).repeat(1, key.shape[2])
         tiles = zip(query.split(1), key.split(1), value.split(1), strict=True)
         return torch.cat([attention.over_tree(*tile, seen_by, scale) for tile in tiles]), None
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
+    return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
 
 
 AttentionInterface.register(ATTENTION, _attention)

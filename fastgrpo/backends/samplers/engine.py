@@ -12,7 +12,7 @@ import torch
 from fastgrpo.backends import merging, switches
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.sampler import Sampler, Stream
-from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.backends.samplers.engine_prompts import EnginePrompts
 from fastgrpo.backends.vllm_engine import Engine, sampling_params
 from fastgrpo.core import RunError
 from fastgrpo.core.records import Request, Sampling
@@ -34,7 +34,7 @@ class EngineSampler(Sampler):
     def stream(self, sampling: Sampling) -> Iterator[Stream]:
         with self._lora_request(sampling) as request, self._whole_vocabulary_logprobs(sampling):
             slots = min(self._engine.slots, sampling.engine_slots or self._engine.slots)
-            with closing(_Stepping(self._engine.llm, self._backend.tokenizer, sampling, request, slots)) as stream:
+            with closing(_Stepping(self._engine.llm, self._backend, sampling, request, slots)) as stream:
                 yield stream
 
     def close(self) -> None:
@@ -103,10 +103,12 @@ class EngineSampler(Sampler):
 class _Stepping(Stream):
     """Steps the engine. Each row is a request of its own, and the prefix cache computes a group's prompt once."""
 
-    def __init__(self, llm: Any, tokenizer: Tokenizer, sampling: Sampling, lora_request: Any, slots: int) -> None:
+    def __init__(self, llm: Any, backend: Backend, sampling: Sampling, lora_request: Any, slots: int) -> None:
         super().__init__(slots)
         self._engine = llm.llm_engine
-        self._tokenizer = tokenizer
+        self._tokenizer = backend.tokenizer
+        self._barred = backend.head.barred
+        self._prompts = EnginePrompts(self._engine, backend.tokenizer)
         self._sampling = sampling
         self._lora_request = lora_request
         self._by_name: dict[str, tuple[Request, int]] = {}  # each with how many tokens it had when it started
@@ -124,9 +126,9 @@ class _Stepping(Stream):
         for request in starting:
             name = f"fastgrpo-{next(_NAMES)}"
             self._by_name[name] = (request, len(request.tokens))
-            params = SamplingParams(**sampling_params(request, self._sampling), output_kind=RequestOutputKind.DELTA)
-            prompt = {"type": "token", "prompt_token_ids": list(request.ids)}
-            self._engine.add_request(name, prompt, params, lora_request=self._lora_request)
+            settings = sampling_params(request, self._sampling, self._barred)
+            params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
+            self._engine.add_request(name, self._prompts.of(request.ids), params, lora_request=self._lora_request)
         for result in self._engine.step():
             request, seam = self._by_name[result.request_id]
             [output] = result.outputs

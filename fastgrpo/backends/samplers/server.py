@@ -76,7 +76,8 @@ class ServerSampler(Sampler):
     def _request(self, model: str, sampling: Sampling, group: Sequence[Request]) -> None:
         """Sample one prompt. A request has one seed, so prompts that shared one would share their random numbers."""
         count = len(group) if sampling.temperature else 1  # vLLM refuses several greedy samples
-        settings = vllm_engine.sampling_params(group[0], sampling) | {"model": model, "n": count}
+        settings = vllm_engine.sampling_params(group[0], sampling, self._backend.head.barred)
+        settings |= {"model": model, "n": count}
         reply = self._client.generate([list(group[0].ids)], n=count, generation_kwargs=settings)
         for request, ids, steps in zip(group, cycle(reply["completion_ids"]), cycle(reply["logprobs"])):
             request.add(ids, [step[0] for step in steps], sampling.version)

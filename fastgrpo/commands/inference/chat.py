@@ -3,11 +3,15 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from itertools import count
+from pathlib import Path
+from typing import Any
 
 from fastgrpo.commands.inference.model import Prompter, open_policies
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import Picture
 from fastgrpo.core.records import Message, Problem, Tokens, common_length
 from fastgrpo.evaluation.plan import Plan
+from fastgrpo.problems.pictures import in_text, read_picture
 from fastgrpo.rollouts import Renderer
 
 _CONTEXT = 8192  # a conversation outgrows a run's own
@@ -54,17 +58,26 @@ class Chat(AbstractContextManager["Chat"]):
         self._replies = count()
         self.messages: list[Message] = []
         self.base_messages: list[Message] = []
+        self._pictures: set[Picture] = set()  # those whose marks the messages hold
         self.was_cut_off = False  # whether the latest reply reached a limit
 
-    def send(self, text: str, on_text: Callable[[str], None] = lambda _: None, *, base: bool = False) -> str:
-        """Return the reply to `text`, and stream its pieces to `on_text`. With `base`, ask the base model."""
+    def send(
+        self, text: str, on_text: Callable[[str], None] = lambda _: None, *, images: Any = (), base: bool = False
+    ) -> str:
+        """Return the reply to `text`, and stream its pieces to `on_text`. With `base`, ask the base model.
+
+        `images` is a picture or a list of them: paths, bytes or Pillow images.
+        """
         policy = self._policies.get("base" if base else "trained")
         if policy is None:
             raise UserError("This chat is closed, or was not opened with base=True.")
         history = self.base_messages if base else self.messages
-        question = {"role": "user", "content": self._prompter.wrap_question(text)}
+        question = {"role": "user", "content": self._with_pictures(self._prompter.wrap_question(text), images)}
+        said = "".join(message["content"] for message in (*history, question))
+        pictures = tuple(picture for picture in self._pictures if str(picture) in said)
+        problem = Problem("", text, None, messages=(*history, question), pictures=pictures)
         renderer = self._renderer
-        prompt = renderer.render(self._prompter.prepare(Problem("", text, None, messages=(*history, question))))
+        prompt = renderer.render(self._prompter.prepare(problem))
         if not renderer.fits(prompt):
             raise UserError(
                 "The conversation has outgrown the model's context. Start a new one, with /reset or reset()."
@@ -77,9 +90,20 @@ class Chat(AbstractContextManager["Chat"]):
         self.was_cut_off = reply.truncated or bool(reply.outcome and reply.outcome.ending != "finished")
         return reply.text
 
+    def _with_pictures(self, text: str, images: Any) -> str:
+        try:
+            pictures = [
+                read_picture(each, Path()) for each in (images if isinstance(images, list | tuple) else [images])
+            ]
+            self._pictures.update(pictures)
+            return in_text(text, pictures)
+        except ValueError as error:
+            raise UserError(f"The message was not sent: {error}.") from error
+
     def reset(self) -> None:
         """Start a new conversation."""
         self.messages, self.base_messages = [], []
+        self._pictures = set()
 
     def close(self) -> None:
         self._policies = {}

@@ -1,8 +1,10 @@
 """`fastgrpo generate`: completions for a file of new prompts."""
 
+import base64
 import logging
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain, count
@@ -13,6 +15,7 @@ from fastgrpo.commands.inference.model import Prompter, open_policies
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import anchored
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import MARK
 from fastgrpo.core.records import Problem, Trajectory
 from fastgrpo.evaluation.plan import Plan
 from fastgrpo.problems.tables.rows import Rows
@@ -68,6 +71,8 @@ def _read_prompts(prompts: Any, run_task: TaskConfig) -> tuple[Table, TaskConfig
     cleared = dict.fromkeys([*_SOURCE_KEYS, *_REFERENCE_KEYS, "tests_column"])
     task = run_task.model_copy(update=cleared | source)
     table = read_table(task)
+    if run_task.image_column and table.cells(run_task.image_column) is None and not run_task.transform:
+        task = task.model_copy(update={"image_column": None})
     # Where the new rows have the run's answers too, those must not be taken for context.
     for key in _REFERENCE_KEYS:
         if table.find([getattr(run_task, key) or ""]):
@@ -79,7 +84,11 @@ def _problem(rows: Rows, row: int, prompter: Prompter) -> Problem:
     """Return the row's problem. A bare question is wrapped as the run wrapped its own."""
     problem = rows.problem(row)
     has_own_context = problem.messages or rows.around_question != ("", "")
-    return problem if has_own_context else replace(problem, question=prompter.wrap_question(problem.question))
+    if has_own_context:
+        return problem
+    leading = re.match(f"(?:{MARK.pattern})*", problem.question)  # as in training, pictures stay in front
+    start = leading.end() if leading else 0
+    return replace(problem, question=problem.question[:start] + prompter.wrap_question(problem.question[start:]))
 
 
 def _read_rows(table: Table, task: TaskConfig, prompter: Prompter) -> Rows:
@@ -99,11 +108,13 @@ def _read_rows(table: Table, task: TaskConfig, prompter: Prompter) -> Rows:
 
 
 def _json_safe(cell: Any) -> Any:
-    """Replace NaN and infinity, which JSON lacks, by None at any depth."""
+    """Replace NaN and infinity, which JSON lacks, by None at any depth, and bytes by their base64."""
     if isinstance(cell, Mapping):
         return {key if isinstance(key, str | int) else str(key): _json_safe(each) for key, each in cell.items()}
     if isinstance(cell, list | tuple):
         return [_json_safe(each) for each in cell]
+    if isinstance(cell, bytes):
+        return base64.b64encode(cell).decode()
     return None if isinstance(cell, float) and not math.isfinite(cell) else cell
 
 

@@ -50,6 +50,14 @@ def prompt_columns_of(task: TaskConfig) -> list[str]:
 
 def read_file(file: File, task: TaskConfig) -> Table | dict[str, Table]:
     """Read a file's rows. A workbook's come by sheet, and those of a JSON file with splits by split."""
+    content = _read_content(file, task)
+    folder: Any = file.parent
+    if isinstance(content, Table):
+        return replace(content, folder=folder)
+    return {name: replace(table, folder=folder) for name, table in content.items()}
+
+
+def _read_content(file: File, task: TaskConfig) -> Table | dict[str, Table]:
     origin = str(file)
     suffix = format_of(file.name)
     prompt_columns = prompt_columns_of(task)

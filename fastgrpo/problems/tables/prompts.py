@@ -24,8 +24,8 @@ _BEFORE_A_QUESTION = (
 )
 _INPUT = "input"  # the one column that is shown after the question
 _SAMPLE = 50  # rows
-_MEDIA = ("image", "images", "image_1", "image_path", "image_url", "audio", "video")
-_MEDIA_FILE = re.compile(r"\.(png|jpe?g|gif|webp|wav|mp3|flac|mp4)\b|^data:", re.IGNORECASE)
+_MEDIA = ("audio", "video")
+_MEDIA_FILE = re.compile(r"\.(wav|mp3|flac|mp4|gif)\b|^data:", re.IGNORECASE)
 
 
 def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
@@ -119,8 +119,9 @@ def _context_of(reader: RowReader, column: str, is_chat: bool) -> dict[str, Sequ
     for name in _MEDIA:
         if not config.prompt_column and any(map(_is_media, table.cells(name) or ())):
             raise UserError(
-                f"Only text can be trained on, so the model would never see the column '{table.find([name])}' of "
-                f"{table.origin}. If the questions do not need it, name theirs as task.prompt_column."
+                f"A prompt holds only text and pictures, so the model would never see the column "
+                f"'{table.find([name])}' of {table.origin}. "
+                "If the questions do not need it, name theirs as task.prompt_column."
             )
     if is_chat:
         return {}

@@ -33,7 +33,7 @@ class RowReader:
         if config.transform:
             self.table = self._transformed(table, config.transform)
 
-    def cells(self, name: str, key: str) -> Sequence[Any]:
+    def cells(self, name: str, key: str, *, holds_text: bool = True) -> Sequence[Any]:
         """Return the column that `task.KEY` names, and note that it is used."""
         cells = self.table.cells(name)
         if cells is None:
@@ -43,7 +43,8 @@ class RowReader:
                     names += [f"{column}.{part}" for part in values[0]]
             raise UserError(f"task.{key}: {self.table.origin} has no column '{name}'. {suggest(name, names)}")
         self.used.add(self.table.find([name, name.partition(".")[0]]) or name)
-        self._read[name] = cells
+        if holds_text:
+            self._read[name] = cells
         return cells
 
     def each(self, read: Callable[[int], Any], rows: Sequence[int], title: str, where: str = "") -> dict[int, Any]:

@@ -10,6 +10,7 @@ from fastgrpo.core import UserError
 from fastgrpo.core.records import Chat, Problem, with_reasoning
 from fastgrpo.problems.conversations import Conversation, after_prompt, final_reply, read_messages, with_row_tools
 from fastgrpo.problems.tables.answers import Answers, keeps_accuracy
+from fastgrpo.problems.tables.pictures import place_pictures, read_picture_columns
 from fastgrpo.problems.tables.prompts import holds_conversations, read_prompts
 from fastgrpo.problems.tables.quizzes import Quiz, read_quiz
 from fastgrpo.problems.tables.reader import RowReader
@@ -36,11 +37,13 @@ class Rows:
     ) -> None:
         self._config = config
         self._reader = reader = RowReader(table, config)
+        beside = read_picture_columns(reader) if needs_prompts else {}
         self.table = table = reader.table
         # A header such as `Theme` must reach a function's `theme`.
         self._columns = {plain(name): cells for name, cells in table.columns.items()} | dict(table.columns)
         # An environment's reset may write the whole prompt.
         self._prompts = read_prompts(reader, needs_prompts and not config.environment_factory)
+        self.pictures = place_pictures(reader, self._prompts, beside) if needs_prompts else {}
         self.around_question = reader.around_question
         self._quiz: Quiz | None = read_quiz(
             reader, self._prompts, like._quiz if like else None, needs_answers=needs_answers, has_options=has_options
@@ -111,6 +114,7 @@ class Rows:
             columns={name: cells[row] for name, cells in self._columns.items()},
             solution=self.solution(row),
             recording=self.recording(row),
+            pictures=tuple(self.pictures.get(row, ())),
         )
         return problem if self._config.has_old_reader else with_row_tools(problem)
 

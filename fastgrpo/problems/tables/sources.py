@@ -69,12 +69,21 @@ class _Source:
     def _from_object(self, data: Any) -> Table:
         origin = f"task.{self.key}"
         prompt_columns = prompt_columns_of(self.task)
-        table = from_columns(origin, data, prompt_columns) if isinstance(data, Mapping) else _from_dataset(data, origin)
+        is_mapping = isinstance(data, Mapping)
+        table = from_columns(origin, data, prompt_columns) if is_mapping else self._from_dataset(data, origin)
         if table is None:  # the mapping holds splits, and not columns
-            return self._choose(data, origin, _from_dataset)
+            return self._choose(data, origin, self._from_dataset)
         if self.split and (self.split_key, self.split) != ("split", "train"):
             raise UserError(f"task.{self.split_key}: {origin} has no splits. Unset it.")
         return table
+
+    def _from_dataset(self, data: Any, origin: str) -> Table:
+        if isinstance(data, list | tuple):
+            return replace(from_records(origin, data), is_typed=True)  # a data frame arrives as a list too
+        check_rows(len(data), origin)
+        data = data if self.task.image_column == "" else objects.undecoded(data)
+        folder = Path(self.name) if Path(self.name).is_dir() else None
+        return Table(origin, dict(data[:]), is_typed=True, folder=folder)
 
     def _from_file(self, path: Path) -> Table:
         content = read_file(path, self.task)
@@ -153,7 +162,7 @@ class _Source:
                 f"Cannot load the dataset {self.name}{where}: {reason:.400}. "
                 f"Check task.{self.key}, task.data_config and task.{self.split_key}."
             ) from error
-        return self._choose(data if isinstance(data, Mapping) else {"train": data}, self.name, _from_dataset)
+        return self._choose(data if isinstance(data, Mapping) else {"train": data}, self.name, self._from_dataset)
 
     def _choose_part(self, parts: Mapping[str, Table], origin: str) -> Table:
         """Return the sheet or split that is asked for or has a usual name, or else all that are not held out."""
@@ -202,13 +211,6 @@ class _Source:
         except ValueError as error:
             raise UserError(f"task.{self.split_key}: {error}. Write it as in train[:5000].") from error
         return joined(origin, [tables[span.splitname].sliced(span.from_, span.to) for span in spans])
-
-
-def _from_dataset(data: Any, origin: str) -> Table:
-    if isinstance(data, list | tuple):
-        return replace(from_records(origin, data), is_typed=True)  # a data frame arrives as a list too
-    check_rows(len(data), origin)
-    return Table(origin, dict(data[:]), is_typed=True)
 
 
 def _renamed(table: Table, old: str | None, new: str) -> Table:

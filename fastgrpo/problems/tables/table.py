@@ -3,16 +3,19 @@
 import hashlib
 import json
 import re
+import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, time
 from numbers import Number
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
+from fastgrpo.core.pictures import Picture
 from fastgrpo.gym.verdicts import spelling
 
 MAX_ROWS = 1_000_000
@@ -33,6 +36,7 @@ class Table:
     splits: Sequence[str] = ()  # those of the dataset that it is a part of
     shards: Sequence["Table"] = ()  # the tables that it was joined from, in order
     is_typed: bool = False  # it may have been through Arrow, which gives each object of a column the keys of all
+    folder: Path | zipfile.Path | None = None  # that of its file, from which its pictures' paths start
 
     def __post_init__(self) -> None:
         check_rows(len(self), self.origin)
@@ -47,6 +51,13 @@ class Table:
                 return shard.place(row)
             row -= len(shard)
         return f"{self.origin}, line {self.lines[row]}" if self.lines else f"{self.origin}, row {self.first_row + row}"
+
+    def folder_of(self, row: int) -> Path | zipfile.Path:
+        for shard in self.shards:
+            if row < len(shard):
+                return shard.folder_of(row)
+            row -= len(shard)
+        return self.folder or Path()
 
     def sliced(self, start: int, stop: int) -> "Table":
         """Return the rows from `start` up to `stop`, which keep their places."""
@@ -91,7 +102,7 @@ class Table:
 
 def _as_text(cell: Any) -> str:
     """Return a text for any value that is the same in every process, which an object's repr is not."""
-    if isinstance(cell, str | Number | bytes | date | time):
+    if isinstance(cell, str | Number | bytes | date | time | Picture):
         return str(cell)
     if isinstance(cell, Mapping):  # Parquet gives a null for each key that only other rows have
         return json.dumps(sorted((str(key), _as_text(each)) for key, each in cell.items() if each is not None))
