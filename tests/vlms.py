@@ -3,11 +3,13 @@
 import json
 import random
 from importlib import import_module
+from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import transformers
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from tokenizers import AddedToken
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
@@ -27,6 +29,7 @@ _TEXT = {
     "max_position_embeddings": 4096,
     "initializer_range": 0.05,
     "bos_token_id": None,
+    "tie_word_embeddings": False,
 }
 _SIGLIP = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 32, "patch_size": 8}
@@ -101,7 +104,7 @@ FAMILIES = {
 
 
 def make_vlm(folder, name, **text):
-    family = FAMILIES[name]
+    folder, family = Path(folder), FAMILIES[name]
     tokenizer = make_tokenizer()
     tokenizer.add_tokens([*family["tokens"].values(), *family.get("other_tokens", ())], special_tokens=True)
     tokenizer.chat_template = real_template(family["template"])
@@ -110,15 +113,23 @@ def make_vlm(folder, name, **text):
     ids = {key: tokenizer.convert_tokens_to_ids(token) for key, token in family["tokens"].items()}
     ends = {"eos_token_id": tokenizer.eos_token_id, "pad_token_id": tokenizer.pad_token_id}
     text = _TEXT | family["text"] | ends | {"vocab_size": len(tokenizer)} | text
-    config = AutoConfig.for_model(name, text_config=text, **family["config"], **ids)
+    config = AutoConfig.for_model(name, text_config=text, tie_word_embeddings=False, **family["config"], **ids)
     torch.manual_seed(0)
     model = AutoModelForImageTextToText.from_config(config)
     if name == "gemma3":  # it starts as zeros, under which all pictures would look alike
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    # Greedy answers are then text that tells its tokens apart, and that a user of transformers would get too.
+    for token in range(len(tokenizer)):
+        text = tokenizer.decode([token])
+        if not (len(text) == 1 and text.isascii() and text.isalnum()):
+            model.lm_head.weight.data[token] = 0
     model.generation_config.eos_token_id = tokenizer.eos_token_id
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if name == "gemma3":
+        weights = load_file(folder / "model.safetensors")  # the released checkpoints name their tower so
+        weights = {key.replace("vision_tower.", "vision_tower.vision_model."): each for key, each in weights.items()}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
         named = {key.removesuffix("_index"): token for key, token in family["tokens"].items()}
         file = folder / "tokenizer_config.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | named | {"extra_special_tokens": named}))
@@ -182,9 +193,6 @@ def plain_logprobs(model, inputs, completion, barred, temperature=1.0):
 
 def plain_answer(model, processor, question, images, tokens, lead=""):
     inputs = plain_inputs(processor, question, images, lead)
-    names = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
-    barred = [getattr(model.config, f"{name}_token_id", None) for name in names]
-    barred = [token for token in barred if token is not None]  # a random model may write them, unlike a trained one
-    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False, suppress_tokens=barred)
+    output = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
     ids = output[0, inputs["input_ids"].shape[1] :].tolist()
     return processor.tokenizer.decode([token for token in ids if token != processor.tokenizer.eos_token_id])

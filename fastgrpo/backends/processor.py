@@ -27,13 +27,15 @@ FAMILIES = {
     "gemma3": ("Gemma3Processor", "gemma3", "Gemma3ImageProcessorPil"),
 }
 _TOKEN_KEYS = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
+_TILE_MARK = re.compile(r"<(fake_token_around_image|global-img|row_\d_col_\d)>")  # SmolVLM's
 
 
-def image_token_ids(config: Any) -> list[int]:
+def image_token_ids(config: Any, tokenizer: Any) -> list[int]:
     """Return the tokens that only a processor may write. A model of another family has none."""
     if config.model_type not in FAMILIES:
         return []
-    ids = (getattr(config, f"{key}_token_id", None) for key in _TOKEN_KEYS)
+    ids = [getattr(config, f"{key}_token_id", None) for key in _TOKEN_KEYS]
+    ids += [token for text, token in tokenizer.get_added_vocab().items() if _TILE_MARK.fullmatch(text)]
     return sorted({token for token in ids if token is not None})
 
 

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 EXPERTS = "experts"
 ATTENTION = "attention"
 VISION = "vision"
+TOWER_NAMES = ("vision_model", "vision_tower", "visual", "connector", "multi_modal_projector")
 _MLP = {"gate_proj", "up_proj", "gate_up_proj", "down_proj", "w1", "w2", "w3"}
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 # A change to a router swaps whole experts, and Gemma's small side paths are not among the layers that engines adapt.
@@ -85,6 +86,11 @@ def tower(model: Any) -> list[Any]:
     """Return the modules that stand beside the text decoder: a vision encoder, and what projects its output."""
     parent, _, own = decoder_name(model).rpartition(".")
     return [module for name, module in model.get_submodule(parent).named_children() if name != own]
+
+
+def is_in_tower(name: str) -> bool:
+    """Tell by a module's or a tensor's name alone, for when there is no model of transformers' to ask."""
+    return not set(TOWER_NAMES).isdisjoint(name.split("."))
 
 
 def outside_the_decoder(model: Any) -> str:

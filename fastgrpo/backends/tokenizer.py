@@ -86,7 +86,7 @@ class Tokenizer:
     @cached_property
     def image_ids(self) -> list[int]:
         """The tokens that mark or stand for pictures. No text may hold one, and none is ever sampled."""
-        return image_token_ids(self._config)
+        return image_token_ids(self._config, self.pretrained)
 
     def save(self, folder: Path) -> None:
         """Write the tokenizer, and the stops too if they are an adapter's own or the folder holds a whole model."""

@@ -13,6 +13,7 @@ from unsloth import FastLanguageModel, FastVisionModel
 
 from fastgrpo.backends import adapters, processor, switches, targets
 from fastgrpo.backends.hub import WEIGHTS, download, loadable
+from fastgrpo.backends.unsloth_vision import mending_vision
 from fastgrpo.backends.vllm_engine import can_stand_by
 from fastgrpo.config import Config, ModelConfig
 from fastgrpo.core import RunError, UserError, hardware
@@ -29,7 +30,7 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
     shape = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
     flashinfer = switches.flashinfer(torch.cuda.get_device_capability(), hasattr(shape, "vision_config"))
     try:
-        with switches.environment(**flashinfer), _patch_4bit_dtype(settings):
+        with switches.environment(**flashinfer), _patch_4bit_dtype(settings), mending_vision(shape, settings):
             model, _ = _loader(shape).from_pretrained(
                 name,
                 use_exact_model_name=True,  # or Unsloth loads its own copy, whose revision we have not recorded
@@ -89,9 +90,9 @@ def add_adapter(
     # an MLP. A pattern it leaves alone.
     names = settings["target_modules"]
     if os.environ.get("UNSLOTH_USE_NEW_MODEL") == "1" and not isinstance(names, str):
-        settings["target_modules"] = rf".*\.({'|'.join(map(re.escape, names))})"
+        settings["target_modules"] = rf"(.*\.)?({'|'.join(map(re.escape, names))})"
     checkpointing = False if config.model.gradient_checkpointing is False else "unsloth"
-    model = _loader(model.config).get_peft_model(
+    model = FastLanguageModel.get_peft_model(
         model, **settings, use_gradient_checkpointing=checkpointing, random_state=config.train.seed
     )
     model.active_peft_config.base_model_name_or_path = config.model.name

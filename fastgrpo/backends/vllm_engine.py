@@ -119,7 +119,7 @@ def check_lora(config: Config, adapter: Path | None, trainable: bool, remedy: st
     for name in adapters.read_weights(adapter):
         if not re.search(r"\.lora_[AB]\.", name) or ".lm_head." in name:
             raise UserError(f"The adapter in {adapter} holds {name}, so it is not a plain LoRA. {remedy} to use it.")
-        if re.search(r"\.(vision_model|vision_tower|visual|connector|multi_modal_projector)\.", name):
+        if targets.is_in_tower(name):
             raise UserError(f"The adapter in {adapter} is on vision layers, which vLLM would ignore. {remedy}.")
     return {key: saved[key] for key in ("r", "lora_alpha", "use_rslora")}
 

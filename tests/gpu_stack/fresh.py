@@ -10,13 +10,13 @@ from fastgrpo import backends
 from fastgrpo.config.schema import ModelConfig
 
 
-def run(function, *arguments, environment, backend="unsloth"):
+def run(function, *arguments, environment, backend="unsloth", status=0):
     """The arguments arrive as text."""
     command = [sys.executable, "-m", __name__, backend, function.__module__, function.__name__, *arguments]
     folders = filter(None, [environment.get("PYTHONPATH"), str(Path(__file__).parents[2])])
     variables = environment | {"PYTHONPATH": os.pathsep.join(folders)}
     ended = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=900)
-    assert ended.returncode == 0, ended.stderr[-5000:]
+    assert ended.returncode == status, ended.stderr[-5000:]
 
 
 if __name__ == "__main__":

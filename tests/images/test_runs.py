@@ -15,10 +15,12 @@ import fastgrpo
 from fastgrpo import UserError
 from fastgrpo.config import yaml_files
 from fastgrpo.core import imagefiles
-from fastgrpo.core.pictures import Picture
+from fastgrpo.core.pictures import Picture, pictures_of
 from fastgrpo.core.textfiles import read_records
+from fastgrpo.export import export_model
 from fastgrpo.training.learner import Learner
 from tests.resume.rig import Crash, During, crash, noisy, outcome, table_settings
+from tests.samplers import watch_requests
 from tests.vlms import NAMES, SIZE, noise, plain_answer, plain_processor, write_data
 
 TOKENS = 6
@@ -58,7 +60,7 @@ def test_the_adapter_and_its_export_answer_alike_in_plain_transformers(vlm, name
     assert len(set(answers)) > 1
     assert answers != [line["base_completion"] for line in ours]
 
-    fastgrpo.export(run, format="merged", output=tmp_path / "merged", precision="f16")
+    export_model(run, format="merged", output=tmp_path / "merged", precision="f16")
     merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged", dtype=torch.float32)
     processor = plain_processor(tmp_path / "merged")
     assert [plain_answer(merged, processor, "What?", each, TOKENS) for each in images] == answers
@@ -192,20 +194,21 @@ def test_chat_and_generate(run, cli, tmp_path, monkeypatch):
     first, second = (line["completion"] for line in lines)
     assert first != second
 
+    requests = []
     with fastgrpo.chat(run) as chat:
         assert chat.send("What?", images=noise(1)) == second
-        later = chat.send("And?")
+        watch_requests(monkeypatch, requests.append)
+        chat.send("And?", images=[tmp_path / "my 0.png"])
+        assert pictures_of(requests[-1].prompt) == [Picture.of(noise(1)), Picture.of(noise(0))]
         chat.reset()
         assert chat.send("What?", images=[tmp_path / "my 0.png"]) == first
-        chat.messages[-1]["content"] = second
-        assert chat.send("And?") != later  # the picture stays in view
         with pytest.raises(UserError, match="there is no file"):
             chat.send("What?", images="gone.png")
 
     typed = f"/image '{tmp_path}/my 1.png'\nWhat?\n/reset\n/image gone.png\nWhat?\n"
     monkeypatch.setattr("sys.stdin", io.StringIO(typed))
     ended = cli("chat", "--adapter", run)
-    assert ended.stdout.startswith(fastgrpo.core.console.printable(second))
+    assert ended.stdout.startswith(second)
     assert "there is no file" in ended.stderr
 
 

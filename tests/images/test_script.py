@@ -16,6 +16,7 @@ from tests.resume.rig import Crash, During, crash
 from tests.vlms import NAMES, noise, plain_processor
 
 SGD = {"optim": "sgd", "learning_rate": 1.0, "max_grad_norm": 0.0, "gradient_checkpointing": False, "max_steps": 2}
+SGD["save_strategy"] = "no"
 
 
 def dataset(**changes):
@@ -74,7 +75,7 @@ def test_the_same_weights_and_reward_arguments_as_stock_trl(vlm, name, tmp_path,
 
 
 def test_a_script_resumes_with_waiting_batches_and_its_run_answers(vlm, tmp_path):
-    more = {"steps_per_generation": 2, "max_steps": 4, "save_steps": 1}
+    more = {"steps_per_generation": 2, "max_steps": 4, "save_steps": 1, "save_strategy": "steps"}
     whole = script(vlm(), tmp_path / "whole", **more)
     whole.train()
     with pytest.raises(Crash):
