@@ -16,7 +16,7 @@ import typer
 from huggingface_hub import hf_hub_download
 from tabulate import tabulate
 
-from benchmarks import decoding, episodes, workloads
+from benchmarks import decoding, episodes, images, workloads
 from benchmarks.accuracy import referee
 from benchmarks.accuracy.races import RACES, Settings
 from benchmarks.floor import Floor
@@ -25,14 +25,16 @@ from benchmarks.ours import configure
 from fastgrpo import backends
 from fastgrpo.backends import hub
 from fastgrpo.backends.tokenizer import Tokenizer
+from fastgrpo.config import load_config
 from fastgrpo.config.settings import parse_settings
 from fastgrpo.core import hardware
+from fastgrpo.core.pictures import MARK
 from fastgrpo.problems.mix import open_mix
 from fastgrpo.rollouts.prompts import Renderer
 
 _HEADERS = ["", "seconds", "rollout", "scoring", "update", "generated", "forwarded", "signal", "peak GB"]
 _HEADERS += ["slower by", "for each token"]
-_PARTS = [*RACES, *workloads.WORKLOADS, "decoding", "episodes", "evaluation", "scaling", "startup"]
+_PARTS = [*RACES, *workloads.WORKLOADS, "decoding", "episodes", "images", "evaluation", "scaling", "startup"]
 _UNSLOTH_PARTS = [*RACES, "think"]  # every run starts vLLM, which takes longer than its steps
 
 
@@ -163,6 +165,23 @@ def tool_episodes(peer_python: str | None) -> None:
     _print_table("episodes", [each.row(name, results["fastgrpo"], has_phases=False) for name, each in labelled.items()])
 
 
+def pictures(peer: Peer) -> None:
+    with TemporaryDirectory() as folder:
+        with open_mix(load_config(task="count_shapes")) as mix:
+            problems = [mix.next_problem() for _ in range((images.STEPS + 1) * images.PROMPTS)]
+        for number, problem in enumerate(problems):
+            problem.pictures[0].open().save(Path(folder, f"{number}.png"))
+        questions = [MARK.sub("", problem.question) for problem in problems]
+        rows = images.PROMPTS * workloads.GENERATIONS
+        micro_batch = peer.micro_batch or (rows if hardware.has_nvidia_gpu() else images.PEER_MICRO_BATCH)
+        job = Job("images", images.MODEL, images.STEPS + 1, images.PROMPTS, micro_batch, questions, [], folder)
+        results = {"fastgrpo": run(job, sys.executable, "benchmarks.images", "--fastgrpo")}
+        if peer.python:
+            job = replace(job, steps=images.PEER_STEPS + 1, peer_dtype=peer.dtype)
+            results["TRL"] = run(job, peer.python, "benchmarks.images")
+    _print_table("images", [each.row(name, results["fastgrpo"], has_phases=False) for name, each in results.items()])
+
+
 def race(name: str, model: str, peer_python: str | None) -> None:
     unsloth = _has_unsloth(model)
     release = not unsloth and referee.has_release()
@@ -217,6 +236,7 @@ def main(
     floor = Floor.measure(model)
     rates = f"{floor.flops_per_second / 1e9:.0f} GFLOP/s, {floor.bytes_per_second / 1e9:.0f} GB/s"
     print(f"{model}; {os.cpu_count()} cores; {rates}. Per step; forwarded is rollout + update.\n", flush=True)
+    peer = Peer(peer_python, peer_dtype, peer_prompts, peer_micro_batch)
     for part in parts or (_UNSLOTH_PARTS if _has_unsloth(model) else _PARTS):
         if part in RACES:
             race(part, model, peer_python)
@@ -224,10 +244,11 @@ def main(
             decoding.compare(model)
         elif part == "episodes":
             tool_episodes(peer_python)
+        elif part == "images":
+            pictures(peer)
         elif part in ("scaling", "startup"):
             (scaling if part == "scaling" else startup)(model)
         else:
-            peer = Peer(peer_python, peer_dtype, peer_prompts, peer_micro_batch)
             compare(part, model, parse_settings(change or []), floor, peer)
 
 

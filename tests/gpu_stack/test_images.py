@@ -46,14 +46,25 @@ def gradient(backend):
     return torch.cat([each.grad.float().flatten().cpu() for each in backend.trainable_parameters])
 
 
-def save_portable(name, folder):
-    folder = Path(folder)
-    model = vlms.make_vlm(folder, name)
+def save_all(folder):
+    for name in vlms.NAMES:
+        save_portable(vlms.make_vlm(Path(folder, name), name))
+
+
+@pytest.fixture(scope="module")
+def models(plain_environment, tmp_path_factory):
+    """A folder with each family's model, and an adapter with what it gives on the portable backend."""
+    folder = tmp_path_factory.mktemp("vlms")
+    fresh.run(save_all, folder, environment=plain_environment, backend="portable")
+    return folder
+
+
+def save_portable(model):
     with runs.open_backend(model, model__backend="portable", model__dtype="float32", **IN_4BIT) as backend:
         gradients.nudge(backend.trainable_parameters, 0.05)
         rows = [gradients.row_of(prompt, each) for prompt in prompts_of(backend, model) for each in COMPLETIONS]
-        torch.save((logprobs(backend, rows), gradient(backend)), folder / "expected.pt")
-        backend.save(folder / "adapter")
+        torch.save((logprobs(backend, rows), gradient(backend)), model / "expected.pt")
+        backend.save(model / "adapter")
 
 
 def check_unsloth(folder, vllm):
@@ -85,14 +96,13 @@ def check_unsloth(folder, vllm):
 
 @on("l4")
 @pytest.mark.parametrize(("name", "vllm"), [*((name, "true") for name in vlms.NAMES), ("idefics3", "false")])
-def test_both_sides_agree_with_the_portable_backend(name, vllm, card_environment, tmp_path):
-    fresh.run(save_portable, name, tmp_path, environment=card_environment, backend="portable")
-    fresh.run(check_unsloth, tmp_path, vllm, environment=card_environment)
+def test_both_sides_agree_with_the_portable_backend(models, name, vllm, card_environment):
+    fresh.run(check_unsloth, models / name, vllm, environment=card_environment)
 
 
 def train(model, data, output, last_step="99"):
     more = {"task__data": data, "model__image_size": vlms.SIZE, "task__rewards": [letters], "prompt__style": "none"}
-    settings = runs.settings(model, train__save_every=2, rollout__max_lag=1, eval__size=2, **more)
+    settings = runs.settings(model, train__steps=4, train__save_every=2, rollout__max_lag=1, eval__size=2, **more)
     kill = During(int(last_step), lambda: os.kill(os.getpid(), signal.SIGKILL))
     fastgrpo.train("gpu", output=output, settings=settings, callbacks=[kill])
 
@@ -121,10 +131,8 @@ def check_export(run, folder):
 
 
 @on("t4")
-def test_a_4bit_run_learns_resumes_after_a_kill_and_exports(card_environment, real_gpu, tmp_path):
-    model, data = tmp_path / "model", vlms.write_data(tmp_path / "data")
-    model.mkdir()
-    fresh.run(vlms.make_vlm, model, "qwen2_5_vl", environment=card_environment, backend="portable")
+def test_a_4bit_run_learns_resumes_after_a_kill_and_exports(models, card_environment, real_gpu, tmp_path):
+    model, data = models / "qwen2_5_vl", vlms.write_data(tmp_path / "data")
     fresh.run(train, model, data, tmp_path / "whole", environment=card_environment)
     runs.assert_rollouts_follow_the_weights(tmp_path / "whole")
     assert "<img" in (tmp_path / "whole/report.html").read_text()

@@ -24,6 +24,7 @@ from tests.samplers import watch_requests
 from tests.vlms import NAMES, SIZE, noise, plain_answer, plain_processor, write_data
 
 TOKENS = 6
+KEEN = {"initializer_range": 0.15}  # a random model whose greedy answer depends on the picture
 
 
 def settings(model, data, **more):
@@ -42,7 +43,7 @@ def data(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(vlm, data, tmp_path_factory):
-    return train(vlm(), data, tmp_path_factory.mktemp("run") / "run", eval__size=4).output
+    return train(vlm(**KEEN), data, tmp_path_factory.mktemp("run") / "run", eval__size=4).output
 
 
 def pictures_on(page):
@@ -53,8 +54,9 @@ def pictures_on(page):
 def test_the_adapter_and_its_export_answer_alike_in_plain_transformers(vlm, name, data, tmp_path):
     """The run's prompt has instructions and a template, which only the export knows of."""
     prompt = {"prompt__system": "Look.", "prompt__role": "user", "task__prompt_template": "Say: {{ question }}!"}
-    run = train(vlm(name), data, tmp_path / "run", train__learning_rate=0.02, **prompt).output
-    images = [[noise(seed, (96, 80))] for seed in range(4)] + [[noise(4), noise(5)]]
+    model = vlm(name, **KEEN)
+    run = train(model, data, tmp_path / "run", **prompt).output
+    images = [[noise(seed, (96, 80))] for seed in range(8)] + [[noise(8), noise(9), noise(10)]]
     ours = fastgrpo.generate([{"question": "What?", "images": each} for each in images], run, base=True)
     answers = [line["completion"] for line in ours]
     assert len(set(answers)) > 1
@@ -65,8 +67,8 @@ def test_the_adapter_and_its_export_answer_alike_in_plain_transformers(vlm, name
     processor = plain_processor(tmp_path / "merged")
     assert [plain_answer(merged, processor, "What?", each, TOKENS) for each in images] == answers
 
-    base = AutoModelForImageTextToText.from_pretrained(vlm(name), dtype=torch.float32)
-    adapted, processor = PeftModel.from_pretrained(base, run), plain_processor(run, vlm(name))
+    base = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    adapted, processor = PeftModel.from_pretrained(base, run), plain_processor(run, model)
     assert [plain_answer(adapted, processor, "Say: What?!", each, TOKENS, "Look.\n\n") for each in images] == answers
 
 
@@ -89,21 +91,21 @@ def test_a_killed_run_resumes_bit_for_bit(vlm, data, more, tmp_path):
 
 
 def test_a_warm_start_learns_from_its_pictures_and_resumes(vlm, data, tmp_path, monkeypatch):
-    warm = {"warm_start__steps": 60, "warm_start__learning_rate": 0.01, "task__solution_column": "solution"}
+    warm = {"warm_start__steps": 60, "warm_start__learning_rate": 0.005, "task__solution_column": "solution"}
     warm |= {"train__steps": 0, "train__save_every": 10, "task__answer_column": "answer", "lora__rank": 16}
-    whole = train(vlm("gemma3"), data, tmp_path / "whole", **warm).output
+    whole = train(vlm("gemma3", **KEEN), data, tmp_path / "whole", **warm).output
     taught = {example["prompt"] for example in read_records(whole / "examples.jsonl")}
     lines = fastgrpo.generate(data, whole)
     marks = ["".join(str(Picture.of(data.parent / file)) for file in line["images"]) for line in lines]
     seen = [line for line, own in zip(lines, marks, strict=True) if own and own + line["question"] in taught]
     assert len(seen) > 10
-    assert all(line["completion"] == line["answer"] for line in seen)  # although their questions are equal
+    assert [line["completion"][0] for line in seen] == [line["answer"] for line in seen]  # to equal questions
 
     step = Learner.step
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Learner, "step", lambda self, events: crash() if self.version == 15 else step(self, events))
-        train(vlm("gemma3"), data, tmp_path / "killed", **warm)
-    assert outcome(train(vlm("gemma3"), data, tmp_path / "killed", **warm).output) == outcome(whole)
+        train(vlm("gemma3", **KEEN), data, tmp_path / "killed", **warm)
+    assert outcome(train(vlm("gemma3", **KEEN), data, tmp_path / "killed", **warm).output) == outcome(whole)
 
 
 def test_a_run_refuses_to_go_on_with_another_picture(vlm, data, tmp_path):

@@ -96,3 +96,14 @@ def test_the_episodes_notebook_trains_with_a_tool_and_on_a_game(small, tmp_path)
         assert "tool_calls" in text(outputs["train"])
         assert "none of these seeds" in text(outputs["game"])
         assert "'turns':" in outputs["generate"][-1]["data"]["text/plain"]
+
+
+def test_the_images_notebook_trains_shows_pictures_and_exports(vlm, tmp_path):
+    settings = quick_settings(vlm(), model__image_size=32, rollout__num_generations=4, eval__size=3)
+    small = {"MODEL": settings.pop("model.name"), "STEPS": settings.pop("train.steps"), "SETTINGS": settings}
+    with kernel("images.ipynb", tmp_path) as session:
+        outputs = session.run_all(skip=["doctor"], **small)
+        assert steps(tmp_path / "outputs" / "count_shapes") == [1, 2, 3]
+        assert text(outputs["show_samples(output)"]).count('<img src="data:image/jpeg') == 3
+        assert "trained: " in text(outputs["generate"])
+        assert (tmp_path / "exports" / "count_shapes" / "preprocessor_config.json").is_file()
