@@ -177,8 +177,7 @@ def pictures(peer: Peer) -> None:
         job = Job("images", images.MODEL, images.STEPS + 1, images.PROMPTS, micro_batch, questions, [], folder)
         results = {"fastgrpo": run(job, sys.executable, "benchmarks.images", "--fastgrpo")}
         if peer.python:
-            job = replace(job, steps=images.PEER_STEPS + 1, peer_dtype=peer.dtype)
-            results["TRL"] = run(job, peer.python, "benchmarks.images")
+            results["TRL"] = run(replace(job, peer_dtype=peer.dtype), peer.python, "benchmarks.images")
     _print_table("images", [each.row(name, results["fastgrpo"], has_phases=False) for name, each in results.items()])
 
 

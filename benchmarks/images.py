@@ -8,8 +8,8 @@ from benchmarks import peer, workloads
 from benchmarks.measure import Job, Step, count_passes
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-PROMPTS, STEPS, PEER_STEPS = 4, 6, 2
-PEER_MICRO_BATCH = 4
+STEPS = 8
+PROMPTS, PEER_MICRO_BATCH = 1, 2  # where TRL was fastest for each row, on a CPU
 MAX_TOKENS = 8
 _SIDE = 512  # one tile: fastgrpo's default, and the least work for both
 

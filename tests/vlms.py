@@ -118,6 +118,8 @@ def make_vlm(folder, name, **text):
     model = AutoModelForImageTextToText.from_config(config)
     if name == "gemma3":  # it starts as zeros, under which all pictures would look alike
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
+    if name == "qwen3_vl":  # or its random positions would drown the pixels
+        model.model.visual.patch_embed.proj.weight.data *= 10
     torch.nn.init.normal_(model.lm_head.weight, std=text["initializer_range"])
     # Greedy answers are then text that tells its tokens apart, and that a user of transformers would get too.
     for token in range(len(tokenizer)):
