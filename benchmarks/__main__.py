@@ -175,7 +175,8 @@ def pictures(peer: Peer) -> None:
         rows = images.PROMPTS * workloads.GENERATIONS
         micro_batch = peer.micro_batch or (rows if hardware.has_nvidia_gpu() else images.PEER_MICRO_BATCH)
         job = Job("images", images.MODEL, images.STEPS + 1, images.PROMPTS, micro_batch, questions, [], folder)
-        results = {"fastgrpo": run(job, sys.executable, "benchmarks.images", "--fastgrpo")}
+        results = {"fastgrpo": run(job, sys.executable, "benchmarks.images", "--own")}
+        results["TRL's script, our import"] = run(job, sys.executable, "benchmarks.images", "--fastgrpo")
         if peer.python:
             results["TRL"] = run(replace(job, peer_dtype=peer.dtype), peer.python, "benchmarks.images")
     _print_table("images", [each.row(name, results["fastgrpo"], has_phases=False) for name, each in results.items()])

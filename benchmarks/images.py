@@ -1,5 +1,6 @@
-"""A TRL script on count_shapes' pictures. With `--fastgrpo`, only its import changes."""
+"""A TRL script on count_shapes' pictures. With `--fastgrpo` only its import changes, and `--own` is our own loop."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,31 @@ STEPS = 8
 PROMPTS, PEER_MICRO_BATCH = 1, 2  # where TRL was fastest for each row, on a CPU
 MAX_TOKENS = 8
 _SIDE = 512  # one tile: fastgrpo's default, and the least work for both
+
+
+def by_place(completion_ids: list[list[int]]) -> list[float]:
+    """Give every row an advantage, so that none can be skipped."""
+    return [float(number) for number in range(len(completion_ids))]
+
+
+def train_our_way(job: Job) -> None:
+    """Take the same steps on the same problems, as `fastgrpo train` does."""
+    from benchmarks import ours
+    from fastgrpo.config import load_config
+
+    settings = {
+        "task.rewards": [by_place],
+        "rollout.prompts_per_step": job.prompts_per_step,
+        "rollout.num_generations": workloads.GENERATIONS,
+        "rollout.max_tokens": MAX_TOKENS,
+        "rollout.temperature": 1.0,
+        "rollout.max_lag": 0,
+        "train.steps": job.steps,
+        "train.learning_rate": workloads.LEARNING_RATE,
+        "train.kl_every": 0,
+        "eval.size": 0,
+    }
+    ours.train(job, load_config("cpu-shapes", None, settings))
 
 
 def load(job: Job) -> tuple[Any, Any]:
@@ -40,9 +66,8 @@ def train(job: Job) -> None:
     rows = job.prompts_per_step * workloads.GENERATIONS
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        """Every row gets an advantage, so that none can be skipped."""
         steps[-1].generated, steps[-1].signal = sum(map(len, completion_ids)), 1.0
-        return [float(number) for number in range(rows)]
+        return by_place(completion_ids)
 
     class Clock(TrainerCallback):
         def on_train_begin(self, *_: Any, **__: Any) -> None:
@@ -65,7 +90,7 @@ def train(job: Job) -> None:
         reward,
         Clock(),
         [],
-        output_dir=str(Path(job.folder, "run")),
+        output_dir=str(Path(job.folder, "script")),
         max_steps=job.steps,
         per_device_train_batch_size=job.peer_micro_batch,
         gradient_accumulation_steps=rows // job.peer_micro_batch,
@@ -79,4 +104,4 @@ def train(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    train(Job.from_command_line())
+    (train_our_way if "--own" in sys.argv else train)(Job.from_command_line())
