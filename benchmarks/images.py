@@ -79,7 +79,7 @@ def train(job: Job) -> None:
             steps.append(Step())
 
     system = {"role": "system", "content": "Answer with a number."}
-    columns = {
+    columns: dict[str, list[Any]] = {
         "prompt": [[system, {"role": "user", "content": question}] for question in job.prompts],
         "image": [Image.open(Path(job.folder, f"{number}.png")) for number in range(len(job.prompts))],
     }

@@ -1,41 +1,43 @@
-"""Shows whether a run on pictures has learnt to look: its gain on its held-out problems, with their pictures swapped.
+"""Shows whether a run's gain comes from looking: it must vanish once each problem has another problem's pictures.
 
-Usage: python -m benchmarks.shuffled_pictures RUN...
+Usage: python -m benchmarks.shuffled_pictures RUN. It evaluates the run on such problems, and then trains anew on them.
 """
 
 import random
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import fastgrpo
 from fastgrpo.core.pictures import MARK
+from fastgrpo.core.records import Problem
 from fastgrpo.problems import open_mix
 from fastgrpo.runs import RunFolder
 
 
-def shuffled_rows(run: Path) -> list[dict[str, object]]:
-    """Return the run's held-out problems, each with the pictures of another."""
-    config = RunFolder(run).load_config()
-    with open_mix(config) as mix:
-        [task] = mix.tasks.values()
-        problems = task.held_out("eval", config.eval.size)
-    random.Random(0).shuffle(problems)
-    rows: list[dict[str, object]] = []
+def with_other_pictures(problems: list[Problem]) -> list[dict[str, Any]]:
+    problems = random.Random(0).sample(problems, len(problems))
+    rows = []
     for problem, other in zip(problems, problems[1:] + problems[:1], strict=True):
-        images = [picture.open() for picture in other.pictures]
+        images = [picture.source for picture in other.pictures]
         rows.append({"question": MARK.sub("", problem.question), "images": images, "answer": problem.answer})
     return rows
 
 
-def main(runs: list[Path]) -> None:
-    for run in runs:
-        rows = shuffled_rows(run)
-        extract = RunFolder(run).load_config().task.extract
-        task = {"name": "shuffled", "data": rows, "held_out": len(rows), "extract": extract}
-        with TemporaryDirectory() as folder:
-            print(run, fastgrpo.evaluate(run, task=task, output=folder), sep="\n", flush=True)
+def main(run: RunFolder) -> None:
+    config = run.load_config()
+    with open_mix(config) as mix:
+        [task] = mix.tasks.values()
+        held_out = task.held_out("eval", config.eval.size)
+        training = [task.next_problem() for _ in range(config.train.steps * config.rollout.prompts_per_step)]
+    data = {"data": with_other_pictures(training), "eval_data": with_other_pictures(held_out)}
+    shuffled = {"name": "shuffled", "held_out": 0, "extract": config.task.extract, **data}
+    with TemporaryDirectory() as folder:
+        print("The run itself:", fastgrpo.evaluate(run.path, task=shuffled, output=folder), sep="\n", flush=True)
+        again = fastgrpo.train(run.config, task=shuffled, output=Path(folder, "run"))
+        print("A run that was trained so:", again.evaluation, sep="\n")
 
 
 if __name__ == "__main__":
-    main([Path(argument) for argument in sys.argv[1:]])
+    main(RunFolder(Path(sys.argv[1])))

@@ -26,6 +26,8 @@ FAMILIES = {
     "qwen3_vl": ("Qwen3VLProcessor", "qwen2_vl", "Qwen2VLImageProcessorPil"),
     "gemma3": ("Gemma3Processor", "gemma3", "Gemma3ImageProcessorPil"),
 }
+_IMAGE_SIZE = 512  # one tile of SmolVLM, and at most 334 tokens of Qwen
+_AS_TRAINED = "image_size_as_trained"  # our own key, in the processor's files that a run saves
 _TOKEN_KEYS = ("image", "video", "vision_start", "vision_end", "boi", "eoi")
 _TILE_MARK = re.compile(r"<(fake_token_around_image|global-img|row_\d_col_\d)>")  # SmolVLM's
 
@@ -65,7 +67,7 @@ class Processor:
         self._layouts: dict[tuple[int, int], Layout] = {}
 
     @classmethod
-    def load(cls, source: str, config: Any, tokenizer: Any, image_size: int) -> Self:
+    def load(cls, source: str, config: Any, tokenizer: Any, image_size: int | None) -> Self:
         """Load the processor with Pillow's resizing. AutoProcessor would need torchvision, if only for videos."""
         check_takes_pictures(config)
         download(source, *PROCESSOR_FILES, "chat_template.*")
@@ -76,6 +78,8 @@ class Processor:
             image_processor = getattr(module, image_class).from_pretrained(source)
             parts = [image_processor, tokenizer, None][: len(kind.get_attributes())]
             pretrained = kind.from_args_and_dict(parts, kind.get_processor_dict(source)[0])
+        image_size = image_size or getattr(image_processor, _AS_TRAINED, _IMAGE_SIZE)
+        setattr(image_processor, _AS_TRAINED, image_size)
         _limit_size(image_processor, family, image_size)
         return cls(pretrained, config, source)
 
@@ -93,6 +97,11 @@ class Processor:
 
     def encode(self, text: str, pictures: Sequence[Picture]) -> Tokens:
         """Encode a chat template's text, which has a slot for each picture."""
+        if text.count(self.slot) != len(pictures):
+            raise UserError(
+                f"A prompt has {len(pictures)} pictures, but {text.count(self.slot)} of {self.slot} after the chat "
+                "template. Put pictures in the user's turns, and keep that token out of the text."
+            )
         layouts = [self.layout(picture.size) for picture in pictures]
         texts = (layout.text for layout in layouts)
         expanded = re.sub(re.escape(self.slot), lambda _: next(texts), text)
@@ -133,6 +142,7 @@ class Processor:
             settings = json.loads(file.read_bytes())
             own = settings if name == "preprocessor_config.json" else settings.get("image_processor", {})
             own.update(self.settings)
+            own[_AS_TRAINED] = getattr(self.pretrained.image_processor, _AS_TRAINED)
             for key in ("min_pixels", "max_pixels"):  # these would overrule the size
                 own.pop(key, None)
             (folder / name).write_text(json.dumps(settings, indent=2) + "\n")

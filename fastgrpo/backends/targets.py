@@ -31,6 +31,8 @@ def lora_settings(lora: LoraConfig, model: Any) -> dict[str, Any]:
     settings = _chosen(lora.targets, model) if lora.targets else _default(model)
     settings |= {"r": lora.rank, "lora_alpha": lora.alpha}
     if VISION in (lora.targets or ()):
+        if not settings["target_modules"]:  # an export is checked on text, which would show no effect at all
+            raise UserError(f"lora.targets: '{VISION}' needs text layers beside it, as in [{ATTENTION}, {VISION}].")
         if lora.freeze_layers:
             raise UserError(f"lora.freeze_layers counts text layers. Unset it, or take '{VISION}' out of lora.targets.")
         settings["target_modules"] += _tower_layers(model)

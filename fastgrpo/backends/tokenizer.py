@@ -11,7 +11,6 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from fastgrpo.backends.hub import download, explaining, find_file, loadable
 from fastgrpo.backends.processor import Processor, check_takes_pictures, image_token_ids
 from fastgrpo.config import ModelConfig
-from fastgrpo.config.schema import IMAGE_SIZE
 from fastgrpo.core import UserError
 from fastgrpo.core.manifest import PROCESSOR_FILES
 from fastgrpo.core.records import Sampling
@@ -24,7 +23,7 @@ class Tokenizer:
     """A model's tokenizer, template and stop tokens. Any that were saved with the trained `weights` come first."""
 
     def __init__(
-        self, name: str, weights: Path | None = None, *, trust_remote_code: bool = False, image_size: int = IMAGE_SIZE
+        self, name: str, weights: Path | None = None, *, trust_remote_code: bool = False, image_size: int | None = None
     ) -> None:
         download(name, "tokenizer_config.json", "tokenizer.json", "chat_template.*", _GENERATION)
         source = loadable(name)

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -94,7 +95,7 @@ def _table_problems(file: Path, lines: Lines, part: TaskConfig, gym: Gym, config
     records = [dict(line) for line in lines.values()]
     for record in records:
         del record["completion"]
-    table = from_records(str(file), records, list(lines))
+    table = replace(from_records(str(file), records, list(lines)), folder=file.parent)
     if not table.columns:
         raise UserError(f"{file} holds completions alone. Add the columns of each one's row in the data.")
     rows = Rows(table, part.model_copy(update={"skip_bad_rows": False}), needs_prompts=False)

@@ -32,7 +32,7 @@ def to_problem(row: Mapping[str, Any], has_environment: bool) -> Problem:
     texts, pictures = [], []
     try:
         if images or any(part["type"] != "text" for message in prompt for part in _parts(message)):
-            prompt = prepare_multimodal_messages(prompt, images)
+            prompt = prepare_multimodal_messages(list(map(_without_nulls, prompt)), images)
         for message in prompt:
             pieces = []
             for part in _parts(message):
@@ -48,6 +48,14 @@ def to_problem(row: Mapping[str, Any], has_environment: bool) -> Problem:
     return Problem(TASK, "\n\n".join(texts), None, messages=tuple(prompt), columns=row, pictures=tuple(pictures))
 
 
+def _without_nulls(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Drop the keys that Arrow gives each part because another has them. A template would take them for pictures."""
+    if not isinstance(message.get("content"), list):
+        return dict(message)
+    parts = [{key: value for key, value in part.items() if value is not None} for part in message["content"]]
+    return {**message, "content": parts}
+
+
 def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     content = message.get("content") or ""
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
@@ -55,7 +63,7 @@ def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def check_pictures(dataset: Any) -> None:
     """Read every row of a dataset with pictures, so that a bad one is named before training starts."""
-    if not isinstance(dataset, Dataset | list) or not {"image", "images"} & dataset[0].keys():
+    if not (isinstance(dataset, Dataset | list) and len(dataset)) or not {"image", "images"} & dataset[0].keys():
         return
     for number in progress(range(len(dataset)), "Reading pictures", len(dataset)):
         try:

@@ -54,7 +54,8 @@ class ScriptRenderer(Renderer):
         messages = list(problem.messages)
         if problem.pictures:
             processor = self._tokenizer.processor
-            text = processor.pretrained.apply_chat_template(messages, add_generation_prompt=True, **options)
+            options |= {"chat_template": processor.pretrained.chat_template, "tokenize": False}
+            text = pretrained.apply_chat_template(messages, add_generation_prompt=True, **options)
             return Prompt(problem, processor.encode(text, problem.pictures), "")
         if self.template and self.template.needs_parts:
             messages = prepare_multimodal_messages(messages)

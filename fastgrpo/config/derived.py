@@ -14,7 +14,7 @@ from fastgrpo.config.merging import Merged
 from fastgrpo.config.references import absolute_path, is_same_data
 from fastgrpo.config.schema import Config
 from fastgrpo.config.sources import Kind, Source
-from fastgrpo.config.task import READER_VERSION, TaskConfig
+from fastgrpo.config.task import BEFORE_PICTURES, READER_VERSION, TaskConfig
 from fastgrpo.core import UserError, hardware
 
 _ROOMY_TOKENS = 256  # a tool call, or a short function
@@ -95,7 +95,7 @@ def reader_for_new_data(config: Config, merged: Merged) -> Changes:
         is_same = isinstance(stored_data, str) and is_same_data(stored_data, config.task.data)
     if is_same:
         return {}
-    ignores_pictures = merged.layers.get("task.image_column") is layer and config.task.image_column == ""
+    ignores_pictures = config.task.image_column == BEFORE_PICTURES
     return {"task.reader_version": READER_VERSION} | ({"task.image_column": None} if ignores_pictures else {})
 
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fastgrpo.config.task import BEFORE_PICTURES
+
 BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
     "model": {"trust_remote_code": False, "share_prompts": False},
     "task": {
@@ -10,7 +12,7 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("solution_column", "solution_writer", "tests_column")),
         **dict.fromkeys(("environment", "environment_factory", "max_concurrent")),
         "reader_version": 1,
-        "image_column": "",
+        "image_column": BEFORE_PICTURES,
         "skip_bad_rows": False,
         "tools": [],
         "success_reward": 1.0,

@@ -65,7 +65,7 @@ def is_dataset(data: Any) -> bool:
 
 def undecoded(data: Any) -> Any:
     """Return a dataset whose images stay paths and bytes. `datasets` would decode them all at once, and fetch URLs."""
-    if "Image(" not in repr(getattr(data, "features", None)):
+    if "Image(" not in repr(getattr(data, "features", None)) or data.format["type"] == "custom":  # a user's transform
         return data
     import datasets
 

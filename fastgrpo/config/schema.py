@@ -15,8 +15,6 @@ Decay = Annotated[Number, Field(ge=0, lt=1)]
 AlgorithmName = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo"]
 RewardScaling = Literal["group", "batch", "none"]
 
-IMAGE_SIZE = 512  # one tile of SmolVLM, and at most 334 tokens of Qwen
-
 
 class ModelConfig(Section):
     name: str = Field(min_length=1)
@@ -35,8 +33,8 @@ class ModelConfig(Section):
     """auto takes the fastest that the device has units for. bfloat16-mixed is for a CPU; on a GPU it means auto."""
     max_seq_length: Integer = Field(default=1024, ge=2)
     """The most tokens in a prompt and its completion together."""
-    image_size: Integer = Field(default=IMAGE_SIZE, ge=16)
-    """The pixels a side at which the model sees a picture, roughly. More show finer detail, and take more tokens."""
+    image_size: Integer | None = Field(default=None, ge=16)
+    """The pixels a side at which the model sees a picture, roughly. Unset: 512, or what a run of ours trained with."""
     gradient_checkpointing: bool | None = None
     """Recompute activations to save memory. Unset: when memory needs it."""
     attention: Literal["sdpa", "eager", "flash_attention_2"] = "sdpa"

@@ -15,6 +15,7 @@ EXTRACTORS = ("tags", "boxed", "last_number")
 MATCHES = ("auto", "exact", "caseless", "numeric", "math", "choice", "json")
 
 READER_VERSION: Final = 2
+BEFORE_PICTURES = "(before pictures)"  # the `image_column` of an earlier release's run, which read none
 
 BUILT_IN_TOOLS = ("calculator", "python")
 HOSTED = ("textarena:", "openenv:")
@@ -31,7 +32,7 @@ HARDER_SUMS = (
 PROBLEM_KEYS = ("data", "mix", "environment", "environment_factory")
 GYM_KEYS = frozenset({"params", "curriculum", "partial_credit"})
 _DATA_KEYS = {"data", "data_config", "split", "eval_data", "eval_split", "held_out", "encoding", "skip_bad_rows"}
-_COLUMN_KEYS = {"prompt_column", "answer_column", "solution_column", "tests_column"}
+_COLUMN_KEYS = {"prompt_column", "image_column", "answer_column", "solution_column", "tests_column"}
 TABLE_KEYS = frozenset({*_DATA_KEYS, *_COLUMN_KEYS, "transform", "prompt_template", "answer_pattern", "match"})
 
 
@@ -174,6 +175,10 @@ class TaskConfig(Section):
         return self.reader_version < READER_VERSION
 
     @property
+    def reads_pictures(self) -> bool:
+        return self.image_column not in ("", BEFORE_PICTURES)
+
+    @property
     def has_tools(self) -> bool:
         return bool(self.tools or self.environment_factory)
 
@@ -290,11 +295,10 @@ class TaskConfig(Section):
             raise ValueError("a mix has no data of its own: give it to one of its parts")
         for key in sorted(self._foreign_keys):
             default = type(self).model_fields[key].get_default(call_default_factory=True)
-            if getattr(self, key) != default and not self.mix:  # a mix holds any key, for its parts to inherit
+            is_set = getattr(self, key) != default and (key != "image_column" or self.reads_pictures)
+            if is_set and not self.mix:  # a mix holds any key, for its parts to inherit
                 owners = "reasoning-gym's tasks, not for data" if key in GYM_KEYS else "tasks with data"
                 raise ValueError(f"{key} is for {owners}")
-        if self.image_column and not (self.data or self.mix):
-            raise ValueError("image_column is for tasks with data")
         if self.prompt_column and self.prompt_template:
             raise ValueError("give prompt_column or prompt_template, not both")
         titles = [part.title for part in self.mix]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import threading
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
@@ -14,6 +15,7 @@ MAX_PIXELS = 80_000_000
 MAX_BYTES = 256 * 2**20
 MAX_RATIO = 200  # between the sides. Qwen's processors refuse more
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")  # Pillow would run a program on some others
+_LOADING = threading.Lock()  # several rows may share an image that has yet to read its file
 
 
 def as_shown(source: Source) -> Image.Image:
@@ -55,6 +57,9 @@ def from_uri(uri: str) -> bytes:
 
 def _opened(source: Source) -> Image.Image:
     if isinstance(source, Image.Image):
+        if source.width * source.height <= MAX_PIXELS:
+            with _LOADING:
+                source.load()
         return source
     if isinstance(source, Path):
         if source.stat().st_size > MAX_BYTES or not source.is_file():

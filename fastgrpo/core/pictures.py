@@ -17,6 +17,7 @@ from fastgrpo.core.errors import UserError
 
 MARK = re.compile(r"<image:([0-9a-f]{16})>")
 SLOT = "<image>"  # how data sets mark the place of a picture in a question
+_NUMBERED_SLOT = re.compile(r"<image[ _]?([1-9])>")  # as in MMMU
 _INDEX_BITS = 20  # a picture has fewer tokens than these can count
 _THUMBNAIL = (256, 256)
 
@@ -105,6 +106,11 @@ def with_pictures(texts: Sequence[str], pictures: Sequence[Picture]) -> list[str
     Raises ValueError if there are slots, but not one for each picture.
     """
     marks = list(map(str, pictures))
+    numbered = {str(number): mark for number, mark in enumerate(marks, 1)}
+    filled = [_NUMBERED_SLOT.sub(lambda slot: numbered.get(slot[1], slot[0]), text) for text in texts]
+    if filled != list(texts):
+        texts = filled
+        marks = [mark for mark in marks if mark not in "".join(texts)]
     slots = sum(text.count(SLOT) for text in texts)
     if not slots:
         return ["".join(marks) + texts[0], *texts[1:]]

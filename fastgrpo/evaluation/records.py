@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.core import UserError
-from fastgrpo.core.records import Group, Outcome, Problem, Prompt, Score, Trajectory
+from fastgrpo.core.pictures import SLOT
+from fastgrpo.core.records import Group, Message, Outcome, Problem, Prompt, Score, Trajectory
 from fastgrpo.core.secrets import redacted_rollouts, without_known
 from fastgrpo.evaluation.lines import ProblemLine, read_lines
 
@@ -42,8 +43,18 @@ def episode_record(trajectory: Trajectory) -> dict[str, Any]:
     """Return what a line in a run's files holds of an episode, beyond what it holds of a single turn."""
     if not trajectory.outcome:
         return {}
-    record = {"messages": [*trajectory.prompt, *trajectory.messages], "extracted": trajectory.score.answer}
+    record = {
+        "messages": [*map(_in_text, trajectory.prompt), *trajectory.messages],
+        "extracted": trajectory.score.answer,
+    }
     return record | {key: getattr(trajectory.outcome, key) for key in _OUTCOME_KEYS}
+
+
+def _in_text(message: Message) -> Message:
+    """Spell out the parts that a script's message may have."""
+    if not isinstance(message["content"], list):
+        return message
+    return message | {"content": "".join(part.get("text", SLOT) for part in message["content"])}
 
 
 def recover_groups(saved: Path, policy: str) -> dict[str, list[Group]]:

@@ -56,7 +56,9 @@ class RunPrompt:
             frame = replace(frame, shots=())
         if frame.has_options or not frame.around_question:
             log.warning("The run showed each question with its own context or options. Send them with yours.")
-        around = _around_question(parts[0].prompt_template) if parts[0].prompt_template else frame.around_question
+        around = frame.around_question
+        if parts[0].prompt_template and around:
+            around = _around_question(parts[0].prompt_template)
         return cls(config, frame, around or ("", ""))
 
     def problem(self, question: str) -> Problem:

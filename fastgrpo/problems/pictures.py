@@ -5,13 +5,16 @@ import re
 import unicodedata
 import zipfile
 from collections.abc import Mapping, Sequence
+from io import BytesIO
+from numbers import Number
 from os import PathLike
 from pathlib import Path
 from posixpath import normpath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from PIL.Image import Image
+import numpy as np
+from PIL.Image import Image, fromarray
 
 from fastgrpo.core import imagefiles
 from fastgrpo.core.pictures import Picture, with_pictures
@@ -21,20 +24,32 @@ Folder = Path | zipfile.Path
 
 PART = "<image:>"  # where a message had an image part, until its picture is read
 _URL = re.compile(r"[a-z][a-z0-9+]+://", re.IGNORECASE)
+_IN_ARCHIVE = re.compile(r"zip://(?P<name>.+)::(?P<archive>/.+)")  # as `datasets` names a file in a local one
 _BASE64 = re.compile(r"(data:[\w/+.-]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR).{64})")  # or how a format begins in it
-_FILE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|heic|ppm|svg)\b", re.IGNORECASE)
+_FILE = re.compile(r"\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|avif|heic|ppm|svg)(\?\S*)?\Z", re.IGNORECASE)
 
 
 def is_picture(cell: Any, folder: Folder) -> bool:
-    """Return whether the cell is meant as a picture, or a list of them. It may still be a broken one."""
+    """Return whether the cell may be meant as a picture, or a list of them. It may still be a broken one."""
     if isinstance(cell, list | tuple):
-        return any(is_picture(each, folder) for each in cell)
+        return any(isinstance(each, list) or is_picture(each, folder) for each in cell)
     if not isinstance(cell, str):
-        return isinstance(cell, bytes | PathLike | Mapping | Image)
+        return not isinstance(cell, Number | None)
     text = cell.strip()
-    if _BASE64.match(text) or _URL.match(text) or _FILE.search(text):
+    if is_plainly_picture(text) or _URL.match(text):
         return True
     return 0 < len(text.encode(errors="replace")) < 256 and _find(text, folder).is_file()
+
+
+def is_plainly_picture(cell: Any) -> bool:
+    """Return whether the cell is a picture, or a list of them, whatever its column is called."""
+    if isinstance(cell, list | tuple):
+        return any(map(is_plainly_picture, cell))
+    if isinstance(cell, Mapping):
+        return cell.keys() == {"bytes", "path"}
+    if isinstance(cell, str | PathLike):
+        return bool(_BASE64.match(str(cell)) or _FILE.search(str(cell).strip()))
+    return isinstance(cell, Image)
 
 
 def read_picture(cell: Any, folder: Folder) -> Picture:
@@ -44,6 +59,10 @@ def read_picture(cell: Any, folder: Folder) -> Picture:
     if isinstance(cell, Mapping):  # as `datasets`, OpenAI and Anthropic wrap one
         inner = next((cell[key] for key in ("bytes", "path", "url") if cell.get(key)), None)
         return read_picture(f"data:;base64,{cell['data']}" if cell.get("data") else inner, folder)
+    if isinstance(cell, BytesIO):
+        cell = cell.getvalue()
+    elif isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and cell.shape[2:] in ((), (3,), (4,)):
+        cell = fromarray(cell)
     if isinstance(cell, bytes | Image):
         return Picture.of(cell)
     if not isinstance(cell, str | PathLike):
@@ -57,7 +76,10 @@ def _source(text: str, folder: Folder) -> imagefiles.Source:
             return imagefiles.from_uri(text if text.startswith("data:") else f",{text}")
         except binascii.Error as error:
             raise ValueError(f"the picture's base64 cannot be read: {error}") from error
-    if text.startswith("file://"):
+    in_archive = _IN_ARCHIVE.fullmatch(text)
+    if in_archive and zipfile.is_zipfile(in_archive["archive"]):
+        text, folder = in_archive["name"], zipfile.Path(in_archive["archive"])
+    elif text.startswith("file://"):
         text = unquote(urlsplit(text).path)
     elif _URL.match(text):
         host = urlsplit(text).hostname  # the rest may hold a key
@@ -96,6 +118,11 @@ def in_text(text: str, pictures: Sequence[Picture]) -> str:
     """Put the pictures in the text, unless a template has printed them already."""
     unplaced = [picture for picture in pictures if str(picture) not in text]
     return with_pictures([text], unplaced)[0] if unplaced else text
+
+
+def without_pictures(chat: Chat) -> Chat:
+    messages = ({key: value for key, value in message.items() if key != "images"} for message in chat)
+    return tuple(message | {"content": message["content"].replace(PART, "")} for message in messages)
 
 
 def in_chat(chat: Chat, beside: Sequence[Picture], folder: Folder) -> tuple[Chat, list[Picture]]:

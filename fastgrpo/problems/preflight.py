@@ -172,7 +172,7 @@ def _conflicting_answers(task: TableTask, unseen: Sequence[str]) -> Iterator[str
             clashes.append((first, row))
 
     def differs(cells: Sequence[object]) -> bool:
-        return any(cells[first] != cells[row] for first, row in clashes)
+        return any(repr(cells[first]) != repr(cells[row]) for first, row in clashes)
 
     differing = [name for name in unseen if differs(rows.table.columns[name])]
     if not differing:

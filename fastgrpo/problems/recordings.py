@@ -10,8 +10,10 @@ from fastgrpo.core import UserError
 from fastgrpo.core.pictures import MARK
 from fastgrpo.core.records import Problem
 from fastgrpo.problems.conversations import read_messages, with_row_tools, with_system
-from fastgrpo.problems.pictures import in_chat, read_picture
+from fastgrpo.problems.pictures import in_chat, without_pictures
 from fastgrpo.problems.tables.damage import check_undamaged
+from fastgrpo.problems.tables.pictures import read_picture_columns
+from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.sources import read_table
 from fastgrpo.problems.tables.table import plain, unpacked
 from fastgrpo.problems.task import Task
@@ -22,7 +24,13 @@ log = logging.getLogger(__name__)
 def read_recordings(config: Config, tasks: Mapping[str, Task]) -> list[Problem]:
     """Read the problems in `warm_start.episodes`, each with its `recording`. Lost episodes are left out."""
     reading = {"encoding": config.task.encoding, "reader_version": config.task.reader_version}
-    table = read_table(TaskConfig.model_validate({"data": config.warm_start.episodes, **reading}))
+    source = TaskConfig.model_validate({"data": config.warm_start.episodes, **reading})
+    table = read_table(source)
+    if not config.task.reads_pictures or table.find([config.task.image_column or ""]):
+        source = source.model_copy(update={"image_column": config.task.image_column})
+    reader = RowReader(table, source)
+    beside = read_picture_columns(reader)
+    reader.check_faults()
     column = table.find(["messages", "conversations"])
     if column is None:
         raise UserError(f"warm_start.episodes: {table.origin} has no column 'messages'.")
@@ -33,12 +41,11 @@ def read_recordings(config: Config, tasks: Mapping[str, Task]) -> list[Problem]:
             chat = read_messages(unpacked(table.columns[column][number]))
             if not (config.task.has_old_reader or "ending" in row):  # a run's rollouts are as its model wrote them
                 check_undamaged([chat, row.get("system")], is_text_meant=config.task.encoding == "utf-8")
+            if not config.task.reads_pictures:
+                chat = without_pictures(chat)
             if any(MARK.search(message["content"]) for message in chat):
                 raise ValueError("a run's log holds only small copies of its pictures. Give the pictures themselves")
-            cell = unpacked(row.get("images") or row.get("image") or []) if config.task.image_column != "" else []
-            folder = table.folder_of(number)
-            beside = [read_picture(each, folder) for each in (cell if isinstance(cell, list) else [cell])]
-            chat, pictures = in_chat(chat, beside, folder)
+            chat, pictures = in_chat(chat, beside.get(number, ()), table.folder_of(number))
         except ValueError as error:
             raise UserError(f"warm_start.episodes: {table.place(number)}: {error}.") from None
         start = next((at for at, message in enumerate(chat) if message["role"] == "assistant"), 0)

@@ -86,8 +86,6 @@ class Renderer:
         by_digest = problem.shown_pictures
         marked = MARK.findall(" ".join(message["content"] for message in self.messages(problem)))
         pictures = [by_digest[digest] for digest in marked if digest in by_digest]
-        if text.count(self._tokenizer.processor.slot) != len(pictures):
-            raise UserError("The model's chat template drops a picture. Put pictures in the user's turns.")
         return self._tokenizer.processor.encode(text, pictures)
 
     def _shielded(self, message: Message, problem: Problem) -> Message:

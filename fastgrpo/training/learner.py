@@ -130,7 +130,8 @@ class Learner:
         for rows, logprobs in self.backend.logprobs(batch.rows, self.trainer.run_config.rollout.temperature):
             width = logprobs.shape[1]
             loss, token_metrics = self.loss(logprobs, inputs.select(rows, width), algorithm)
-            backward(loss)
+            if loss.requires_grad:  # not for a row without a picture, if only the vision tower is trained
+                backward(loss)
             current[rows, :width] = logprobs.detach().to(current.dtype)
             for name, values in {"loss": loss, **token_metrics}.items():
                 sums[name] = sums.get(name, 0) + values.detach().sum()

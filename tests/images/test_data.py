@@ -7,11 +7,14 @@ import shutil
 import threading
 import unicodedata
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from io import BytesIO
 
 import datasets
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 from fastgrpo import UserError
 from fastgrpo.config import load_config
@@ -189,7 +192,7 @@ def test_a_column_of_other_images_is_not_taken(folder):
 def test_a_bad_picture_names_its_row(folder, cell, cause):
     (folder / "img/broken.png").write_bytes(saved(noise(0))[:-40])
     file = jsonl(folder / "rows.jsonl", rows(lambda row: cell if row == 2 else path(row)))
-    with pytest.raises(UserError, match=f"rows.jsonl, line 3, column 'image': .*{cause}"):
+    with pytest.raises(UserError, match=f"rows.jsonl, line 3, column 'image'.*image_column.*{cause}"):
         questions(file)
     assert questions(file, skip_bad_rows=True) == [*EXPECTED[:2], EXPECTED[3]]
 
@@ -252,3 +255,71 @@ def test_the_digest_follows_the_pictures(folder, records):
         noise(99).save(moved / path(row))
         assert task_of(moved / "rows.jsonl").digest() != before
         noise(row).save(moved / path(row))
+
+
+@pytest.mark.parametrize("cell", [lambda row: np.array(noise(row)), lambda row: BytesIO(saved(noise(row)))])
+def test_arrays_and_open_files(cell):
+    assert questions(rows(cell)) == EXPECTED
+
+
+@pytest.mark.parametrize("cell", [np.zeros((3, 8, 8)), [[1, 2], [3, 4]], object()])
+def test_what_may_be_pixels_is_never_passed_over(cell):
+    with pytest.raises(UserError, match=r"row 1.*a picture is"):
+        questions(rows(lambda _: cell))
+
+
+def test_many_questions_about_one_image_that_is_still_unread(tmp_path):
+    noise(0, (1500, 1500)).save(tmp_path / "a.jpg")
+    image = Image.open(tmp_path / "a.jpg")
+    assert len(set(questions(rows(lambda _: image)))) == 1
+
+
+def test_a_slot_without_a_picture_is_refused(folder):
+    for records in (rows(lambda row: path(row) if row else None), rows(path, "scan")):
+        file = jsonl(folder / "rows.jsonl", [each | {"question": "<image>What?"} for each in records])
+        with pytest.raises(UserError, match=r"line 1.*has <image>.*task\.image_column"):
+            questions(file)
+    assert questions(file, prompt_column="question", image_column="") == ["<image>What?"] * COUNT
+
+
+def test_pictures_under_another_name_get_a_warning(folder, caplog):
+    questions(jsonl(folder / "rows.jsonl", rows(path, "scan")), prompt_column="question")
+    assert "does not see the pictures in 'scan'" in caplog.text
+
+
+def test_numbered_slots_in_a_question_and_its_options(folder):
+    row = {"question": "Like <image 1>?", "options": ["<image 3>", "<image 2>"], "answer": "A"}
+    file = jsonl(folder / "rows.jsonl", [row | {f"image_{number + 1}": path(number) for number in range(3)}])
+    assert questions(file) == [f"Like {MARKS[0]}?\n\nA. {MARKS[2]}\nB. {MARKS[1]}"]
+
+
+def test_a_template_prints_a_list_of_pictures(folder):
+    file = jsonl(folder / "rows.jsonl", rows(lambda row: [path(row), path(0)], "images"))
+    assert questions(file, prompt_template="See {{ images }}.")[1] == f"See {MARKS[1]}{MARKS[0]}."
+
+
+@pytest.mark.parametrize("names", [["a.pdf"] * 4, ["s3://bucket/a.txt"] * 4, ["a.py", "b.py", "c.py", "icon.svg"]])
+def test_names_of_other_files_are_not_taken(folder, names):
+    (folder / "a.pdf").touch()
+    file = jsonl(folder / "rows.jsonl", rows(names.__getitem__, "file_name"))
+    assert questions(file, prompt_column="question") == ["What?"] * COUNT
+
+
+def test_a_column_that_only_says_where_a_picture_came_from():
+    beside = {"image_url": "https://example.com/a.png", "file_name": "gone.png"}
+    assert questions([each | beside for each in rows(noise)]) == EXPECTED
+    assert questions([each | {"image": "gone.png"} for each in rows(noise, "decoded_image")]) == EXPECTED
+
+
+def test_pictures_in_messages_can_be_ignored_too(folder):
+    file = jsonl(folder / "rows.jsonl", chats(lambda _: [{"type": "image", "image": "gone.png"}]))
+    assert questions(file, image_column="") == ["What?"] * COUNT
+
+
+def test_a_dataset_from_an_archive_or_with_a_transform(folder):
+    archive = shutil.make_archive(folder.parent / "set", "zip", folder)
+    data = datasets.Dataset.from_list(rows(lambda row: f"zip://{path(row)}::{archive}"))
+    data = data.cast_column("image", datasets.Image())
+    assert questions(data) == EXPECTED
+    converted = data.with_transform(lambda batch: {**batch, "image": [each.convert("RGBA") for each in batch["image"]]})
+    assert questions(converted) == EXPECTED

@@ -67,6 +67,12 @@ def test_the_adapter_and_its_export_answer_alike_in_plain_transformers(vlm, name
     processor = plain_processor(tmp_path / "merged")
     assert [plain_answer(merged, processor, "What?", each, TOKENS) for each in images] == answers
 
+    bare = {"prompt.system": "Look.", "prompt.role": "user", "rollout.max_tokens": TOKENS}
+    asked = [{"question": "Say: What?!", "images": each} for each in images]
+    assert [
+        line["completion"] for line in fastgrpo.generate(asked, model=tmp_path / "merged", settings=bare)
+    ] == answers
+
     base = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     adapted, processor = PeftModel.from_pretrained(base, run), plain_processor(run, model)
     assert [plain_answer(adapted, processor, "Say: What?!", each, TOKENS, "Look.\n\n") for each in images] == answers
@@ -125,6 +131,11 @@ def test_a_run_from_before_pictures_goes_on_without_them(tiny, data, tmp_path):
     (tmp_path / "run/config.yaml").write_text(yaml_files.dump(stored))
     resumed = train(tiny(), data, tmp_path / "run", train__schedule="constant", **text).output
     assert outcome(resumed)["weights"] == outcome(whole)["weights"]
+
+    new = [{"question": "What?", "image": noise(0)}]
+    assert len(fastgrpo.generate(new, whole)) == 1  # its user chose text alone
+    with pytest.raises(UserError, match="have pictures"):
+        fastgrpo.generate(new, resumed)
 
 
 def test_a_text_model_is_refused_before_it_loads(tiny, tmp_path):
@@ -232,3 +243,35 @@ def test_a_tokenizer_whose_template_is_for_text_alone(vlm, data, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": for_text}))
     found = outcome(train(model, data, tmp_path / "found").output)
     assert found["rollouts"] == outcome(train(vlm("qwen2_5_vl"), data, tmp_path / "usual").output)["rollouts"]
+
+
+def test_an_adapter_on_the_tower_is_merged_too(vlm, data, tmp_path):
+    run = train(vlm(**KEEN), data, tmp_path / "run", lora__targets=["attention", "vision"]).output
+    answers = [line["completion"] for line in fastgrpo.generate([{"question": "A?", "image": noise(0)}], run)]
+    export_model(run, format="merged", output=tmp_path / "merged", precision="f16")
+    merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged", dtype=torch.float32)
+    assert [plain_answer(merged, plain_processor(tmp_path / "merged"), "A?", [noise(0)], TOKENS)] == answers
+    with pytest.raises(UserError, match="needs text layers"):
+        train(vlm(), data, tmp_path / "alone", lora__targets=["vision"])
+
+
+def test_a_column_of_another_name_in_every_command(vlm, cli, tmp_path):
+    """The template's one column is the picture, so a typed question is not put in its place."""
+    for row in range(8):
+        noise(row).save(tmp_path / f"{row}.png")
+    turns = [{"role": "user", "content": "What?"}, {"role": "assistant", "content": "x"}]
+    lines = [{"scan": f"{row}.png", "messages": turns, "completion": "x"} for row in range(8)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (tmp_path / "wide.py").write_text("def wide(scan):\n    return [each.width for each in scan]\n")
+    more = {"task__image_column": "scan", "task__prompt_template": "{{ scan }}What?", "train__steps": 1}
+    more |= {"warm_start__steps": 1, "warm_start__episodes": str(tmp_path / "rows.jsonl")}
+    more |= {"task__rewards": [f"{tmp_path}/wide.py:wide"], "task__accuracy_weight": 0}
+    more |= {"task__tools": ["calculator"], "model__max_seq_length": 2048}
+    run = train(vlm("qwen3_vl"), tmp_path / "rows.jsonl", tmp_path / "run", **more).output
+    assert all(min(example["prompt_ids"]) < 0 for example in read_records(run / "examples.jsonl"))
+    with fastgrpo.chat(run) as chat:
+        chat.send("What?", images=noise(0))
+        assert chat.messages[0]["content"] == f"{Picture.of(noise(0))}What?"
+    assert "chain_sum" in fastgrpo.evaluate(run, task="chain_sum", size=1).tasks
+    scored = cli("score", tmp_path / "rows.jsonl", "--config", run / "config.yaml")
+    assert json.loads(scored.stdout.splitlines()[0])["rewards"]["wide"] == 48

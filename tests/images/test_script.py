@@ -10,6 +10,7 @@ from transformers import AutoModelForImageTextToText
 import fastgrpo
 from fastgrpo import UserError
 from fastgrpo.compat import batches
+from fastgrpo.core.textfiles import read_records
 from tests.compat.scripts import arbitrary, make, record_turns, weights
 from tests.gradients import relative_error
 from tests.resume.rig import Crash, During, crash
@@ -97,3 +98,20 @@ def test_what_a_script_cannot_mean_is_refused(vlm, tiny, tmp_path):
         script(vlm(), tmp_path, trainer={"train_dataset": broken})
     with pytest.raises(UserError, match="have pictures"):
         make(tiny(), tmp_path, trainer={"train_dataset": dataset()}).train()
+
+
+class Room:
+    def reset(self, **_):
+        return " Look around."
+
+    def look(self) -> str:
+        """Look around."""
+        return "A room."
+
+
+def test_episodes_on_prompts_with_arrows_parts(vlm, tmp_path):
+    parts = [{"type": "image", "image": None, "text": None}, {"type": "text", "image": None, "text": "What?"}]
+    data = dataset(prompt=[[{"role": "user", "content": parts}]] * 8)
+    script(vlm("qwen3_vl"), tmp_path, trainer={"train_dataset": data, "environment_factory": Room}).train()
+    first = read_records(tmp_path / "rollouts.jsonl")[0]
+    assert first["messages"][0]["content"] == "<image>What? Look around."

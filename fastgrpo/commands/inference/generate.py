@@ -14,6 +14,7 @@ from typing import Any
 from fastgrpo.commands.inference.model import Prompter, open_policies
 from fastgrpo.config import TaskConfig
 from fastgrpo.config.references import anchored
+from fastgrpo.config.task import BEFORE_PICTURES
 from fastgrpo.core import UserError
 from fastgrpo.core.pictures import MARK
 from fastgrpo.core.records import Problem, Trajectory
@@ -71,7 +72,8 @@ def _read_prompts(prompts: Any, run_task: TaskConfig) -> tuple[Table, TaskConfig
     cleared = dict.fromkeys([*_SOURCE_KEYS, *_REFERENCE_KEYS, "tests_column"])
     task = run_task.model_copy(update=cleared | source)
     table = read_table(task)
-    if run_task.image_column and table.cells(run_task.image_column) is None and not run_task.transform:
+    lacks_column = run_task.image_column and table.cells(run_task.image_column) is None and not run_task.transform
+    if lacks_column or run_task.image_column == BEFORE_PICTURES:
         task = task.model_copy(update={"image_column": None})
     # Where the new rows have the run's answers too, those must not be taken for context.
     for key in _REFERENCE_KEYS:

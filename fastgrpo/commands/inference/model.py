@@ -84,8 +84,9 @@ class Prompter:
         self.extract = load_extractor(part.extract) if part.extract else default_extract
         self.environment = Environment(self.task, {}) if self.task.has_tools else None
         self.frame = _read_frame(self.task, config, weights.run if weights else None)
-        template = part.prompt_template
-        self.around_question = PromptTemplate(template).around_its_column() if template else self.frame.around_question
+        self.around_question = self.frame.around_question
+        if part.prompt_template and self.around_question:
+            self.around_question = PromptTemplate(part.prompt_template).around_its_column()
 
     def wrap_question(self, question: str) -> str:
         """Put a bare question into the run's `task.prompt_template` or its one context, unless it is there already."""

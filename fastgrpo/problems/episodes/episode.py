@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from fastgrpo.core import RunError, UserError
+from fastgrpo.core import RunError, UserError, pictures
 from fastgrpo.core.records import FAILURES, Ending, Message, Outcome, Problem, Turn
 from fastgrpo.core.seeds import OwnGenerators
 from fastgrpo.problems.episodes.environment import Environment, EnvironmentFailed, Instance
@@ -98,7 +98,7 @@ class Episode:
             row.setdefault("seed", self._seed)
         if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
             row = {name: cell for name, cell in row.items() if name in parameters}
-        observation = self._call("reset", **row)
+        observation = self._call("reset", **{name: pictures.opened(cell) for name, cell in row.items()})
         if not isinstance(observation, str | None):
             raise UserError(f"The environment's reset should return text or None, not {observation!r:.80}.")
         return observation or ""
@@ -107,7 +107,7 @@ class Episode:
         """Return the problem with the first observation. It follows a row's prompt, and replaces a seeded one."""
         *earlier, last = self.problem.chat
         is_seeded = self.problem.seed is not None
-        content = observation if is_seeded else last["content"] + observation
+        content = observation if is_seeded else _appended(last["content"], observation)
         if content == last["content"]:
             return self.problem
         if is_seeded and self.problem.question:
@@ -176,3 +176,10 @@ def opened(environment: Environment, problem: Problem, seed: int) -> Iterator[tu
 def posed(environment: Environment, problem: Problem, seed: int) -> Problem:
     with opened(environment, problem, seed) as (as_posed, _):
         return as_posed
+
+
+def _appended(content: Any, text: str) -> Any:
+    """Add text to a message's content, which in a script's prompt may be a list of parts."""
+    if isinstance(content, str):
+        return content + text
+    return [*content, {"type": "text", "text": text}] if text else content

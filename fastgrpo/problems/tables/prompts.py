@@ -9,6 +9,7 @@ from typing import Any
 
 from fastgrpo.config.task import BUILT_IN_TOOLS
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import MARK
 from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
 from fastgrpo.problems.tables.files import prompt_columns_of
 from fastgrpo.problems.tables.reader import RowReader
@@ -43,7 +44,10 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
         def fill(row: int) -> str | Conversation:
             return _read_prompt(template.fill({name: cells[row] for name, cells in columns.items()}))
 
-        return reader.each(fill, rows, "Filling task.prompt_template")
+        prompts = reader.each(fill, rows, "Filling task.prompt_template")
+        if any(isinstance(prompt, str) and MARK.search(prompt) for prompt in islice(prompts.values(), _SAMPLE)):
+            reader.around_question = None  # its column is a picture, which no typed question can take the place of
+        return prompts
 
     named = [name for name in table.columns if not name.startswith(UNNAMED)]
     is_alone = required and len(named) == 1

@@ -37,17 +37,17 @@ class Rows:
     ) -> None:
         self._config = config
         self._reader = reader = RowReader(table, config)
-        beside = read_picture_columns(reader) if needs_prompts else {}
+        beside = read_picture_columns(reader) if needs_prompts or config.rewards else {}
         self.table = table = reader.table
         # A header such as `Theme` must reach a function's `theme`.
         self._columns = {plain(name): cells for name, cells in table.columns.items()} | dict(table.columns)
         # An environment's reset may write the whole prompt.
         self._prompts = read_prompts(reader, needs_prompts and not config.environment_factory)
-        self.pictures = place_pictures(reader, self._prompts, beside) if needs_prompts else {}
         self.around_question = reader.around_question
         self._quiz: Quiz | None = read_quiz(
             reader, self._prompts, like._quiz if like else None, needs_answers=needs_answers, has_options=has_options
         )
+        self.pictures = place_pictures(reader, self._prompts, beside) if needs_prompts else {}
         self.shows_options = self._quiz is not None
         self.answers_name_options = bool(self._quiz and self._quiz.reading)
 

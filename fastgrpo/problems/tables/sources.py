@@ -81,7 +81,7 @@ class _Source:
         if isinstance(data, list | tuple):
             return replace(from_records(origin, data), is_typed=True)  # a data frame arrives as a list too
         check_rows(len(data), origin)
-        data = data if self.task.image_column == "" else objects.undecoded(data)
+        data = objects.undecoded(data) if self.task.reads_pictures else data
         folder = Path(self.name) if Path(self.name).is_dir() else None
         return Table(origin, dict(data[:]), is_typed=True, folder=folder)
 

@@ -9,6 +9,7 @@ from jinja2 import StrictUndefined, TemplateSyntaxError, meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from fastgrpo.core import UserError
+from fastgrpo.core.pictures import Picture
 from fastgrpo.problems.tables.table import unpacked
 
 # Two unlike values. A template that only wraps its column prints both between the same texts.
@@ -61,4 +62,6 @@ def _check_printable(value: Any) -> Any:
         raise ValueError("it prints a function. Write a key such as items as column['items']")
     if value is None or value != value:  # NaN
         raise ValueError("a value that it prints is missing. Fill it in, or test for it with {% if column %}")
+    if isinstance(value, list) and value and isinstance(value[0], Picture):
+        return "".join(map(str, value))
     return value
