@@ -6,7 +6,7 @@ from typing import Any
 from fastgrpo.config.task import BEFORE_PICTURES
 
 BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
-    "model": {"trust_remote_code": False, "share_prompts": False},
+    "model": {"trust_remote_code": False, "share_prompts": False, "image_size": None},
     "task": {
         **dict.fromkeys(("eval_data", "eval_split", "encoding", "transform", "prompt_template", "extract")),
         **dict.fromkeys(("solution_column", "solution_writer", "tests_column")),

@@ -40,7 +40,8 @@ def tokenizer_with(name):
     pretrained.chat_template = real_template(name)
     generation = GenerationConfig(eos_token_id=pretrained.convert_tokens_to_ids(stops))
     return LoadedTokenizer(
-        pretrained, SimpleNamespace(config=SimpleNamespace(get_text_config=dict), generation_config=generation)
+        pretrained,
+        SimpleNamespace(config=SimpleNamespace(get_text_config=dict, model_type="any"), generation_config=generation),
     )
 
 

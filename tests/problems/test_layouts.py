@@ -145,9 +145,9 @@ def test_a_test_set_needs_no_solutions_and_writes_numbers_as_the_training_data_d
     assert [verdict.correct for verdict in task.judge(task.held_out("eval", 1) * 2, ["1.25", "1250"])] == [True, False]
 
 
-def test_an_image_is_refused(table):
+def test_a_video_is_refused(table):
     with pytest.raises(UserError, match="only text"):
-        table(None, [{"messages": [USER | {"content": [{"type": "image", "url": "a.png"}]}], "answer": 1}])
+        table(None, [{"messages": [USER | {"content": [{"type": "video", "url": "a.mp4"}]}], "answer": 1}])
 
 
 @pytest.fixture

@@ -22,7 +22,9 @@ def renderer(template=TURNS, limit=None, settings=None, **prompt):
         "<|endoftext|> $A", special_tokens=[("<|endoftext|>", pretrained.pad_token_id)]
     )
     config = load_config({"prompt": {"style": "none", "system": "Be brief."} | prompt}, settings=settings)
-    tokenizer = SimpleNamespace(pretrained=pretrained, max_positions=limit, stop_texts=(), decode=pretrained.decode)
+    tokenizer = SimpleNamespace(
+        pretrained=pretrained, max_positions=limit, stop_texts=(), image_ids=[], decode=pretrained.decode
+    )
     return Renderer(config, tokenizer)
 
 
@@ -81,7 +83,11 @@ def test_a_template_that_refuses_or_drops_the_instructions(refusal):
 
 def test_a_template_that_drops_the_question():
     with pytest.raises(UserError, match=r"prompt\.chat_template=false"):
-        renderer(real_template("smolvlm"))
+        renderer("{% for m in messages %}{{ m.role }}{% endfor %}")
+
+
+def test_a_template_that_takes_only_parts():
+    assert "User: 1+1<end_of_utterance>" in renderer(real_template("smolvlm")).text(PROBLEM)
 
 
 def test_a_closed_think_block_is_opened_unless_the_user_closed_it(caplog):

@@ -118,7 +118,7 @@ def test_a_test_set_counts_options_as_the_training_rows_do(table):
         (quiz(ANIMALS, [1, 2]), "row 1: the answer 1 could name its option counted from 0 or counted from 1"),
         (quiz([3, 1, 2], [1, 3]), "by its text or counted from 1"),
         (quiz(ANIMALS, "ABF"), "row 3: the answer 'F' names none of the row's 4 options"),
-        ([{"question": "What is this?", "image": "cat.png", "answer": "cat"}], "never see the column 'image'"),
+        ([{"question": "What is this?", "audio": "cat.wav", "answer": "cat"}], "never see the column 'audio'"),
     ],
 )
 def test_what_cannot_be_known_or_shown_is_refused(table, rows, message):
