@@ -35,7 +35,7 @@ class Trained:
         if plan.format != "merged":
             self._check_fit_for_gguf()
         # float16 keeps three more bits of a small update, but some other families overflow in it.
-        fits_f16 = self._shape.model_type in layout.ARCHITECTURES or self.becomes_llama
+        fits_f16 = self._shape.model_type in (*layout.ARCHITECTURES, "idefics3") or self.becomes_llama
         self.precision = plan.precision or ("f16" if fits_f16 else "bf16")
         self.dtype = torch.bfloat16 if self.precision == "bf16" else torch.float16
 

@@ -339,7 +339,7 @@ def test_rows_are_packed_without_padding(make_trainer, backend, monkeypatch, bud
 def test_rows_that_leak_into_each_other_are_not_packed(backend, monkeypatch):
     whole = backend.hidden_states
     assert backend._can_pack(1024)
-    monkeypatch.setattr(backend, "hidden_states", lambda inputs, **_: whole(inputs))
+    monkeypatch.setattr(backend, "hidden_states", lambda input_ids, **_: whole(input_ids))
     assert not backend._can_pack(1024)
 
 
@@ -365,7 +365,9 @@ def test_a_shared_prompt_runs_once_and_gives_the_same_gradient(make_trainer, bac
 @runs.on("l4")
 def test_prompts_are_not_shared_where_rows_would_see_each_other(backend, card, monkeypatch, caplog):
     whole = backend.hidden_states
-    monkeypatch.setattr(backend, "hidden_states", lambda inputs, prefix_seg_info=None, **more: whole(inputs, **more))
+    monkeypatch.setattr(
+        backend, "hidden_states", lambda input_ids, prefix_seg_info=None, **more: whole(input_ids, **more)
+    )
     assert not backend._can_share_prompts()
     assert "model.share_prompts has no effect" in caplog.text
 

@@ -248,7 +248,8 @@ def test_a_tokenizer_whose_template_is_for_text_alone(vlm, data, tmp_path):
 def test_an_adapter_on_the_tower_is_merged_too(vlm, data, tmp_path):
     run = train(vlm(**KEEN), data, tmp_path / "run", lora__targets=["attention", "vision"]).output
     answers = [line["completion"] for line in fastgrpo.generate([{"question": "A?", "image": noise(0)}], run)]
-    export_model(run, format="merged", output=tmp_path / "merged", precision="f16")
+    export_model(run, format="merged", output=tmp_path / "merged")
+    assert json.loads((tmp_path / "merged/config.json").read_text())["dtype"] == "float16"
     merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "merged", dtype=torch.float32)
     assert [plain_answer(merged, plain_processor(tmp_path / "merged"), "A?", [noise(0)], TOKENS)] == answers
     with pytest.raises(UserError, match="needs text layers"):

@@ -153,7 +153,7 @@ class Tree:
                 positions[:, 0, nodes] = own[:, -len(nodes) :]
         return positions
 
-    def _seen_by(self, sees_ahead: bool) -> np.ndarray:
+    def _seen_by(self, sees_ahead: bool = False) -> np.ndarray:
         """Return, on [2, keys], the first and the last of the computed nodes that see each key."""
         known, count = len(self.recalled), len(self.tokens)
         first, last = np.full(known + count, count), np.zeros(known + count)
