@@ -37,6 +37,7 @@ def test_every_library_that_the_source_imports_is_declared():
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module.partition(".")[0])
     declared = {canonicalize_name(each.name.partition(".")[0]) for each in requirements()}
+    imported = {"pillow" if name == "PIL" else name for name in imported}
     assert {canonicalize_name(name) for name in imported - sys.stdlib_module_names} - declared == set()
 
 

@@ -29,7 +29,7 @@ ASKED = [
     ("What?", [TALL, TALL]),
     ("What?", []),
 ]
-COMPLETIONS = [(5, 6, 7), (5, 9), (8, 6, 7, 4)]
+COMPLETIONS = [(35, 36, 37), (35, 39), (38, 36, 37, 34)]  # letters, which the tiny models can write
 PATHS = {
     "one tree": {"train__micro_batch_tokens": 4096},
     "nested stems": {"train__micro_batch_tokens": 8},
