@@ -37,6 +37,7 @@ class Trial(NamedTuple):
 def trials(gym):
     probes = []
     shipped = [part for name in presets.shipped("tasks") for part in load_config(task=name).task.parts]
+    shipped = [part for part in shipped if not gym.is_custom(part.name)]  # the audit is of the library's tasks
     sources = [Source(task.name, PARAMS.get(task.name, {}), seed=42) for task in gym.catalog()]
     sources += [Source(part.name, part.params, seed=42) for part in shipped if not (part.data or part.environment)]
     for source in sources:

@@ -123,7 +123,7 @@ def test_a_run_refuses_to_go_on_with_another_picture(vlm, data, tmp_path):
 
 
 def test_a_run_from_before_pictures_goes_on_without_them(tiny, data, tmp_path):
-    text = {"task__prompt_column": "question"}
+    text = {"task__prompt_column": "question", "model__image_size": None}
     whole = train(tiny(), data, tmp_path / "whole", task__image_column="", train__schedule="constant", **text).output
     train(tiny(), data, tmp_path / "run", task__image_column="", train__schedule="constant", train__steps=2, **text)
     stored = yaml_files.read_mapping(tmp_path / "run/config.yaml")
