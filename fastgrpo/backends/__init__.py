@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,13 +18,9 @@ if TYPE_CHECKING:  # for annotations alone: these import transformers, which Uns
 log = logging.getLogger(__name__)
 
 
-def suits_unsloth(model: ModelConfig) -> bool:
-    return not (model.full_finetuning or model.vllm_server)
-
-
 def uses_unsloth(model: ModelConfig) -> bool:
     if model.backend == "auto":
-        return suits_unsloth(model) and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
+        return not model.full_finetuning and hardware.has_nvidia_gpu() and hardware.is_installed("unsloth")
     return model.backend == "unsloth"
 
 
@@ -48,7 +45,7 @@ def import_libraries(model: ModelConfig) -> None:
 def load_tokenizer(model: ModelConfig, weights: Path | None = None) -> "Tokenizer":
     """Load the model's tokenizer, or the one that was saved with the trained `weights` or with `model.adapter`."""
     import_libraries(model)
-    wants_unsloth = model.backend == "auto" and suits_unsloth(model) and hardware.has_nvidia_gpu()
+    wants_unsloth = model.backend == "auto" and not model.full_finetuning and hardware.has_nvidia_gpu()
     if wants_unsloth and not uses_unsloth(model):
         log.warning("Unsloth is not installed, so the portable backend runs. The gpu extra installs it.")
     from fastgrpo.backends.tokenizer import Tokenizer
@@ -63,22 +60,31 @@ def load_backend(
     adapter: Path | None = None,
     trainable: bool = False,
     checkpoint: Path | None = None,
+    shared: Path | None = None,
 ) -> "Backend":
-    """Load the model with `adapter`, or else with a new one if it is `trainable`. A run goes on from `checkpoint`."""
+    """Load the model with `adapter`, or else with a new one if it is `trainable`. A run goes on from `checkpoint`.
+
+    Replicas read their weights from the folder `shared`, which is made and deleted, or else from a temporary one.
+    """
     if uses_unsloth(config.model):
         from fastgrpo.backends.unsloth import load
     else:
-        from fastgrpo.backends.portable.backend import load
-    from fastgrpo.backends import adapters, samplers
-    from fastgrpo.backends.samplers.server import Server
+        from fastgrpo.backends.portable.building import load
+    from fastgrpo.backends import adapters
+    from fastgrpo.backends.samplers import choose_sampler, replicas
 
     if adapter:
         adapters.warn_of_another_base(adapter, config.model.name)
-    server = Server(config, adapter, trainable) if config.model.vllm_server else None
-    backend = load(config, tokenizer, adapter, trainable, checkpoint)
-    # A whole model is saved with its generation_config, which transformers may refuse to write again.
-    backend.causal_lm.generation_config = backend.plain_generation
-    backend.use_sampler(samplers.choose_sampler(backend, server))
+    with ExitStack() as on_failure:
+        pool = None
+        if config.rollout.servers and ranks.is_writer():
+            pool = on_failure.enter_context(closing(replicas.connect(config, tokenizer, adapter, trainable)))
+        backend = load(config, tokenizer, adapter, trainable, checkpoint)
+        on_failure.callback(backend.unload)
+        # A whole model is saved with its generation_config, which transformers may refuse to write again.
+        backend.causal_lm.generation_config = backend.plain_generation
+        backend.use_sampler(replicas.ReplicaSampler(backend, pool, config, shared) if pool else choose_sampler(backend))
+        on_failure.pop_all()
     if checkpoint:
         backend.load(checkpoint)
     return backend
@@ -89,7 +95,7 @@ def adopt_backend(config: Config, tokenizer: "Tokenizer", model: Any, precision:
     if "unsloth" in sys.modules and hasattr(model, "for_training"):
         from fastgrpo.backends.unsloth import adopt
     else:
-        from fastgrpo.backends.portable.backend import adopt
+        from fastgrpo.backends.portable.building import adopt
     import torch
 
     from fastgrpo.backends import samplers
@@ -103,7 +109,7 @@ def adopt_backend(config: Config, tokenizer: "Tokenizer", model: Any, precision:
 def check_requirements(config: Config, *, training: bool) -> None:
     """Refuse what this installation cannot run, before any long work."""
     if uses_unsloth(config.model):
-        _check_unsloth(config.model)
+        _check_unsloth(config)
     else:
         _check_portable(config.model)
     remedies = []
@@ -111,15 +117,20 @@ def check_requirements(config: Config, *, training: bool) -> None:
         remedies.append("model.load_in_4bit=false")
     if training and config.train.optimizer == "adamw_8bit":
         remedies.append("train.optimizer=adamw")
+        if config.train.shard and config.model.full_finetuning and ranks.count() > 1:
+            raise UserError("train.shard cannot split the state of adamw_8bit. Set train.optimizer=adamw.")
     if remedies and not hardware.is_installed("bitsandbytes"):
         raise UserError(f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}.")
     if config.has_episodes or any(part.rewards for part in config.task.parts):
         import_libraries(config.model)  # users' files run next, and may import transformers
 
 
-def _check_unsloth(model: ModelConfig) -> None:
-    if model.vllm_server:
-        raise UserError("Unsloth runs its own vLLM engine. Unset model.vllm_server, or set model.backend=portable.")
+def _check_unsloth(config: Config) -> None:
+    model = config.model
+    if config.rollout.servers:
+        raise UserError("Unsloth runs its own vLLM engine. Unset rollout.servers, or set model.backend=portable.")
+    if config.train.shard and ranks.count() > 1:
+        raise UserError("Unsloth's weights cannot be split. Unset train.shard, or set model.backend=portable.")
     if model.attention != "sdpa":
         raise UserError("Unsloth chooses its own attention. Unset model.attention, or set model.backend=portable.")
     if model.liger:
@@ -138,15 +149,3 @@ def _check_portable(model: ModelConfig) -> None:
     wants_flash = model.attention == "flash_attention_2"
     if wants_flash and not (hardware.has_nvidia_gpu() and hardware.is_installed("flash_attn")):
         raise UserError("FlashAttention needs an NVIDIA GPU and the flash-attn package. Unset model.attention.")
-    if model.vllm_server is None:
-        return
-    if not model.vllm_server.startswith(("http://", "https://")):
-        raise UserError("model.vllm_server should be a URL, such as http://localhost:8000.")
-    if ranks.count() > 1:
-        raise UserError(
-            "A vLLM server takes weights from one process. Unset model.vllm_server, or run without torchrun."
-        )
-    if not hardware.has_nvidia_gpu():
-        raise UserError("Weights reach a vLLM server from an NVIDIA GPU, and none is visible. Unset model.vllm_server.")
-    if not hardware.is_installed("vllm"):
-        raise UserError("vLLM is not installed. Install the gpu extra, or unset model.vllm_server.")

@@ -18,8 +18,9 @@ from fastgrpo.backends.vision import Vision
 from fastgrpo.backends.vllm_engine import Engine
 from fastgrpo.config import Config
 from fastgrpo.core import UserError, hardware
-from fastgrpo.core.records import Row, Sampling
+from fastgrpo.core.records import Published, Row, Sampling
 from fastgrpo.core.shapes import longer_context
+from fastgrpo.core.shards import local
 
 MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
 # Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
@@ -39,6 +40,7 @@ def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
 class Backend(Sampler):
     engine: Engine | None = None  # the vLLM engine that shares the model's weights, if Unsloth started one
     saves_embeddings = False  # whether the adapter replaced the model's embeddings, which must be saved with it
+    trains_shards = False  # whether each rank holds only a share of the weights that are trained
 
     def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> None:
         self.model = model
@@ -46,7 +48,7 @@ class Backend(Sampler):
         self.dtype = dtype
         self.context = longer_context(tokenizer.shape, config.model.max_seq_length, config.rollout.room_to_finish)
         """The most tokens in a sequence: the model's limit, and after `use_sampler` the sampler's."""
-        self.sampler_differs = dtype != torch.float32 or bool(config.model.vllm_server)
+        self.sampler_differs = dtype != torch.float32 or bool(config.rollout.servers)
         """Whether sampling and the update can disagree on a log-prob, as other kernels and 16 bits make them."""
         self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
         """What the trainer is told. With fp16, it scales the loss."""
@@ -75,6 +77,9 @@ class Backend(Sampler):
 
     def stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
         return self.sampler.stream(sampling)
+
+    def publish(self, saved: Path | None = None) -> Published:
+        return self.sampler.publish(saved)
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
         """Compute the log-probs of the rows' targets, a micro-batch at a time.
@@ -123,8 +128,26 @@ class Backend(Sampler):
 
     def save(self, folder: Path) -> None:
         options = {"save_embedding_layers": self.saves_embeddings} if self.has_adapter else {}
-        self.model.save_pretrained(folder, **options)
+        self.model.save_pretrained(folder, state_dict=self.state_to_save(), **options)
         self.tokenizer.save(folder)
+
+    def save_for_sampling(self, folder: Path) -> None:
+        """Write the weights alone. An adapter stays one: merged into 16 bits, most of a small one is rounded away."""
+        if self.has_adapter:
+            self.model.save_pretrained(folder, save_embedding_layers=False)
+            return
+        state = self.state_to_save() or self.model.state_dict(keep_vars=True)
+        rounded = {tensor: tensor.detach().to("cpu", self.dtype) for tensor in set(state.values())}  # tied ones once
+        self.model.save_pretrained(folder, state_dict={name: rounded[tensor] for name, tensor in state.items()})
+
+    def state_to_save(self) -> dict[str, Tensor] | None:
+        """Return the weights, if the model does not hold them whole itself."""
+        return None
+
+    def fingerprint(self) -> list[int]:
+        """Return numbers that change whenever the policy does: a checksum of each of its tensors."""
+        own = [each for name, each in self.model.named_parameters() if "lora_" in name or not self.has_adapter]
+        return torch.stack([local(each).flatten().view(torch.int16).sum(dtype=torch.int16) for each in own]).tolist()
 
     def name_base(self, name: str) -> None:
         """Set the base model that a saved adapter names."""
@@ -135,9 +158,12 @@ class Backend(Sampler):
         """Load the weights that `save` wrote. The KL's reference stays as it is."""
         if self.has_adapter:
             adapters.fill(self.model, folder)
-        else:  # only transformers knows how an architecture's saved names map to its live ones
-            saved = type(self.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True)
-            self.model.load_state_dict(saved.state_dict())
+        else:
+            self.model.load_state_dict(self.read_whole(folder))
+
+    def read_whole(self, folder: Path) -> dict[str, Tensor]:
+        """Read a saved model. Only transformers knows how an architecture's saved names map to its live ones."""
+        return type(self.model).from_pretrained(folder, dtype=torch.float32, use_safetensors=True).state_dict()
 
     def use_less_memory(self, longest_row: int) -> bool:
         """Make the next update need less memory, and say whether that was possible."""
@@ -167,7 +193,7 @@ class Backend(Sampler):
 
     def set_reference(self) -> None:
         """Measure the KL against the weights as they are now."""
-        self._reference_weights = [parameter.detach().to("cpu", copy=True) for parameter in self.trainable_parameters]
+        self._reference_weights = [local(parameter).to("cpu", copy=True) for parameter in self.trainable_parameters]
 
     def reference_policy(self) -> AbstractContextManager[None]:
         """Swap in the weights from which GRPO started, which the KL is measured against."""

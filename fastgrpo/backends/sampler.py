@@ -3,9 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
-from fastgrpo.core.records import Completion, Request, Sampling, Tokens
+from fastgrpo.core.records import Completion, Published, Request, Sampling, Tokens
 
 _FULL = 0.75  # of the slots
 
@@ -67,7 +68,7 @@ class Sampler(Protocol):
     context: int  # the most tokens in a prompt and its completion together
 
     def stream(self, sampling: Sampling) -> AbstractContextManager[Stream]:
-        """Open a stream on the weights as they are now. They must not change until it is closed."""
+        """Open a stream on `sampling.weights`, or on the weights as they are now, which must then stay as they are."""
 
     def sample(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[list[Completion]]:
         """Sample `sampling.samples` completions of each prompt."""
@@ -78,6 +79,10 @@ class Sampler(Protocol):
             while stream.unfinished:
                 stream.poll()
         return [[request.written for request in group] for group in groups]
+
+    def publish(self, saved: Path | None = None) -> Published:
+        """Keep the weights as they are now, or those that were `saved` so, for later streams. Only replicas can."""
+        raise TypeError(f"{type(self).__name__} samples only the current weights")
 
     def close(self) -> None:
         """Release whatever the sampler holds besides the model. Most hold nothing."""

@@ -136,6 +136,20 @@ def full_fine_tuning(config: Config, merged: Merged) -> Changes:
     return {key: value for key, value in changes.items() if not merged.is_set_by(key, Kind.USER)}
 
 
+def several_cards(config: Config, merged: Merged) -> Changes:
+    """Turn off what is meant for a single card: Unsloth, and the 4 and 8 bits that replicas or shards do not share."""
+    if not (config.rollout.servers or config.train.shard):
+        return {}
+    changes: Changes = {}
+    if config.model.backend == "auto":
+        changes["model.backend"] = "portable"
+    if config.rollout.servers and not merged.is_set_by("model.load_in_4bit", Kind.USER):
+        changes["model.load_in_4bit"] = False
+    if config.train.shard and config.model.full_finetuning and not merged.is_set_by("train.optimizer", Kind.USER):
+        changes["train.optimizer"] = "adamw"
+    return changes
+
+
 def sampling_ahead(config: Config, merged: Merged) -> Changes:
     """Let the user's way of sampling ahead replace the recipe's, and take whole batches where no row can be carried."""
     rollout = config.rollout
@@ -143,7 +157,9 @@ def sampling_ahead(config: Config, merged: Merged) -> Changes:
     unchosen = {key: value for key, value in off.items() if not merged.is_set_by(key, Kind.USER)}
     if unchosen != off:
         return unchosen
-    if rollout.max_lag and (config.has_episodes or config.model.vllm_server):
+    if config.samples_while_learning:  # one batch ahead keeps both sides busy, and more would only be staler
+        return {"rollout.max_lag": 1}
+    if rollout.max_lag and config.has_episodes:
         return {"rollout.max_lag": 0, "rollout.steps_ahead": rollout.prompts_in_flight // rollout.prompts_drawn}
     return {}
 
@@ -157,6 +173,7 @@ _RULES = (
     base_of_adapter,
     rate_for_long_answers,
     full_fine_tuning,
+    several_cards,
     sampling_ahead,
 )
 

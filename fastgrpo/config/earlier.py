@@ -39,9 +39,19 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
 }
 
 
+def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sections with `model.vllm_server`, which every earlier config has, as `rollout.servers`."""
+    content = dict(values)
+    model, rollout = content.get("model"), content.get("rollout") or {}
+    if isinstance(model, Mapping) and "vllm_server" in model and isinstance(rollout, Mapping):
+        content["model"] = {key: value for key, value in model.items() if key != "vllm_server"}
+        content["rollout"] = {"servers": model["vllm_server"], **rollout}
+    return content
+
+
 def migrated(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a run's stored config, with the keys that its release lacked set to what that release did."""
-    content = dict(stored)
+    content = renamed(stored)
     for name, earlier in BEFORE_THE_KEY.items():
         section = content.get(name) or {}
         if isinstance(section, Mapping):  # validation refuses anything else

@@ -1,5 +1,6 @@
 """The building blocks of config sections."""
 
+import re
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -17,9 +18,22 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _as_urls(value: Any) -> Any:
+    """Read servers' addresses as people write them: with commas or spaces between, or with the API's /v1."""
+    texts = _as_list(value)
+    if not isinstance(texts, list | tuple) or not all(isinstance(text, str) for text in texts):
+        return texts
+    urls = " ".join(texts).replace(",", " ").split()
+    for url in urls:
+        if not re.fullmatch(r"https?://[^/?#]+[^?#]*", url):
+            raise ValueError(f"should be URLs such as http://localhost:8000, not {url!r}")
+    return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
+
+
 Integer = Annotated[int, BeforeValidator(_refuse_truth_value)]
 Number = Annotated[float, BeforeValidator(_refuse_truth_value)]
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
+Urls = Annotated[list[str], BeforeValidator(_as_urls)]
 ONE_OR_MORE = BeforeValidator(_as_list)  # lets a key that takes a list of texts also take a single text, or null
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from fastgrpo.config.earlier import renamed
 from fastgrpo.config.layers import Layer
 from fastgrpo.config.references import is_data_file, is_folder
 from fastgrpo.config.sources import Kind, Source, sources_of
@@ -34,7 +35,7 @@ class Merged:
 
     def add(self, layer: Layer) -> None:
         """Merge a layer, key by key. A key's value, `task.params` included, is replaced whole."""
-        for name, section in layer.values.items():
+        for name, section in renamed(layer.values).items():
             if name == "task" and isinstance(section, str):
                 section = {"name": section}
             if isinstance(section, Mapping):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from fastgrpo.config.fields import ONE_OR_MORE, Integer, Number, Section, Seed
+from fastgrpo.config.fields import ONE_OR_MORE, Integer, Number, Section, Seed, Urls
 from fastgrpo.config.sources import Origin
 from fastgrpo.config.task import TaskConfig
 from fastgrpo.config.tracking import HubConfig, TrackingConfig
@@ -41,8 +41,6 @@ class ModelConfig(Section):
     """Portable backend only. Prompts are shared between rows with sdpa alone."""
     liger: bool = False
     """Portable backend on a GPU only: use Liger's kernels."""
-    vllm_server: str | None = None
-    """Portable backend only: the URL of a `trl vllm-serve` server that samples on other GPUs."""
     vllm: bool = True
     """Unsloth only: sample with vLLM. With false, transformers samples, much more slowly."""
     standby: bool = True
@@ -115,7 +113,11 @@ class RolloutConfig(Section):
     temperature: Number = Field(default=1.0, gt=0)
     """The only sampling setting: the model's own generation_config is ignored."""
     max_lag: Integer = Field(default=0, ge=0)
-    """How many batches early a completion may begin, to keep the sampler full. Unfinished rows carry over."""
+    """How many batches early a completion may begin, to keep the sampler full, or to sample while learning."""
+    servers: Urls = Field(default_factory=list)
+    """The URLs of `vllm serve` replicas, which then do all the sampling. Portable backend only."""
+    server_timeout: Number = Field(default=60, gt=0)
+    """Seconds of silence after which a replica counts as hung, and that a run waits when none is left."""
     steps_ahead: Integer = Field(default=1, ge=1)
     """Sample this many batches at once, each to its end. All but the first are learnt from off-policy."""
     oversample: Number = Field(default=1.0, ge=1, le=64)
@@ -206,6 +208,8 @@ class TrainConfig(Section):
     """Without a KL penalty: steps between measurements of the KL; 0 turns them off."""
     micro_batch_tokens: Integer | None = Field(default=None, ge=1)
     """Tokens per forward pass. It changes memory and speed, never the gradient. Unset: by device."""
+    shard: bool = False
+    """Split the model's weights across the ranks with FSDP2. Portable backend only."""
 
 
 class WarmStartConfig(Section):
@@ -286,6 +290,15 @@ class Config(Section):
         return any(part.has_episodes for part in self.task.parts)
 
     @property
+    def needs_main_thread(self) -> bool:
+        """Whether some episodes cannot be played on another."""
+        return any(part.has_episodes and not part.tool_workers for part in self.task.parts)
+
+    @property
+    def samples_while_learning(self) -> bool:
+        return bool(self.rollout.servers and self.rollout.max_lag) and not self.needs_main_thread
+
+    @property
     def validation_interval(self) -> int:
         """Steps between validations, or 0 for none."""
         if not (self.eval.size and self.train.steps):
@@ -342,7 +355,7 @@ class Config(Section):
             raise ValueError("warm_start.source=teacher needs teacher.model")
         if self.has_episodes and self.rollout.hints:
             raise ValueError("rollout.hints is for single turns. An episode can have a warm start")
-        if self.rollout.overlap > 1 and any(part.has_episodes and not part.tool_workers for part in self.task.parts):
+        if self.rollout.overlap > 1 and self.needs_main_thread:
             raise ValueError("rollout.overlap plays episodes on a second thread, which task.tool_workers=0 rules out")
         if self.has_episodes and not self.prompt.chat_template:
             raise ValueError("an episode's turns need prompt.chat_template=true")

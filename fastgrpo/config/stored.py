@@ -12,7 +12,7 @@ from fastgrpo.core import UserError
 
 _RUN = Source("the run's config", Kind.RUN)
 # The folder may be someone else's, so only the command can have data sent out or a model's code run.
-_NEVER_STORED = ("tracking.", "hub.", "model.vllm_server", "model.trust_remote_code")
+_NEVER_STORED = ("tracking.", "hub.", "rollout.servers", "model.trust_remote_code")
 
 
 def with_stored_values(config: Config, stored: Mapping[str, Any], *, names_recipe: bool) -> Config:
@@ -69,6 +69,8 @@ def _takes_stored_value(config: Config, key: str, value: Any, stored: Mapping[st
     if key == "task.params" and config.task.finds_difficulty and stored["task"].get("params") in HARDER_SUMS:
         return True  # the user left the difficulty open, and the run has found it
     source = config.origin.sources.get(key)
+    if key == "model.backend" and source and source.kind is Kind.DERIVED:
+        return False  # replicas or shards have been added
     if source and source.kind is Kind.PRESET:
         # A preset's files move with the installation. The run's digests tell whether they have changed.
         return str(presets.folder("tasks")) not in str(value)

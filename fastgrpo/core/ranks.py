@@ -1,4 +1,8 @@
-"""The processes that torchrun starts. Without torchrun there is one, and nothing here touches torch."""
+"""The processes that torchrun starts. Without torchrun there is one, and nothing here touches torch.
+
+A model that is split over the ranks cannot run on one alone. So a rank first announces its `need`, and each of the
+others does its part of that work: at its own next need, or while it waits in `gather`.
+"""
 
 import atexit
 import os
@@ -13,8 +17,11 @@ T = TypeVar("T")
 
 # The others wait while the writer evaluates. A rank that dies is noticed by torchrun, not by this limit.
 _PATIENCE = timedelta(hours=24)
+_REACHED_ALL = "_has_reached_all_ranks"
 
 _is_in_share = False
+_is_in_pass = False  # whether this rank may be computing with the others' shards
+_help: Callable[[Any], None] | None = None  # does this rank's part of another's need
 
 
 def count() -> int:
@@ -48,6 +55,14 @@ def share(items: Sequence[T]) -> list[T]:
 
 def gather(value: T) -> list[T]:
     """Return every rank's value, in rank order."""
+    global _is_in_pass
+    if _help:
+        need(None)
+    _is_in_pass = False
+    return _all_gather(value)
+
+
+def _all_gather(value: T) -> list[T]:
     if count() == 1:
         return [value]
     from accelerate.utils import gather_object
@@ -55,8 +70,22 @@ def gather(value: T) -> list[T]:
     return gather_object([value])
 
 
-def gather_shares(work: Callable[[], Sequence[T]]) -> list[T]:
-    """Undo `share`: let each rank work on its own part, and return all the items in their first order.
+def help_with_needs(helper: Callable[[Any], None] | None) -> None:
+    global _help
+    _help = helper
+
+
+def need(own: Any) -> None:
+    """Return once the other ranks are ready to do their part of `own`. The least of the ranks' needs goes first."""
+    global _is_in_pass
+    assert _help
+    _is_in_pass = True
+    while (first := min(filter(None, _all_gather(own)), default=None)) != own:
+        _help(first)
+
+
+def gather_results(work: Callable[[], T]) -> list[T]:
+    """Let each rank do the work, and return all their results.
 
     If one rank fails or is interrupted in that, all raise. So the writer is not left waiting, and can save.
     """
@@ -72,23 +101,36 @@ def gather_shares(work: Callable[[], Sequence[T]]) -> list[T]:
         kind = DivergedError if isinstance(error, DivergedError) else RunError
         with suppress(Exception):  # the others may be gone
             gather(error if is_signal else kind(f"Rank {index()} failed: {str(error) or repr(error)}"))
+            setattr(error, _REACHED_ALL, True)
         raise
-    shares = gather(own)
-    for each in shares:
+    results = gather(own)
+    for each in results:
         if isinstance(each, BaseException):
+            setattr(each, _REACHED_ALL, True)
             raise each
+    return results
+
+
+def gather_shares(work: Callable[[], Sequence[T]]) -> list[T]:
+    """Undo `share`: let each rank work on its own part, and return all the items in their first order."""
+    shares = gather_results(work)
     return [shares[at % len(shares)][at // len(shares)] for at in range(sum(map(len, shares)))]
-
-
-def can_fail() -> bool:
-    """Return whether an exception that is raised now would reach the other ranks."""
-    return _is_in_share
 
 
 def from_writer(work: Callable[[], T]) -> T:
     """Let the writer do the work while the others wait, and return its result on every rank."""
-    result: Any = work() if is_writer() else None
-    return gather(result)[0]
+    results: list[Any] = gather_results(lambda: work() if is_writer() else None)
+    return results[0]
+
+
+def can_fail() -> bool:
+    """Return whether an exception that is raised now would reach the other ranks. In a pass, it would not."""
+    return _is_in_share and not _is_in_pass
+
+
+def has_reached_all(error: BaseException) -> bool:
+    """Return whether every rank is handling this failure, so that they can still work together."""
+    return count() == 1 or hasattr(error, _REACHED_ALL)
 
 
 def sum_gradients(parameters: Iterable[Any]) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, count
 from operator import ne
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from fastgrpo.core.pictures import Picture
@@ -57,6 +58,13 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class Published:
+    """A version of the weights, in a folder that replicas can read. The folder stays as long as this object does."""
+
+    folder: Path
+
+
+@dataclass(frozen=True)
 class Sampling:
     """Every value that shapes sampling. Nothing is taken from the model's generation_config."""
 
@@ -73,6 +81,7 @@ class Sampling:
     is_corrected: bool = False  # whether an update corrects the sampler's rounding, so it may round more for speed
     budgets: tuple[int, ...] = ()  # for each prompt, a limit of its own, no higher than `max_tokens`
     version: int = 0  # the learner's, which each token records
+    weights: Published | None = None  # to sample in place of the current ones, which may then change meanwhile
     carries: bool = False  # whether unfinished rows will go on under other weights
     has_later_turns: bool = False  # whether later prompts go on from finished rows, whose tokens are then worth keeping
     engine_slots: int | None = None  # the most rows that vLLM decodes at once, if fewer than it could
@@ -107,6 +116,7 @@ class Request:
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     has_stopped: bool = False
+    group: int | None = None  # in an episode, whose `number` is its own: the number of the prompt that it began with
 
     @property
     def ids(self) -> Tokens:

@@ -4,7 +4,11 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from threading import RLock
 from typing import Any
+
+GENERATORS = RLock()
+"""Held by whoever uses the global generators while a game may be played on another thread."""
 
 
 def derive_seed(*parts: object) -> int:
@@ -31,11 +35,12 @@ class OwnGenerators:
             return before
 
         own = self._states or (random.Random(self._seed).getstate(), np.random.RandomState(self._seed).get_state())
-        others = swap(*own)
-        try:
-            yield
-        finally:
-            self._states = swap(*others)
+        with GENERATORS:
+            others = swap(*own)
+            try:
+                yield
+            finally:
+                self._states = swap(*others)
 
 
 def generator_states() -> dict[str, Any]:
@@ -43,10 +48,12 @@ def generator_states() -> dict[str, Any]:
     import numpy as np
     import torch
 
-    numpy_state: Any = np.random.get_state()
+    with GENERATORS:
+        python_state = random.getstate()
+        numpy_state: Any = np.random.get_state()
     name, keys, *rest = numpy_state
     return {
-        "python": random.getstate(),
+        "python": python_state,
         "numpy": (name, keys.tolist(), *rest),
         "torch": torch.get_rng_state(),
         "cuda": torch.cuda.get_rng_state() if torch.cuda.is_available() else None,
@@ -57,8 +64,9 @@ def set_generator_states(states: dict[str, Any]) -> None:
     import numpy as np
     import torch
 
-    random.setstate(states["python"])
-    np.random.set_state(states["numpy"])
+    with GENERATORS:
+        random.setstate(states["python"])
+        np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
     if states["cuda"] is not None and torch.cuda.is_available():
         torch.cuda.set_rng_state(states["cuda"])

@@ -79,7 +79,7 @@ def plan_evaluation(
     run = weights.run if weights else None
     names_model = "model.name" in settings
 
-    defaults: dict[str, Any] = {"model.vllm_server": None}  # the run's server may be gone, or in use
+    defaults: dict[str, Any] = {"rollout.servers": []}  # the run's replicas may be gone, or in use
     if weights and not run and not names_model:
         defaults["model.name"] = weights.base("--set model.name=NAME")
     loaded_suite = None if suite is None else load_suite(suite)

@@ -49,8 +49,10 @@ def run_evaluation(plan: Plan, output: Path | None = None) -> EvalResult:
         folder = RunFolder(parent / _fingerprint(settings, config, eval_sets))
 
         def load_policies() -> Generator[tuple[str, RolloutWorker], None, None]:
-            for model_config, adapter, names in _models(config, weights):
-                with closing(backends.load_backend(model_config, tokenizer, adapter=adapter)) as backend:
+            for own_config, source, names in _models(config, weights):
+                with closing(
+                    backends.load_backend(own_config, tokenizer, **source, shared=folder.published)
+                ) as backend:
                     if "base" in names:  # not sooner, so that a model that cannot load costs no earlier results
                         _prepare_folder(folder, settings)
                     worker = RolloutWorker.for_tasks(config, tasks, backend)
@@ -69,7 +71,8 @@ def evaluate_run_suite(folder: RunFolder, config: Config) -> bool:
     asked = {"suite": config.eval.suite, "size": config.eval.suite_size}
     if folder.suite.exists() and json.loads(folder.suite.read_bytes()).get("asked") == asked:
         return False
-    settings = {"eval.size": config.eval.suite_size} if config.eval.suite_size else {}
+    settings: dict[str, Any] = {"eval.size": config.eval.suite_size} if config.eval.suite_size else {}
+    settings |= {"rollout.servers": config.rollout.servers}
     # The model is loaded anew, because a suite may need a longer context than training did.
     result = run_evaluation(plan_evaluation(folder.path, None, config.eval.suite, settings, trust_remote_code=True))
     folder.report.unlink(missing_ok=True)  # it lacks the suite
@@ -150,19 +153,21 @@ def _prepare_folder(folder: RunFolder, settings: Mapping[str, Any]) -> None:
         log.info("Going on from the interrupted evaluation in %s.", folder.path)
 
 
-def _models(config: Config, weights: Weights | None) -> list[tuple[Config, Path | None, list[str]]]:
-    """List what to load, one after the other: a config, an adapter, and the policies that the pair provides."""
+def _models(config: Config, weights: Weights | None) -> list[tuple[Config, dict[str, Any], list[str]]]:
+    """List what to load, one after the other: a config, trained weights, and the policies that they provide."""
     if weights is None:
-        return [(config, None, ["base"])]
+        return [(config, {}, ["base"])]
     warm = _warm_weights(weights)
     if weights.is_adapter and not warm:
-        return [(config, weights.path, ["base", "trained"])]
-    models: list[tuple[Config, Path | None, list[str]]] = [(config, None, ["base"])]
+        return [(config, {"adapter": weights.path}, ["base", "trained"])]
+    models: list[tuple[Config, dict[str, Any], list[str]]] = [(config, {}, ["base"])]
     for policy, path in (("warm", warm), ("trained", weights.path)):
         if path and weights.is_adapter:
-            models.append((config, path, [policy]))
+            models.append((config, {"adapter": path}, [policy]))
+        elif path and config.rollout.servers:  # they run the base, and are then given the weights
+            models.append((config.updated("model", full_finetuning=True), {"checkpoint": path}, [policy]))
         elif path:
-            models.append((config.updated("model", name=str(path)), None, [policy]))
+            models.append((config.updated("model", name=str(path)), {}, [policy]))
     return models
 
 

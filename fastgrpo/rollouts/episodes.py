@@ -25,6 +25,7 @@ class _Play:
     trajectory: Trajectory
     opening: str  # the tag that the next turn continues
     limit: int  # the most tokens that the trajectory may have
+    group: int = 0
     turns: int = 0
 
     @property
@@ -48,6 +49,8 @@ class EpisodeLoop:
         trajectories, outcomes = [], []
         for start in range(0, len(seeded), wave):
             plays = self._start(seeded[start : start + wave])
+            for at, play in enumerate(plays, start):
+                play.group = at // sampling.samples
             seed = derive_seed(sampling.seed, start)
             self._play_out(plays, replace(sampling, samples=1, seed=seed, has_later_turns=True))
             outcomes += self._each(plays, [play.episode.finish for play in plays])
@@ -86,9 +89,8 @@ class EpisodeLoop:
                     if not play.episode.ending and play not in turns:
                         play.turns += 1
                         budget = min(sampling.max_tokens, play.room)
-                        turns[play] = Request(
-                            play.trajectory.ids, budget, derive_seed(sampling.seed, play.turns), number
-                        )
+                        seed = derive_seed(sampling.seed, play.turns)
+                        turns[play] = Request(play.trajectory.ids, budget, seed, number, group=play.group)
                         stream.submit([turns[play]])
                 _wait_for_most(stream)
                 self._step({play: turns.pop(play).written for play in live if turns[play].is_finished})

@@ -75,8 +75,8 @@ class Renderer:
     def _prepare_for_pictures(self) -> None:
         """Refuse a model that takes none. If its tokenizer's template is only for text, take its processor's."""
         processor = self._tokenizer.processor
-        if self.config.model.vllm_server:
-            raise UserError("model.vllm_server takes text alone, and the prompts have pictures. Unset it.")
+        if self.config.rollout.servers:
+            raise UserError("Replicas take text alone, and the prompts have pictures. Unset rollout.servers.")
         if not self.template:
             raise UserError("Pictures need the model's chat template. Unset prompt.chat_template.")
         if processor.slot not in str(self._tokenizer.pretrained.chat_template) and processor.pretrained.chat_template:

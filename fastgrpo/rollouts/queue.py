@@ -49,12 +49,11 @@ class Draw:
         self.drawn = list(self.groups)
 
     def add_cost(self, other: "Draw") -> None:
-        for name, value in other.metrics.items():
-            self.metrics[name] += value
+        _add(self.metrics, other.metrics)
 
 
 @dataclass
-class _Entry:
+class Entry:
     rollout: Rollout
     place: dict[str, Any]  # in the problems, before this one was drawn
     metrics: Metrics  # its share of what sampling has cost
@@ -65,7 +64,7 @@ class RolloutQueue:
         self.config = config
         self.problems = problems
         self.worker = worker
-        self._entries: deque[_Entry] = deque()
+        self._entries: deque[Entry] = deque()
 
     def take(self, count: int, step: int, call: int, trainer_state: Any) -> Draw:
         """Return the next `count` groups, scored. `call` tells one step's takings apart."""
@@ -75,14 +74,14 @@ class RolloutQueue:
             # Without `max_lag`, no row is left unfinished.
             needed = count if sampling.carries else len(self._entries)
             self._advance(list(self._entries), needed, sampling, trainer_state)
-        return _as_draw([self._entries.popleft() for _ in range(count)])
+        return as_draw([self._entries.popleft() for _ in range(count)])
 
     def sample(self, prompts: Iterable[Prompt], step: int, call: str, trainer_state: Any) -> Draw:
         """Sample and score a group for each prompt, apart from the queue."""
         sampling = self._sampling(step, call)
-        entries = [_Entry(rollout, {}, _no_cost()) for rollout in self.worker.start(list(prompts), sampling)]
+        entries = [Entry(rollout, {}, _no_cost()) for rollout in self.worker.start(list(prompts), sampling)]
         self._advance(entries, len(entries), sampling, trainer_state)
-        return _as_draw(entries)
+        return as_draw(entries)
 
     def state(self) -> dict[str, Any] | None:
         """Return the entries. Their problems are left out: those may hold any object, and can be drawn again."""
@@ -104,7 +103,7 @@ class RolloutQueue:
             pictures = prompt.problem.shown_pictures
             trajectories = tuple(replace(each, ids=relinked(each.ids, pictures)) for each in trajectories)
             rollout = Rollout(prompt, [replace(each, prompt=prompt.ids) for each in requests], trajectories)
-            self._entries.append(_Entry(rollout, saved["place"], saved["metrics"]))
+            self._entries.append(Entry(rollout, saved["place"], saved["metrics"]))
         self.problems.restore(current_place)
 
     def _groups_ahead(self, step: int) -> int:
@@ -125,7 +124,7 @@ class RolloutQueue:
             engine_slots=settings.engine_slots(ranks.count()),
         )
 
-    def _draw(self, count: int, sampling: Sampling) -> Iterator[_Entry]:
+    def _draw(self, count: int, sampling: Sampling) -> Iterator[Entry]:
         """Draw problems. Every rank draws them all and sees all their scores, which keeps curricula in step."""
         places, prompts, costs = [], [], []
         for _ in range(count):
@@ -133,7 +132,7 @@ class RolloutQueue:
             prompt, skipped = self._next_prompt()
             prompts.append(prompt)
             costs.append(_no_cost() | {"skipped_prompts": skipped})
-        return map(_Entry, self.worker.start(prompts, sampling), places, costs)
+        return map(Entry, self.worker.start(prompts, sampling), places, costs)
 
     def _next_prompt(self) -> tuple[Prompt, int]:
         """Return the next prompt that fits the context, and how many before it did not."""
@@ -145,22 +144,22 @@ class RolloutQueue:
                 raise renderer.too_long(too_long)
         return prompt, len(too_long)
 
-    def _advance(self, entries: Sequence[_Entry], needed: int, sampling: Sampling, trainer_state: Any) -> None:
-        """Sample until the first `needed` entries are scored. Each rank takes a share, and then tells the others."""
+    def _advance(self, entries: Sequence[Entry], needed: int, sampling: Sampling, trainer_state: Any) -> None:
+        """Sample until the first `needed` entries are scored."""
         unscored = [entry for entry in entries if not entry.rollout.trajectories]
         first = {entry.rollout for entry in entries[:needed]}
         if ranks.index():  # for episodes: single turns have their seeds already
             sampling = replace(sampling, seed=derive_seed(sampling.seed, ranks.index()))
 
-        def own_share() -> list[tuple[list[Request], tuple[Trajectory, ...]]]:
-            own = [entry.rollout for entry in ranks.share(unscored)]
+        def advance(share: Sequence[Entry]) -> list[tuple[list[Request], tuple[Trajectory, ...]]]:
+            own = [entry.rollout for entry in share]
             own_needed = [rollout for rollout in own if rollout in first]
             self.worker.advance(own, own_needed, sampling, trainer_state, self.config.rollout.overlap)
             return [(rollout.requests, rollout.trajectories) for rollout in own]
 
         started = time.perf_counter()
         self.worker.scoring_seconds = 0.0
-        for entry, progress in zip(unscored, ranks.gather_shares(own_share), strict=True):
+        for entry, progress in zip(unscored, self.worker.share_out(unscored, advance), strict=True):
             entry.rollout.requests, entry.rollout.trajectories = progress
         rollout_seconds = time.perf_counter() - started - self.worker.scoring_seconds
 
@@ -179,6 +178,13 @@ def _saved(request: Request) -> dict[str, Any]:
     return {name: copy(value) for name, value in vars(request).items()} | {"prompt": ()}
 
 
-def _as_draw(entries: Sequence[_Entry]) -> Draw:
-    metrics = {name: sum(entry.metrics[name] for entry in entries) for name in _no_cost()}
+def as_draw(entries: Sequence[Entry]) -> Draw:
+    metrics = _no_cost()
+    for entry in entries:
+        _add(metrics, entry.metrics)
     return Draw([entry.rollout.group for entry in entries], metrics)
+
+
+def _add(total: Metrics, more: Metrics) -> None:
+    for name, value in more.items():
+        total[name] = total.get(name, 0) + value

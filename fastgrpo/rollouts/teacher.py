@@ -19,7 +19,8 @@ def teacher_config(config: Config) -> Config:
     if weights.is_adapter:
         adapter = name
         name = weights.base("a merged export as teacher.model")
-    return config.updated("model", name=name, adapter=adapter, full_finetuning=False, vllm=False, vllm_server=None)
+    config = config.updated("rollout", servers=[])
+    return config.updated("model", name=name, adapter=adapter, full_finetuning=False, vllm=False)
 
 
 def load_teacher_tokenizer(config: Config, student: "backends.Tokenizer") -> "backends.Tokenizer":

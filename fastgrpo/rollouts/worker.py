@@ -2,10 +2,11 @@
 
 import math
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from threading import Lock
+from typing import Any, Protocol, TypeVar
 
 from fastgrpo import backends
 from fastgrpo.backends.sampler import Sampler, requests_for
@@ -13,12 +14,16 @@ from fastgrpo.config import Config
 from fastgrpo.core import derive_seed, ranks
 from fastgrpo.core.limits import sharing_the_gil
 from fastgrpo.core.records import Group, Prompt, Request, Sampling, Trajectory
+from fastgrpo.core.seeds import GENERATORS
 from fastgrpo.problems import Task
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.problems.task import environments_of
 from fastgrpo.rollouts.episodes import EpisodeLoop
 from fastgrpo.rollouts.prompts import Renderer
 from fastgrpo.rollouts.scorer import TaskScorer
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Scorer(Protocol):
@@ -50,6 +55,7 @@ class RolloutWorker:
     scorer: Scorer
     environments: Mapping[str, Environment] = field(default_factory=dict)  # of the tasks that have episodes
     scoring_seconds: float = 0.0  # spent in the scorer so far, while nothing was being sampled
+    _playing: Lock = field(default_factory=Lock)  # batches take turns with an environment, as its limits assume
 
     @classmethod
     def for_tasks(cls, config: Config, tasks: Mapping[str, Task], backend: "backends.Backend") -> "RolloutWorker":
@@ -62,13 +68,19 @@ class RolloutWorker:
         return [each.group for each in rollouts]
 
     def rollout_on_all_ranks(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Group]:
-        """Under torchrun, each rank rolls out its share of the prompts and gets every group back."""
+        """Under torchrun, the ranks share the prompts out, and each gets every group back."""
 
-        def own_share() -> list[tuple[Trajectory, ...]]:
-            return [group.trajectories for group in self.rollout(ranks.share(prompts), sampling)]
+        def roll_out(share: Sequence[Prompt]) -> list[tuple[Trajectory, ...]]:
+            return [group.trajectories for group in self.rollout(share, sampling)]
 
-        gathered = ranks.gather_shares(own_share)
+        gathered = self.share_out(prompts, roll_out)
         return [Group(prompt.problem, each, prompt.hint) for prompt, each in zip(prompts, gathered, strict=True)]
+
+    def share_out(self, items: Sequence[Item], work: Callable[[Sequence[Item]], list[Result]]) -> list[Result]:
+        """Return each item's result on every rank. With replicas the writer takes them all, and else each a share."""
+        if self.renderer.config.rollout.servers:
+            return ranks.from_writer(lambda: work(items))
+        return ranks.gather_shares(lambda: work(ranks.share(items)))
 
     def start(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Rollout]:
         rollouts = []
@@ -93,7 +105,7 @@ class RolloutWorker:
         if parts == 1:
             ended = {each for part in ending for each in part}
             sampled_at = time.perf_counter()
-            self._score([each for each in rollouts if each in ended], trainer_state)
+            self.score([each for each in rollouts if each in ended], trainer_state)
         else:
             from fastgrpo.rollouts.background import in_background  # late, as it imports torch
 
@@ -103,6 +115,14 @@ class RolloutWorker:
                     self._score(part, trainer_state)
             [sampled_at] = times
         self.scoring_seconds += time.perf_counter() - sampled_at
+
+    def play(self, rollouts: Sequence[Rollout], sampling: Sampling) -> None:
+        """Sample the rollouts to their end, and leave them to be scored."""
+        list(self._play(rollouts, rollouts, sampling, parts=1))
+
+    def score(self, rollouts: Sequence[Rollout], trainer_state: Any) -> None:
+        with GENERATORS:  # a game that is played meanwhile must not see a reward's draws
+            self._score(rollouts, trainer_state)
 
     def _play(
         self, rollouts: Sequence[Rollout], needed: Sequence[Rollout], sampling: Sampling, parts: int
@@ -114,7 +134,9 @@ class RolloutWorker:
         for start in range(0, len(episodes), size):
             part = episodes[start : start + size]
             own_sampling = replace(sampling, seed=derive_seed(sampling.seed, "part", start)) if start else sampling
-            for rollout, group in zip(part, loop.play([each.prompt for each in part], own_sampling), strict=True):
+            with self._playing:
+                groups = loop.play([each.prompt for each in part], own_sampling)
+            for rollout, group in zip(part, groups, strict=True):
                 rollout.trajectories = group.trajectories
             yield part
         if len(episodes) < len(rollouts):

@@ -15,11 +15,12 @@ from fastgrpo.runs.folder import RunFolder, has_weights
 
 # These say how a run is carried out and watched, not what it learns.
 _FREE_SECTIONS = ("eval", "tracking", "hub")
-_SAMPLER_KEYS = ("backend", "gpu_memory_utilization", "standby", "vllm", "vllm_server")
+_SAMPLER_KEYS = ("backend", "gpu_memory_utilization", "standby", "vllm")
 _FREE_KEYS = {
     "model": (*_SAMPLER_KEYS, "gradient_checkpointing", "share_prompts", "trust_remote_code"),
     "task": ("max_concurrent", "tool_seconds", "tool_workers"),
-    "train": ("keep_checkpoints", "kl_every", "micro_batch_tokens", "save_every", "save_minutes"),
+    "rollout": ("server_timeout", "servers"),
+    "train": ("keep_checkpoints", "kl_every", "micro_batch_tokens", "save_every", "save_minutes", "shard"),
 }
 _LENGTH_KEYS = ("train.steps", "train.epochs")  # `find_start` checks these, since a run may be extended
 _JUDGE = "fastgrpo.rewards.judge:Judge"

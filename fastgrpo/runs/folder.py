@@ -30,6 +30,7 @@ MARKERS = ("adapter_config.json", "config.json")  # they make a folder loadable,
 STEP = "step.txt"
 _SAVED = ("README.md", STEP, *manifest.ADAPTER_FILES, *manifest.MODEL_FILES, *manifest.TOKENIZER_FILES)
 SET_ASIDE = "set-aside-"
+PUBLISHED = ".published"
 
 
 class RunFolder:
@@ -51,6 +52,7 @@ class RunFolder:
         self.report = path / "report.html"
         self.evals = path / "evals"
         self.checkpoints = path / "checkpoints"
+        self.published = path / PUBLISHED  # the weights that replicas read, while a command runs
         self.best = self.checkpoints / "best"
 
     @property

@@ -15,11 +15,11 @@ from fastgrpo.core import UserError
 from fastgrpo.core.disk import PARTIAL
 from fastgrpo.core.textfiles import read_records, read_text
 from fastgrpo.runs.digests import base_digest, files_digest
-from fastgrpo.runs.folder import MARKERS, SET_ASIDE, STEP, RunFolder, has_weights
+from fastgrpo.runs.folder import MARKERS, PUBLISHED, SET_ASIDE, STEP, RunFolder, has_weights
 
 log = logging.getLogger(__name__)
 
-_HIDDEN = (PARTIAL, ".best-", SET_ASIDE)
+_HIDDEN = (PARTIAL, ".best-", SET_ASIDE, PUBLISHED)
 
 
 @dataclass(frozen=True)

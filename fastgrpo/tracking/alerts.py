@@ -119,7 +119,7 @@ def _silent_faults(history: History, config: Config) -> Iterator[Alert]:
         text = (
             f"The sampler's log-probs are {gap:.2f} nats a token from the trainer's, which is more than rounding: "
             "the rollouts come from another policy than the one that learns. Try another model.dtype, "
-            "model.load_in_4bit=false, or sampling without vLLM (model.vllm, model.vllm_server)."
+            "model.load_in_4bit=false, or sampling without vLLM (model.vllm, rollout.servers)."
         )
         if config.train.sampler_correction is False:
             text += " Set train.sampler_correction=true in a new run."

@@ -145,7 +145,7 @@ def _sampling_metrics(draw: Draw) -> Metrics:
     tokens = sum(sum(trajectory.mask) for trajectory in trajectories)
     return draw.metrics | {
         "tokens": tokens,
-        "tokens_per_second": tokens / draw.metrics["rollout_seconds"],
+        "tokens_per_second": tokens / draw.metrics.get("sampling_seconds", draw.metrics["rollout_seconds"]),
         "scorer_errors": sum(trajectory.score.error is not None for trajectory in trajectories),
         "replaced_groups": len(draw.dropped),
     }

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -18,9 +20,10 @@ from transformers.trainer_callback import ExportableState
 from fastgrpo.core import DivergedError, ranks
 from fastgrpo.core.limits import Terminated
 from fastgrpo.core.pictures import Picture, pictures_of, relinked
-from fastgrpo.core.records import Row
+from fastgrpo.core.records import Published, Row
 from fastgrpo.core.secrets import redacted_rollouts
 from fastgrpo.core.seeds import generator_states, set_generator_states
+from fastgrpo.core.shards import local, split_like, whole_on_writer
 from fastgrpo.runs import Checkpoint, Checkpoints
 from fastgrpo.runs.checkpoints import PLACE
 from fastgrpo.runs.lock import check_in_place
@@ -31,6 +34,8 @@ from fastgrpo.training.stopping import StopRequest
 log = logging.getLogger(__name__)
 
 _TRAINING_STATE = "training_state.pt"
+_LAGGED = "lagged"  # the folder for the earlier weights that batches are being sampled with
+_LAGGED_KEY = "fastgrpo_lagged_weights"
 
 
 class Checkpointer:
@@ -56,12 +61,13 @@ class Checkpointer:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """All that the writing rank needs to save a step without the others, beside the weights and the optimiser."""
+    """All that the writing rank needs to save a step without the others, beside what it holds itself."""
 
     step: int
     place: dict[str, Any]
     generators: list[dict[str, Any]]  # each rank's
     rollouts: Any
+    optimizer: dict[str, Any] | None = None  # its state, if that had to be gathered from the ranks
 
 
 @dataclass
@@ -90,6 +96,8 @@ class Saver(Checkpointer):
         saved = torch.load(self.start.path / _TRAINING_STATE, map_location="cpu", weights_only=True)
         self._generators = saved["generators"]
 
+        if trainer.backend.trains_shards:
+            saved["optimizer"] = _with_moments(saved["optimizer"], trainer.optimizer, split_like)
         trainer.optimizer.load_state_dict(saved["optimizer"])
         if trainer.optimizer.scaler and saved["scaler"]:
             trainer.optimizer.scaler.load_state_dict(saved["scaler"])
@@ -108,7 +116,7 @@ class Saver(Checkpointer):
         edits = self.store.run.provenance().get("reward_changes", [])
         has_new_rewards = any(edit["after_step"] == self.start.step for edit in edits)
         if "rollouts" in saved and not has_new_rewards:
-            self.batches.restore(json.loads(saved["rollouts"]))
+            self.batches.restore(json.loads(saved["rollouts"], object_hook=partial(_from_json, self.start.path)))
 
     def restore_random_states(self) -> None:
         if ranks.index() < len(self._generators):
@@ -119,14 +127,11 @@ class Saver(Checkpointer):
         with self.stop.deferred():
             try:
                 yield
-            except (Exception, KeyboardInterrupt, Terminated):
-                # Only the writer saves: a rank that has failed cannot join in.
+            except (Exception, KeyboardInterrupt, Terminated) as error:
                 snapshot = self._last_finished
-                if ranks.is_writer() and snapshot and snapshot.step > self._saved_step:
+                if snapshot and snapshot.step > self._saved_step:
                     with suppress(Exception), self.stop.saving():  # the first error is the one to report
-                        self._check_finite()
-                        self._write(snapshot)
-                        log.info("Saved step %d. The same command goes on from there.", snapshot.step)
+                        self._rescue(snapshot, is_together=ranks.has_reached_all(error))
                 raise
 
     @contextmanager
@@ -147,9 +152,8 @@ class Saver(Checkpointer):
             return
 
         snapshot = self._snapshot()  # anew, because callbacks have run since the step ended
-        self._check_finite()
         with self.stop.saving():
-            ranks.from_writer(lambda: self._write(snapshot))
+            self._save(snapshot)
             if ranks.is_writer():
                 best = self.trainer.state.best_model_checkpoint  # a script's stays, as in transformers
                 self.store.rotate(settings.keep_checkpoints, Path(best) if best else None)
@@ -164,15 +168,36 @@ class Saver(Checkpointer):
         scaler = trainer.optimizer.scaler
         callbacks = {name: each.state()["attributes"] for name, each in self._stateful_callbacks().items()}
         state = {
-            "optimizer": trainer.optimizer.state_dict(),
+            "optimizer": snapshot.optimizer or trainer.optimizer.state_dict(),
             "scheduler": trainer.lr_scheduler.state_dict(),
             "scaler": scaler.state_dict() if scaler else None,
             "generators": snapshot.generators,
             "callbacks": json.dumps(callbacks),
-            "rollouts": json.dumps(snapshot.rollouts, default=_to_json),
+            "rollouts": json.dumps(snapshot.rollouts, default=partial(_to_json, folder)),
         }
         with (folder / _TRAINING_STATE).open("wb") as file:  # given a path, torch hides why a write failed
             torch.save(state, file)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        """Write a checkpoint, with all ranks. It is the same whatever their number."""
+        ranks.gather_results(self._check_finite)
+        if self.trainer.backend.trains_shards:
+            optimizer = self.trainer.optimizer
+            whole = _with_moments(optimizer.state_dict(), optimizer, lambda _, moment: whole_on_writer(moment))
+            snapshot = replace(snapshot, optimizer=whole)
+        ranks.from_writer(lambda: self._write(snapshot))
+
+    def _rescue(self, snapshot: Snapshot, is_together: bool) -> None:
+        """Save after a failure. Unless all ranks know of it, the writer has to do without the others."""
+        if is_together:
+            self._save(snapshot)
+        elif ranks.is_writer() and not self.trainer.backend.trains_shards:
+            self._check_finite()
+            self._write(snapshot)
+        else:
+            return
+        if ranks.is_writer():
+            log.info("Saved step %d. The same command goes on from there.", snapshot.step)
 
     def _write(self, snapshot: Snapshot) -> None:
         check_in_place(self.store.run)
@@ -183,7 +208,7 @@ class Saver(Checkpointer):
         return Snapshot(self.trainer.state.global_step, self.problems.state(), generators, self.batches.state())
 
     def _check_finite(self) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.trainer.backend.trainable_parameters):
+        if not all(local(parameter).isfinite().all() for parameter in self.trainer.backend.trainable_parameters):
             raise DivergedError(
                 f"The weights are not finite after step {self.trainer.state.global_step}, so they were not saved. "
                 "Start a new run with a lower train.learning_rate."
@@ -195,8 +220,20 @@ class Saver(Checkpointer):
         return {type(each).__name__: each for each in callbacks if isinstance(each, ExportableState)}
 
 
-def _to_json(value: Any) -> Any:
+def _with_moments(state: dict[str, Any], optimizer: Any, change: Callable[[Any, Any], Any]) -> dict[str, Any]:
+    """Return an optimiser's state with `change(parameter, value)` in place of each value that a parameter has."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    moments = {}
+    for number, own in sorted(state["state"].items()):
+        moments[number] = {name: change(parameters[number], value) for name, value in own.items()}
+    return state | {"state": moments}
+
+
+def _to_json(checkpoint: Path, value: Any) -> Any:
     """Convert a tensor or a record for `json.dumps`. Secrets are hidden as they are in rollouts.jsonl."""
+    if isinstance(value, Published):  # a batch is still being sampled with these weights
+        shutil.copytree(value.folder, checkpoint / _LAGGED / value.folder.name, dirs_exist_ok=True)
+        return {_LAGGED_KEY: value.folder.name}
     if hasattr(value, "tolist"):
         return value.tolist()
     if not is_dataclass(value):
@@ -206,6 +243,10 @@ def _to_json(value: Any) -> Any:
         pictures = dict.fromkeys(chain.from_iterable(pictures_of(row.ids) for row in value.rows))
         record["pictures"] = [picture.uri() for picture in pictures]
     return record
+
+
+def _from_json(checkpoint: Path, value: dict[str, Any]) -> Any:
+    return Published(checkpoint / _LAGGED / Path(value[_LAGGED_KEY]).name) if _LAGGED_KEY in value else value
 
 
 def restore_batch(state: dict[str, Any]) -> Batch:

@@ -15,6 +15,7 @@ from fastgrpo import objectives
 from fastgrpo.backends.base import Backend
 from fastgrpo.core import DivergedError, RunError, ranks
 from fastgrpo.core.records import Metrics, Row
+from fastgrpo.core.shards import whole
 from fastgrpo.training.batches import Batch
 from fastgrpo.training.events import Events
 from fastgrpo.training.loss import Loss, LossInputs
@@ -48,7 +49,7 @@ class Learner:
         metrics = self.compute_gradient(batch, measure_kl=measure_kl)
 
         max_norm = self.trainer.args.max_grad_norm or math.inf
-        norm = float(self.trainer.accelerator.clip_grad_norm_(self.trainer.model.parameters(), max_norm))
+        norm = float(whole(self.trainer.accelerator.clip_grad_norm_(self.trainer.model.parameters(), max_norm)))
         is_skipped = not math.isfinite(norm)
         if is_skipped:
             log.warning("Skipping step %d: its gradient is not finite.", self.version + 1)
@@ -98,10 +99,12 @@ class Learner:
             log.warning("Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens)
             torch.cuda.empty_cache()
 
-        ranks.sum_gradients(self.backend.trainable_parameters)
         totals: Counter[str] = Counter()
         for rank_metrics in ranks.gather(metrics | {"rows_updated": len(batch.rows)}):
             totals.update(rank_metrics)
+        # Not before the gather, in which a rank that is done helps the others. FSDP has summed its own gradients.
+        if not self.backend.trains_shards:
+            ranks.sum_gradients(self.backend.trainable_parameters)
         metrics = dict(totals)
         gap, fresh_share = metrics.pop("fresh_gap", 0), metrics.pop("fresh_share", 0)
         if fresh_share:

@@ -72,9 +72,9 @@ def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
             step = _train_and_choose(run, backend, worker, callbacks)
             ranks.from_writer(lambda: run.folder.save_weights(backend.save, step))
 
+        if run.eval_sets:
+            ranks.from_writer(lambda: _evaluate(run, backend, worker, warm))
         if ranks.is_writer():
-            if run.eval_sets:
-                _evaluate(run, backend, worker, warm)
             _publish(run)  # before the model closes, because shutting vLLM down can take the process with it
 
 

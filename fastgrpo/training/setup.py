@@ -114,7 +114,9 @@ def load_model(run: Run) -> Iterator["backends.Backend"]:
         log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, run.folder.path)
     adapter = Path(config.model.adapter) if config.model.adapter else None
     weights = start.warm.path if start.warm else start.weights  # the warm ones first: they are the KL's reference
-    backend = backends.load_backend(pinned, tokenizer, adapter=adapter, trainable=True, checkpoint=weights)
+    backend = backends.load_backend(
+        pinned, tokenizer, adapter=adapter, trainable=True, checkpoint=weights, shared=run.folder.published
+    )
     backend.name_base(config.model.name)
 
     with closing(backend), ExitStack() as stack:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from fastgrpo.core import derive_seed, ranks
 from fastgrpo.core.records import Metrics, Problem
-from fastgrpo.core.seeds import generator_states, set_generator_states
+from fastgrpo.core.seeds import GENERATORS, generator_states, set_generator_states
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.summary import problem_metrics
@@ -79,9 +79,9 @@ class Validator:
             "tasks": tasks,
         }
         self._records.append(record)
+        if is_best:
+            ranks.from_writer(lambda: Checkpoints(self._folder).add_best(step, self._backend.save))
         if ranks.is_writer():
-            if is_best:
-                Checkpoints(self._folder).add_best(step, self._backend.save)
             append_records(self._folder.validation, [record])
         return tasks
 
@@ -130,7 +130,8 @@ class Validator:
 
         # A reward that draws numbers gets the same ones each time, and must not change the training that follows.
         generators = generator_states()
-        set_seed(self._config.train.seed)
+        with GENERATORS:
+            set_seed(self._config.train.seed)
         results = {}
         for task, prompts in self._prompts.items():
             groups = self._worker.rollout_on_all_ranks(prompts, eval_sampling(self._worker.renderer, task))

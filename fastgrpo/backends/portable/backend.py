@@ -4,73 +4,38 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fastgrpo.backends import adapters
-from fastgrpo.backends.base import Backend, MicroBatch, choose_dtype
+from fastgrpo.backends.base import Backend, MicroBatch
 from fastgrpo.backends.head import agree
-from fastgrpo.backends.portable import loading
 from fastgrpo.backends.portable.projections import Projections
 from fastgrpo.backends.portable.tree import ATTENTION, Tree
 from fastgrpo.backends.portable.update import SharedUpdate
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
-from fastgrpo.core import UserError, hardware
+from fastgrpo.core import UserError
 from fastgrpo.core.records import Row
 from fastgrpo.core.shapes import attends_to_everything, attention_window
 
 log = logging.getLogger(__name__)
 
 
-def load(
-    config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
-) -> Backend:
-    on_gpu = torch.cuda.is_available()
-    if hardware.has_nvidia_gpu() and not on_gpu:
-        log.warning("torch cannot use this machine's GPU, so the CPU runs. `fastgrpo doctor` says why.")
-    device = torch.device("cuda" if on_gpu else "cpu")
-    dtype = choose_dtype(config.model.dtype, on_gpu)
-    trains_all = trainable and config.model.full_finetuning
-    # Weights that are trained stay in float32: 16 bits would round small updates away.
-    model = loading.load_model(config, device, torch.float32 if trains_all else dtype, adapter)
-    embeddings = set(adapters.saved_embeddings(model, adapter) if adapter else ())
-    if adapter:
-        model = loading.add_saved_adapter(model, adapter, trainable)
-        embeddings -= set(getattr(model.active_peft_config, "modules_to_save", None) or ())  # PEFT saves those
-    elif trains_all:
-        model.requires_grad_(True)
-    elif trainable:
-        model = loading.add_new_adapter(model, config, checkpoint)
-    is_mixed = not on_gpu and config.model.cpu_dtype == "bfloat16-mixed"
-    backend = PortableBackend(config, tokenizer, model, dtype, is_mixed)
-    backend.saves_embeddings = bool(embeddings)
-    if trainable and config.model.gradient_checkpointing:
-        backend.start_checkpointing()
-    return backend
-
-
-def adopt(config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype) -> Backend:
-    if getattr(model, "is_quantized", False):
-        for parameter in model.parameters():
-            if parameter.requires_grad:  # TRL has rounded a new adapter to bfloat16, which loses small updates
-                parameter.data = parameter.data.float()
-    return PortableBackend(config, tokenizer, loading.trainable_in_4bit(model), dtype, is_mixed=False)
-
-
 class PortableBackend(Backend):
+    packs_weights = True  # whether a CPU's projections may keep copies of their weights
+
     def __init__(self, config: Config, tokenizer: Tokenizer, model: Any, dtype: torch.dtype, is_mixed: bool) -> None:
         super().__init__(config, tokenizer, model.eval(), dtype)
-        tower = self.vision.tower if self.vision.is_fixed else []
-        self.projections = Projections(self.causal_lm, dtype, is_mixed, apart=tower)
+        tower = self.vision.tower if self.vision.is_fixed and self.packs_weights else []
+        apart = tower if self.packs_weights else [self.causal_lm]
+        self.projections = Projections(self.causal_lm, dtype, is_mixed, apart)
         # In the same arithmetic, whether a rollout or an update is the first to need a picture.
         self.vision.speeding_up = Projections(torch.nn.ModuleList(tower), dtype, is_mixed).for_training
         self.sampler_differs |= self.projections.are_rounded
         self.cache_dtype = torch.bfloat16 if self.projections.are_rounded else dtype
         self.head.multiply_back = partial(self.projections.multiply_back, self.head.linear)
-        with torch.no_grad(), self.autocast():
+        with self._checking():
             self._check_head(config.model.name)
             self.shares_prefixes = self._try_sharing(config)
         if self.shares_prefixes:  # our attention has no window
@@ -112,6 +77,11 @@ class PortableBackend(Backend):
     def unload(self) -> None:
         super().unload()
         del self.projections
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        with torch.no_grad(), self.autocast():
+            yield
 
     def _check_head(self, name: str) -> None:
         probe = self.tensor(range(1, 9))[None]

@@ -28,8 +28,17 @@ class SharedUpdate:
 
     def micro_batches(self) -> Iterator[MicroBatch]:
         if self._rows:
-            keys = [(row.prompt, row.ids, row.mask) for row in self._rows]
-            yield from self._visit(sorted(range(len(keys)), key=keys.__getitem__), NO_PREFIX)
+            yield from self._visit(self._sorted(), NO_PREFIX)
+
+    def separate_micro_batches(self) -> Iterator[MicroBatch]:
+        """Share tokens only within a micro-batch, so that each forward pass has its backward pass right after it."""
+        if self._rows:
+            for part in self._joined([[index] for index in self._sorted()], NO_PREFIX):
+                yield part, self._logprobs(part, NO_PREFIX)
+
+    def _sorted(self) -> list[int]:
+        keys = [(row.prompt, row.ids, row.mask) for row in self._rows]
+        return sorted(range(len(keys)), key=keys.__getitem__)
 
     def _visit(self, batch: list[int], prefix: Prefix) -> Iterator[MicroBatch]:
         """Run the rows as one tree if they fit. If not, compute their common stem and visit its branches."""
@@ -54,6 +63,10 @@ class SharedUpdate:
         if not any(self._rows[index].has_replies for index in chain.from_iterable(branches)):
             runs = pack(branches, [self._size(branch, prefix) for branch in branches], budget)
             return [list(chain.from_iterable(run)) for run in runs]
+        return self._joined(branches, prefix)
+
+    def _joined(self, branches: list[list[int]], prefix: Prefix) -> list[list[int]]:
+        budget = self._backend.micro_batch_tokens
         parts = [branches[0]]
         for branch in branches[1:]:
             if self._size(parts[-1] + branch, prefix) <= budget:

@@ -6,12 +6,10 @@ from fastgrpo.backends.sampler import Sampler
 from fastgrpo.backends.samplers.decode import DecodeSampler
 from fastgrpo.backends.samplers.engine import EngineSampler
 from fastgrpo.backends.samplers.generate import GenerateSampler
-from fastgrpo.backends.samplers.server import Server, ServerSampler
 
 
-def choose_sampler(backend: Backend, server: Server | None = None) -> Sampler:
-    if server:
-        return ServerSampler(backend, server)
+def choose_sampler(backend: Backend) -> Sampler:
+    """Return the quickest that runs in this process."""
     if backend.engine:
         return EngineSampler(backend, backend.engine)
     if isinstance(backend, PortableBackend) and backend.shares_prefixes:

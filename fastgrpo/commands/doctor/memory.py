@@ -131,7 +131,7 @@ def _targets(config: Config) -> dict[str, Target]:
     if gpu:
         return {gpu.name: Target(True, backends.uses_unsloth(model), gpu.free_memory)}
     here = {} if model.backend == "unsloth" else {"this CPU": Target(False, False, hardware.free_memory())}
-    is_unsloth = model.backend != "portable" and backends.suits_unsloth(model)
+    is_unsloth = model.backend != "portable" and not model.full_finetuning
     return here | {"a GPU": Target(True, is_unsloth, None)}
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config, algorithms
 from fastgrpo.problems import Mix, Solutions
-from fastgrpo.rollouts import RolloutQueue, RolloutWorker
+from fastgrpo.rollouts import LaggedQueue, RolloutQueue, RolloutWorker
 from fastgrpo.rollouts.teacher import open_teacher
 from fastgrpo.training.batches import BatchSource, DrawOption, RolloutBatches
 from fastgrpo.training.options.distillation import DistilledBatches
@@ -20,7 +20,7 @@ from fastgrpo.training.options.signal import prefer_signal
 def open_batches(
     config: Config, mix: Mix, solutions: Mapping[str, Solutions], worker: RolloutWorker, tokenizer: Tokenizer
 ) -> Iterator[BatchSource]:
-    queue = RolloutQueue(config, mix, worker)
+    queue = (LaggedQueue if config.samples_while_learning else RolloutQueue)(config, mix, worker)
 
     options: list[DrawOption] = []
     if config.rollout.oversample > 1 or config.rollout.dynamic_sampling:

@@ -47,10 +47,9 @@ def start() -> None:
     """In a process that has the rig's variables. It imports nothing, so that small processes stay quick."""
     sys.modules.update(dict.fromkeys(switches.HIDDEN_MODULES))
     imports.around("unsloth", _importing_unsloth)
-    imports.around("trl.generation.vllm_client", _importing_client)
     if os.environ["VLLM_USE_V2_MODEL_RUNNER"] == "1":
         imports.around("vllm.triton_utils.importing", _finding_triton)
-    if {"vllm.entrypoints.cli.main", "--multiprocessing-fork"} & set(sys.orig_argv):
+    if {"serve", "--multiprocessing-fork"} & set(sys.orig_argv):
         imports.around("vllm", _importing_server)
 
 
@@ -95,19 +94,9 @@ def _finding_triton():
 
 
 @contextmanager
-def _importing_client():
-    yield
-    if "unsloth" not in sys.modules:
-        from tests.gpu_stack.rig import nccl
-
-        nccl.install_in_client()
-
-
-@contextmanager
 def _importing_server():
     yield
     if "unsloth" not in sys.modules:
-        from tests.gpu_stack.rig import nccl, vllm_kernels
+        from tests.gpu_stack.rig import vllm_kernels
 
-        nccl.install()
         vllm_kernels.install()

@@ -11,9 +11,13 @@ def install():
 
 def _products(inputs, weights, slots, dtype):
     """Weights are [slots, 1, outputs, inputs]. A token in slot -1 has no adapter."""
+    used = set(slots.tolist())
+    if len(used) == 1 and -1 not in used:
+        return inputs.to(dtype) @ weights[used.pop()].squeeze(0).T.to(dtype)
     result = inputs.new_zeros((len(inputs), weights.shape[-2]), dtype=dtype)
-    for slot, weight in enumerate(weights):
-        result += (inputs.to(dtype) @ weight.squeeze(0).T.to(dtype)) * (slots == slot)[:, None]
+    for slot in used - {-1}:
+        own = slots == slot
+        result[own] = inputs[own].to(dtype) @ weights[slot].squeeze(0).T.to(dtype)
     return result
 
 
