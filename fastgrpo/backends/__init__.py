@@ -117,7 +117,7 @@ def check_requirements(config: Config, *, training: bool) -> None:
         remedies.append("model.load_in_4bit=false")
     if training and config.train.optimizer == "adamw_8bit":
         remedies.append("train.optimizer=adamw")
-        if config.train.shard and config.model.full_finetuning and ranks.count() > 1:
+        if config.train.shard and config.model.full_finetuning:
             raise UserError("train.shard cannot split the state of adamw_8bit. Set train.optimizer=adamw.")
     if remedies and not hardware.is_installed("bitsandbytes"):
         raise UserError(f"bitsandbytes is not installed. Install the 4bit extra, or set {' and '.join(remedies)}.")
@@ -129,7 +129,7 @@ def _check_unsloth(config: Config) -> None:
     model = config.model
     if config.rollout.servers:
         raise UserError("Unsloth runs its own vLLM engine. Unset rollout.servers, or set model.backend=portable.")
-    if config.train.shard and ranks.count() > 1:
+    if config.train.shard:
         raise UserError("Unsloth's weights cannot be split. Unset train.shard, or set model.backend=portable.")
     if model.attention != "sdpa":
         raise UserError("Unsloth chooses its own attention. Unset model.attention, or set model.backend=portable.")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.utils.logging import set_tqdm_hook
 
 from fastgrpo.backends import adapters, targets
 from fastgrpo.backends.head import Head, take
@@ -138,7 +139,11 @@ class Backend(Sampler):
             return
         state = self.state_to_save() or self.model.state_dict(keep_vars=True)
         rounded = {tensor: tensor.detach().to("cpu", self.dtype) for tensor in set(state.values())}  # tied ones once
-        self.model.save_pretrained(folder, state_dict={name: rounded[tensor] for name, tensor in state.items()})
+        bars = set_tqdm_hook(lambda make, arguments, options: make(*arguments, **options | {"disable": True}))
+        try:  # a bar at every step would bury the run's own
+            self.model.save_pretrained(folder, state_dict={name: rounded[tensor] for name, tensor in state.items()})
+        finally:
+            set_tqdm_hook(bars)
 
     def state_to_save(self) -> dict[str, Tensor] | None:
         """Return the weights, if the model does not hold them whole itself."""

@@ -21,7 +21,8 @@ from fastgrpo.cli.options import (
     TrustOption,
     parsed,
 )
-from fastgrpo.core import RunError, UserError, console, hardware, ranks
+from fastgrpo.cli.train import train
+from fastgrpo.core import RunError, UserError, console, hardware
 from fastgrpo.core.disk import check_writable
 from fastgrpo.core.secrets import without_known
 from fastgrpo.gym import Gym
@@ -53,38 +54,7 @@ def _options(version: Annotated[bool, Option("--version", help="Print the versio
         raise Exit
 
 
-@app.command()
-def train(
-    config: ConfigOption = None,
-    task: TaskOption = None,
-    model: ModelOption = None,
-    output: Annotated[Path | None, Option(metavar="DIR", help="The run folder. [default: outputs/TASK]")] = None,
-    steps: Annotated[int | None, Option(metavar="N", help="Optimiser steps.")] = None,
-    assignments: SetOption = None,
-    restart: Annotated[bool, Option("--restart", help="Set the folder's run aside, and start anew.")] = False,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Show the config, a prompt and a memory estimate; load no weights.")
-    ] = False,
-    trust: TrustOption = False,
-) -> None:
-    """Train, then compare base and trained on held-out problems."""
-    from fastgrpo import api
-
-    resolved, folder = api.plan_training(config, task, model, output, steps, parsed(assignments), restart, trust)
-    if dry_run:
-        from fastgrpo.commands.doctor.dry_run import describe_run
-
-        for section in describe_run(resolved, folder, restart=restart):
-            print(section, flush=True)
-        return
-    with console.stdout_to_stderr():
-        result = api.run_planned(resolved, folder, restart=restart)
-    if not ranks.is_writer():
-        return
-    for evaluation in (result.evaluation, result.suite):
-        if evaluation:
-            print(console.printable(evaluation), end="\n\n")
-    print(f"The run is in {result.output}")
+app.command()(train)
 
 
 @app.command()

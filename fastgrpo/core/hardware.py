@@ -7,7 +7,7 @@ import os
 import re
 import subprocess
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,6 +30,7 @@ class Gpu:
     capability: tuple[int, int] | None
     memory: int | None  # in bytes; nvidia-smi gives none for memory that is shared with the CPU
     free_memory: int | None
+    device: str = field(default="0", compare=False)  # its name in CUDA_VISIBLE_DEVICES
 
     @property
     def driver_branch(self) -> int:
@@ -88,18 +89,27 @@ def nvidia_smi(*arguments: str) -> str:
 
 def first_gpu() -> Gpu | None:
     """Return the card that a single process trains on."""
+    return next(iter(visible_gpus()), None)
+
+
+def visible_gpus() -> list[Gpu]:
+    """Return the cards in CUDA's order. Like CUDA, it stops at the first name in CUDA_VISIBLE_DEVICES that is none."""
     if not has_nvidia_gpu():
-        return None
+        return []
     fields = "index,uuid,name,driver_version,compute_cap,memory.total,memory.free"
     listing = nvidia_smi(f"--query-gpu={fields}", "--format=csv,noheader,nounits")
-    chosen = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     rows = re.findall(r"(?m)^(\d+), (\S+), (.+), (\d[\d.]*), (.+), (.+), (.+)$", listing)
-    for index, uuid, name, driver, capability, total, free in rows:
-        if chosen == index or uuid.startswith(chosen) or chosen.startswith("MIG-"):
-            digits = re.fullmatch(r"(\d+)\.(\d+)", capability)
-            pair = (int(digits[1]), int(digits[2])) if digits else None
-            return Gpu(name, driver, pair, _bytes(total), _bytes(free))
-    return None
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
+    cards = []
+    for device in map(str.strip, devices.split(",")):
+        own = [row for row in rows if device == row[0] or row[1].startswith(device) or device.startswith("MIG-")]
+        if not (device and own):
+            break
+        _, _, name, driver, capability, total, free = own[0]
+        digits = re.fullmatch(r"(\d+)\.(\d+)", capability)
+        pair = (int(digits[1]), int(digits[2])) if digits else None
+        cards.append(Gpu(name, driver, pair, _bytes(total), _bytes(free), device))
+    return cards
 
 
 def suggested_recipe() -> str:

@@ -42,16 +42,19 @@ class LaggedQueue(RolloutQueue):
     def take(self, count: int, step: int, call: int, trainer_state: Any) -> Draw:
         started = time.perf_counter()
         self.worker.scoring_seconds = 0.0
-        if self._adopted:
-            self._start(_Job(self._adopted, step, "adopted"))
-            self._adopted = []
+        jobs = [_Job(self._adopted, step, "adopted")] if self._adopted else []
+        self._adopted = []
         size = self.config.rollout.prompts_drawn
         missing = count + self._groups_ahead(step) - len(self._entries)
-        for first in range(0, missing, size):
-            label = f"{call}.{first}"
-            entries = list(self._draw(min(size, missing - first), self._sampling(step, label)))
-            self._entries += entries
-            self._start(_Job(entries, step, label))
+        with self.worker.playing:  # an environment poses its problems itself
+            for first in range(0, missing, size):
+                label = f"{call}.{first}"
+                jobs.append(
+                    _Job(list(self._draw(min(size, missing - first), self._sampling(step, label))), step, label)
+                )
+                self._entries += jobs[-1].entries
+        for job in jobs:
+            self._start(job)
 
         while not all(entry.rollout.trajectories for entry in islice(self._entries, count)):
             self._finish(self._jobs.popleft(), trainer_state)

@@ -55,7 +55,7 @@ class RolloutWorker:
     scorer: Scorer
     environments: Mapping[str, Environment] = field(default_factory=dict)  # of the tasks that have episodes
     scoring_seconds: float = 0.0  # spent in the scorer so far, while nothing was being sampled
-    _playing: Lock = field(default_factory=Lock)  # batches take turns with an environment, as its limits assume
+    playing: Lock = field(default_factory=Lock)  # batches take turns with an environment, as its limits assume
 
     @classmethod
     def for_tasks(cls, config: Config, tasks: Mapping[str, Task], backend: "backends.Backend") -> "RolloutWorker":
@@ -134,7 +134,7 @@ class RolloutWorker:
         for start in range(0, len(episodes), size):
             part = episodes[start : start + size]
             own_sampling = replace(sampling, seed=derive_seed(sampling.seed, "part", start)) if start else sampling
-            with self._playing:
+            with self.playing:
                 groups = loop.play([each.prompt for each in part], own_sampling)
             for rollout, group in zip(part, groups, strict=True):
                 rollout.trajectories = group.trajectories

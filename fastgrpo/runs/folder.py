@@ -76,6 +76,9 @@ class RunFolder:
         """The last step of GRPO that the run has logged."""
         return max((line["step"] for line in read_records(self.metrics)), default=None)
 
+    def replica_log(self, number: int) -> Path:
+        return self.path / "replicas" / f"replica-{number}.log"
+
     def stored(self) -> dict[str, Any]:
         """Return the content of config.yaml, with the keys that its release lacked. Paths follow a moved project."""
         content = without_secrets(self.path, migrated(yaml_files.read_mapping(self.config)))

@@ -118,7 +118,7 @@ def test_a_presets_files_follow_the_installation(store, resume):
 
 
 def test_the_folder_alone_sends_nothing_out_and_runs_no_code_of_others(store, resume, tmp_path):
-    outgoing = {"hub.repo": "a/b", "tracking.tool": "wandb", "model.vllm_server": "http://localhost:9"}
+    outgoing = {"hub.repo": "a/b", "tracking.tool": "wandb", "rollout.servers": "http://localhost:9"}
     store(load_config("cpu", None, {**outgoing, "model.trust_remote_code": True}))
     assert resume() == load_config("cpu")
 

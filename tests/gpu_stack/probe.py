@@ -28,10 +28,3 @@ def probed_layer(model):
 
 def share_lost(before, after, added):
     return float((torch.as_tensor(after) - torch.as_tensor(before) - added).norm() / added.norm())
-
-
-class Worker:
-    """For a server's --worker-extension-cls."""
-
-    def probed_weight(self):
-        return sampled_weight(probed_layer(self.model_runner.get_model())).tolist()

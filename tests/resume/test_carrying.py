@@ -95,7 +95,6 @@ def test_steps_ahead_turns_a_recipes_lag_off_but_not_the_users():
     assert load_config("cpu-sums", None, {"rollout.max_lag": 0}).rollout.batches_ahead == 0
 
 
-@pytest.mark.parametrize("settings", [{"task.tools": ["calculator"]}, {"model.vllm_server": "http://localhost:8000"}])
-def test_where_no_row_can_be_carried_a_recipe_samples_two_whole_batches(settings):
-    rollout = load_config("gpu", None, settings).rollout
+def test_where_no_row_can_be_carried_a_recipe_samples_two_whole_batches():
+    rollout = load_config("gpu", None, {"task.tools": ["calculator"]}).rollout
     assert (rollout.max_lag, rollout.steps_ahead) == (0, 2)

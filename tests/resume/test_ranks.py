@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -10,36 +6,12 @@ from fastgrpo.core.textfiles import read_records
 from tests.gradients import relative_error
 from tests.resume.rig import outcome, table_settings
 from tests.resume.two_ranks import BATCHES, WARM, measure_gradients
-
-# torchrun itself. Its store would listen on every interface, so it is handed a socket on loopback.
-TORCHRUN = """
-import functools, socket, sys
-from torch.distributed import run
-from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as rendezvous
-listener = socket.create_server(("127.0.0.1", 0))
-port = listener.getsockname()[1]
-rendezvous.TCPStore = functools.partial(rendezvous.TCPStore, master_listen_fd=listener.detach())
-run.main(["--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={port}", *sys.argv[1:]])
-"""
+from tests.torchrun import torchrun
 
 
 @pytest.mark.slow
-def test_two_ranks_train_as_one(tiny, tmp_path, pytestconfig):
-    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=2", "-m", "tests.resume.two_ranks"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with subprocess.Popen(
-        [*command, tiny(), tmp_path],
-        cwd=pytestconfig.rootpath,
-        env=environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-    ) as torchrun:
-        try:
-            stdout, stderr = torchrun.communicate(timeout=1200)
-        finally:
-            torchrun.terminate()  # unlike a kill, this takes the ranks along
-    assert torchrun.returncode == 0, stderr[-6000:]
+def test_two_ranks_train_as_one(tiny, tmp_path):
+    stdout = torchrun(2, "tests.resume.two_ranks", tiny(), tmp_path).stdout
     first, second = (torch.load(tmp_path / f"rank-{index}.pt") for index in range(2))
 
     one_rank = measure_gradients(tiny(), tmp_path / "unused")

@@ -141,7 +141,7 @@ def test_no_secret_is_written_shown_or_sent(hub, cli, tiny, tmp_path, monkeypatc
         return given
 
     # A run is planned, fails on each tracker, goes on with a new key, and is pushed.
-    server = f"model.vllm_server=http://ada:{secret('vllm')}@localhost:9"
+    server = f"rollout.servers=http://ada:{secret('vllm')}@localhost:9"
     assert "answer_key: ground_truth" in train("first", "wandb", "--dry-run", "--set", server).stdout
     for step, tool in enumerate(("wandb", "trackio", "tensorboard"), 1):
         monkeypatch.setenv("OUTAGE", str(step))

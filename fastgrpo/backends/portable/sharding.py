@@ -75,6 +75,8 @@ def split(model: Any, device: torch.device) -> Any:
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         unit.set_reduce_scatter_unused_params(True, recurse=False)
+    # transformers' trainer would move it again. That copies the outer weights, and the root would keep the old ones.
+    model.to = lambda *_, **__: model
     with torch.no_grad():
         root()
     root.reset_iter_state()

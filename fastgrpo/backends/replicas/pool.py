@@ -64,7 +64,7 @@ class Pool:
 
     def release(self, name: str) -> None:
         for replica in self.replicas:
-            self._start(replica.release(name))
+            self._loop.call_soon_threadsafe(replica.release, name)
 
     def close(self) -> None:
         """Drop the requests in progress, and take our weights off the replicas."""
@@ -101,7 +101,7 @@ class Pool:
         await _cancel(asyncio.all_tasks() - self._watches - {asyncio.current_task()})
         with suppress(TimeoutError):
             async with asyncio.timeout(_CLOSING_SECONDS):
-                await asyncio.gather(*(replica.release() for replica in self.replicas if not replica.failure))
+                await asyncio.gather(*(replica.leave() for replica in self.replicas if not replica.failure))
         await _cancel(self._watches)
         await self._session.close()
 

@@ -3,29 +3,19 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from fastgrpo.backends.replicas.connection import Connection, Failed
+from fastgrpo.backends.replicas.probe import MOST_GAP, TEMPERATURE, Probe
 from fastgrpo.core import RunError
-from fastgrpo.core.records import Completion, Tokens
+from fastgrpo.core.records import Completion
 
 PREFIX = "fastgrpo-"  # of the names of our weights
 
-_MOST_GAP = 0.12  # nats a token. docs/scale.md has the gaps that rounding and other weights give
 _TOKENS_PER_EVENT = 16
 _PATIENCE_FOR_MODELS = 10  # times the usual, while a replica reads a whole model
 _BASE = "default"  # vLLM's name for the weights that it started with
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A text, and the log-probs that the trainer's base model gives all but its first token."""
-
-    ids: Tokens
-    logprobs: list[float]
 
 
 class Replica:
@@ -35,21 +25,21 @@ class Replica:
         self.url = url
         self.connection = connection
         self.context = 0
-        self.probe = Probe((), [])
+        self.probe: Probe | None = None
         self.rows = 0  # that it is sampling for us
         self.failure: str | None = None  # why it gets no work for now
         self._base: dict[str, Any] = {}  # its model's entry in /v1/models
         self._names: set[str] = set()  # of the weights that it is known to hold
+        self._spent: set[str] = set()
         self._loading = asyncio.Lock()
 
     async def introduce(self) -> None:
         """Learn its model's name and its context."""
-        listing = await self.connection.call("/v1/models")
-        try:
-            self._base = next(model for model in listing["data"] if not model["parent"])
-            self.context = self._base["max_model_len"]
-        except (LookupError, TypeError, StopIteration) as error:
-            raise Failed("does not answer as `vllm serve` does") from error
+        bases = [model for model in await self._models() if not model["parent"]]
+        if not bases:
+            raise Failed("serves no model")
+        self._base = bases[0]
+        self.context = self._base["max_model_len"]
 
     async def check_tokenizer(self, ids: list[int], text: str) -> None:
         """Fail unless it reads the ids as this text."""
@@ -58,19 +48,17 @@ class Replica:
             raise Failed(f"runs {self._base['root']} with another tokenizer than the trainer's")
 
     async def check_model(self) -> None:
-        """Fail unless its base model computes as the trainer's does. Names prove nothing: folders move and change."""
-        body = {"prompt": self.probe.ids, "prompt_logprobs": 0}
-        body |= {"max_tokens": 1, "temperature": 1, "top_k": 1, "logprobs": 0}
-        [choice] = (await self.connection.call("/v1/completions", body))["choices"]
-        steps = zip(self.probe.ids[1:], choice["prompt_logprobs"][1:], self.probe.logprobs, strict=True)
-        gap = fmean(abs(step[str(token)]["logprob"] - expected) for token, step, expected in steps)
-        if not gap <= _MOST_GAP:
+        """Fail unless its base model computes as the trainer's does."""
+        assert self.probe
+        answer = await self.connection.call("/v1/completions", self.probe.request())
+        gap = self.probe.gap(answer, TEMPERATURE)
+        if self.probe.gap(answer, 1.0) < min(gap, MOST_GAP):
+            raise Failed("reports log-probs that ignore the temperature")
+        if not gap <= MOST_GAP:
             raise Failed(
-                f"runs {self._base['root']}, whose log-probs are {gap:.2f} nats a token from the trainer's. "
+                f"runs {self._base['root']}, whose log-probs are {gap:.2f} nats from the trainer's. "
                 "So it has another base model, or quantises it in another way"
             )
-        if choice["logprobs"]["token_logprobs"] != [0]:  # the one token that top_k leaves is certain
-            raise Failed("reports log-probs that ignore the temperature")
 
     async def recover(self) -> None:
         """Take it back after a failure, unless it fails again. It may have restarted, and with anything."""
@@ -102,13 +90,13 @@ class Replica:
                 raise
         return _completions(events, settings["n"], settings["max_tokens"])
 
-    async def release(self, name: str | None = None) -> None:
-        """Have it drop the weights of that name, or all of ours. No request may need them any longer."""
-        for each in self._names & {name} if name else set(self._names):
-            self._names.discard(each)
-            if each != _BASE:
-                with suppress(Failed):
-                    await self.connection.call("/v1/unload_lora_adapter", {"lora_name": each})
+    def release(self, name: str) -> None:
+        """Note that no request will need these weights again. They go when the next ones come."""
+        self._spent.add(name)
+
+    async def leave(self) -> None:
+        """Take all our weights off it."""
+        await self._unload(set(self._names))
 
     @asynccontextmanager
     async def _holding(self, weights: Path | None) -> AsyncIterator[dict[str, str]]:
@@ -116,11 +104,29 @@ class Replica:
         name = weights.name if weights else _BASE
         async with self._loading:
             if name not in self._names:
-                await self.check_model()  # it may have restarted since the last version, without our noticing
+                # Without an adapter of ours, it may have restarted since its last check, and with anything.
+                if self._names.isdisjoint(model["id"] for model in await self._models()):
+                    self._names.clear()
+                    await self.check_model()
                 if weights:
                     await self._load_adapter(weights)
                 self._names.add(name)
+                await self._unload(self._spent & self._names)
+                self._spent.clear()
         yield {"model": name if weights else self._base["id"]}
+
+    async def _models(self) -> list[dict[str, Any]]:
+        try:
+            models = (await self.connection.call("/v1/models"))["data"]
+            return [{key: model[key] for key in ("id", "root", "parent", "max_model_len")} for model in models]
+        except (LookupError, TypeError) as error:
+            raise Failed("does not answer as `vllm serve` does") from error
+
+    async def _unload(self, names: set[str]) -> None:
+        for name in names - {_BASE}:
+            self._names.discard(name)
+            with suppress(Failed):
+                await self.connection.call("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def _load_adapter(self, folder: Path) -> None:
         try:
@@ -142,10 +148,9 @@ class WholeModelReplica(Replica):
         self._is_idle = asyncio.Event()
         self._is_idle.set()
 
-    async def release(self, name: str | None = None) -> None:
-        if not name:  # as we found it
-            with suppress(Failed):
-                await self.offer(None)
+    async def leave(self) -> None:
+        with suppress(Failed):
+            await self.offer(None)
 
     @asynccontextmanager
     async def _holding(self, weights: Path | None) -> AsyncIterator[dict[str, str]]:

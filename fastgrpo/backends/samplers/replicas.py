@@ -7,24 +7,19 @@ from contextlib import closing, contextmanager
 from itertools import cycle, groupby
 from pathlib import Path
 
-import torch
-
 from fastgrpo.backends import vllm_engine
 from fastgrpo.backends.base import Backend
 from fastgrpo.backends.replicas.command import serve_command
 from fastgrpo.backends.replicas.connection import Failed
 from fastgrpo.backends.replicas.pool import Homes, Pool
-from fastgrpo.backends.replicas.replica import Probe, Replica
+from fastgrpo.backends.replicas.probe import Probe
+from fastgrpo.backends.replicas.replica import Replica
 from fastgrpo.backends.replicas.versions import Versions
 from fastgrpo.backends.sampler import Sampler, Stream
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
 from fastgrpo.core import limits
-from fastgrpo.core.records import Completion, Published, Request, Row, Sampling, Tokens
-
-# Prose, sums and code, which models that were tuned apart from one base find differently likely.
-_PROBE = "Q: 17 geese each lay 3 eggs a week. How many?\nSure! <think>17 * 3 = 51</think>\ndef f(x): return x ** 2"
-_PROBE_TOKENS = 48
+from fastgrpo.core.records import Completion, Published, Request, Sampling, Tokens
 
 
 def connect(config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool) -> Pool:
@@ -52,7 +47,7 @@ class ReplicaSampler(Sampler):
         self._pool = pool
         self._has_own_weights = backend.has_adapter or config.model.full_finetuning
         self.context = min(backend.context, *(replica.context for replica in pool.replicas))
-        probe = _probe(backend, self.context)
+        probe = Probe.of(backend, self.context)
         for replica in pool.replicas:
             replica.probe = probe
         pool.require(lambda replica: replica.offer(None))
@@ -129,12 +124,3 @@ def _closed_on_failure(thing: Pool | Versions) -> Iterator[None]:
 
 def _call_of(request: Request) -> tuple[int, int, Tokens]:
     return request.seed, request.number, request.ids
-
-
-@torch.no_grad()
-def _probe(backend: Backend, context: int) -> Probe:
-    ids = tuple(backend.tokenizer.pretrained.encode(_PROBE))[: min(_PROBE_TOKENS, context - 1)]
-    row = Row(ids, (False,) + (True,) * (len(ids) - 1))
-    with backend.policy(trained=False):
-        [(_, logprobs)] = backend.logprobs([row], temperature=1.0)
-    return Probe(ids, logprobs[0].tolist())

@@ -30,8 +30,11 @@ log = logging.getLogger(__name__)
 _PROBLEMS = 64  # per task
 
 
-def describe_run(config: Config, output: Path, *, restart: bool = False) -> Iterator[str]:
-    """Yield the text a section at a time. What only this machine lacks is a warning: the run may be for another."""
+def describe_run(config: Config, output: Path, *, restart: bool = False, cards: str | None = None) -> Iterator[str]:
+    """Yield the text a section at a time. What only this machine lacks is a warning: the run may be for another.
+
+    `cards` describes several, in place of the estimate for one.
+    """
     folder = RunFolder(output)
     folder.check_available()
     check_starting_adapter(config)
@@ -64,7 +67,7 @@ def describe_run(config: Config, output: Path, *, restart: bool = False) -> Iter
         longest = max(len(prompt.ids) for prompt in prompts)
     from fastgrpo.commands.doctor.memory import describe_memory  # it imports torch, which takes seconds
 
-    yield _comment(describe_memory(config, longest))
+    yield _comment(cards or describe_memory(config, longest))
 
 
 def _config_with_sources(config: Config) -> str:

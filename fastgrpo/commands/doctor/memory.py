@@ -1,5 +1,6 @@
 """An estimate of a run's memory. Parameters are counted on the meta device; the rest is arithmetic."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,8 +77,8 @@ def count_parameters(config: Config) -> ModelSize:
     return ModelSize(weights, quantised, trainable, model.config.get_text_config(), takes_images)
 
 
-def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int) -> Estimate:
-    """Estimate the memory of a step in which every completion reaches its limit."""
+def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int, ranks: int = 1) -> Estimate:
+    """Estimate a rank's memory, in a step in which every completion reaches its limit."""
     model = config.model
     width = target.width(config)
     lasting = {
@@ -88,18 +89,23 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
         "copies for speed and KL": _copy_bytes(config, size, target, width),
         "runtime": (2 if target.uses_vllm(config) else 1) * GIB,
     }
+    is_split = config.train.shard and ranks > 1
+    if is_split:
+        lasting["gathered weights"] = _gathered_bytes(config, size, width)
+        for name in ("weights", "gradients", "optimiser") if model.full_finetuning else ("weights",):
+            lasting[name] /= ranks
     if config.teacher.model:
         teacher = teacher_config(config)
         lasting["teacher"] = _weight_bytes(teacher, count_parameters(teacher), width)
-    # In the cache, a group's rows share their prompt.
-    group_tokens = prompt_tokens + config.rollout.num_generations * config.completion_tokens(prompt_tokens)
-    group_cache = group_tokens * cached_per_token(size.shape) * width
-    cache = group_cache * config.rollout.prompts_in_flight
+    group_cache = 0 if config.rollout.servers else _group_cache_bytes(config, size, prompt_tokens, width)
+    cache = group_cache * math.ceil(config.rollout.prompts_in_flight / ranks)
     # Sampling and the update take turns with one memory, unless vLLM keeps its cache throughout.
     combine = sum if _vllm_keeps_memory(config, size, target) else max
-    # Unless it is set, Unsloth always checkpoints, and the portable backend does once memory is tight.
+    # Unless it is set, Unsloth and shards always checkpoint, and the portable backend does once memory is tight.
     # The first choice that fits is taken, or else the last.
-    choices = [target.unsloth, True] if model.gradient_checkpointing is None else [model.gradient_checkpointing]
+    choices = (
+        [target.unsloth or is_split, True] if model.gradient_checkpointing is None else [model.gradient_checkpointing]
+    )
     for checkpointing in choices:
         update = _activation_bytes(config, size.shape, target, prompt_tokens, checkpointing)
         least = round(sum(lasting.values()) + combine([group_cache, update]))
@@ -108,6 +114,21 @@ def estimate(config: Config, size: ModelSize, target: Target, prompt_tokens: int
     peak = round(sum(lasting.values()) + combine([cache, update]))
     parts = lasting | {"sampling cache": cache, "activations": update}
     return Estimate({name: round(part) for name, part in parts.items()}, peak, least)
+
+
+def rank_bytes(config: Config, size: ModelSize, target: Target, ranks: int) -> int:
+    """Estimate the peak on each of so many ranks, with the longest prompts."""
+    return estimate(config, size, target, _longest_prompt(config), ranks).peak
+
+
+def replica_bytes(config: Config, size: ModelSize, cards: int) -> int:
+    """Estimate the least that each of a replica's cards needs: with a cache for one group, and its adapters."""
+    width = Target(True, False, None).width(config)
+    weights = _weight_bytes(config.updated("model", full_finetuning=False), size, width)
+    adapters = 0 if config.model.full_finetuning else (config.rollout.max_lag + 1) * width * size.trainable
+    return (
+        round((weights + adapters + _group_cache_bytes(config, size, _longest_prompt(config), width)) / cards) + 2 * GIB
+    )
 
 
 def describe_memory(config: Config, prompt_tokens: int) -> str:
@@ -179,6 +200,24 @@ def _weight_bytes(config: Config, size: ModelSize, width: int) -> float:
     if config.model.full_finetuning:
         return 4 * size.weights
     return _NF4_BYTES * size.quantised + width * (size.weights - size.quantised)
+
+
+def _gathered_bytes(config: Config, size: ModelSize, width: int) -> float:
+    """Estimate what a pass holds whole: the embeddings and the head, this layer and the next, and their gradients."""
+    tables = 1 if getattr(size.shape, "tie_word_embeddings", False) else 2
+    outer = tables * size.shape.vocab_size * size.shape.hidden_size
+    gathered = outer + 2 * (size.weights - outer) / size.shape.num_hidden_layers
+    return gathered * (8 if config.model.full_finetuning else width)
+
+
+def _group_cache_bytes(config: Config, size: ModelSize, prompt_tokens: int, width: int) -> int:
+    """In the cache, a group's rows share their prompt."""
+    tokens = prompt_tokens + config.rollout.num_generations * config.completion_tokens(prompt_tokens)
+    return tokens * cached_per_token(size.shape) * width
+
+
+def _longest_prompt(config: Config) -> int:
+    return config.model.max_seq_length - config.rollout.max_tokens
 
 
 def _copy_bytes(config: Config, size: ModelSize, target: Target, width: int) -> int:

@@ -7,6 +7,11 @@ from pathlib import Path
 VARIABLE = "FASTGRPO_RIG"
 # No real card has this name, so CUDA sees none while our nvidia-smi lists it.
 UUID = "GPU-00000000-0000-0000-0000-000000000000"
+_COUNT = 8  # in the machine. CUDA_VISIBLE_DEVICES names the first alone, unless a test asks for more
+
+
+def devices(count):
+    return ",".join(f"{UUID[:-1]}{number}" for number in range(count))
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,13 @@ def write_toolchain(folder: Path):
         f"{key}) name='{card.name}' level={card.capability[0]}.{card.capability[1]} memory={card.mebibytes};;\n"
         for key, card in CARDS.items()
     )
+    numbers = " ".join(map(str, range(_COUNT)))
     programs = {
         "nvidia-smi": f"""case "${VARIABLE}" in\n{cases}esac
 case "$1" in
--L) echo "GPU 0: $name (UUID: {UUID})";;
+-L) for n in {numbers}; do echo "GPU $n: $name (UUID: {UUID[:-1]}$n)"; done;;
 --query-gpu=index,uuid,name,driver_version,compute_cap,memory.total,memory.free)
-    echo "0, {UUID}, $name, 580.82.07, $level, $memory, $memory";;
+    for n in {numbers}; do echo "$n, {UUID[:-1]}$n, $name, 580.82.07, $level, $memory, $memory"; done;;
 *) exit 2;;
 esac""",
         "nvcc": "echo 'The rig compiles nothing.' >&2; exit 1",
