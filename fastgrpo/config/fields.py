@@ -25,7 +25,7 @@ def _as_urls(value: Any) -> Any:
         return texts
     urls = " ".join(texts).replace(",", " ").split()
     for url in urls:
-        if not re.fullmatch(r"https?://[^/?#]+[^?#]*", url):
+        if not re.fullmatch(r"https?://([^/?#]*@)?([\w.-]+|\[[\da-fA-F:.]+\])(:\d+)?(/[^?#]*)?", url):
             raise ValueError(f"should be URLs such as http://localhost:8000, not {url!r}")
     return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in urls))
 

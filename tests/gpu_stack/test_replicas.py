@@ -23,7 +23,7 @@ from tests.gpu_stack.servers import Server
 from tests.gradients import nudge
 
 STEPS, PROMPTS_PER_STEP, SAMPLES = 12, 4, 8
-WHOLE = {"model__full_finetuning": True, "train__optimizer": "adamw"}
+WHOLE = {"model__full_finetuning": True, "model__load_in_4bit": False}
 
 
 def on(urls, **more):
@@ -128,6 +128,7 @@ def train_through_faults(model, urls, output, *processes):
     Learner.accumulate = checking
     more = {"rollout__max_lag": 1, "rollout__server_timeout": 20, "train__steps": STEPS, "eval__size": 4}
     more |= {"rollout__prompts_per_step": PROMPTS_PER_STEP, "prompt__style": "none", "train__learning_rate": 0.005}
+    more |= {"rollout__temperature": 0.4}
     task = {"data": [{"prompt": f"{number}?"} for number in range(100)], "rewards": [low_tokens]}
     settings = runs.settings(model, **on(urls, **more))
     fastgrpo.train("gpu", task=task, output=output, settings=settings, callbacks=[Faults(*processes)])

@@ -20,7 +20,7 @@ class Refusal(Exception):
 
 
 class StandIn:
-    def __init__(self, model, context=2048):
+    def __init__(self, model, context=2048, port=0):
         self.context = context
         self.requests = []  # the bodies of those that it has answered with samples
         self.loads = []  # the names of the weights that it was given
@@ -31,7 +31,7 @@ class StandIn:
         self._models = {}
         self._thawed = threading.Event()
         self.restart(model)
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server = ThreadingHTTPServer(("127.0.0.1", port), _Handler)
         self._server.socket.listen(1024)
         self._server.replica = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -59,6 +59,9 @@ class StandIn:
         if self.state in ("dead", "hung"):
             raise ConnectionError
         return getattr(self, "_" + path.rpartition("/")[2].replace("models", "listing"))(body)
+
+    def _health(self, _):
+        return {}
 
     def _listing(self, _):
         base = {"id": "base", "root": self.root, "parent": None, "max_model_len": self.context}

@@ -12,7 +12,7 @@ from statistics import median_low
 from tabulate import tabulate
 
 from fastgrpo import backends, tracking
-from fastgrpo.backends.hub import locate_model
+from fastgrpo.backends.hub import locate_model, resolve_model
 from fastgrpo.config import Config, yaml_files
 from fastgrpo.config.sources import sources_of
 from fastgrpo.core import RunError, UserError
@@ -23,7 +23,7 @@ from fastgrpo.problems import open_mix, open_solutions, with_epochs_as_steps
 from fastgrpo.rollouts import Renderer
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
 from fastgrpo.runs import RunFolder, check_starting_adapter
-from fastgrpo.runs.changes import check_digests, check_unchanged
+from fastgrpo.runs.changes import check_digests, check_unchanged, has_begun
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ def describe_run(config: Config, output: Path, *, restart: bool = False, cards: 
     folder = RunFolder(output)
     folder.check_available()
     check_starting_adapter(config)
+    resumes = has_begun(folder) and not restart
     with open_mix(config) as mix:
         config = with_epochs_as_steps(config, mix)
         open_solutions(mix.tasks, config)
@@ -68,6 +69,13 @@ def describe_run(config: Config, output: Path, *, restart: bool = False, cards: 
     from fastgrpo.commands.doctor.memory import describe_memory  # it imports torch, which takes seconds
 
     yield _comment(cards or describe_memory(config, longest))
+    if config.rollout.servers:
+        from fastgrpo.backends.replicas.command import serve_command
+
+        name, _ = resolve_model(config.model.name, folder.provenance().get("model_revision") if resumes else None)
+        adapter = Path(config.model.adapter) if config.model.adapter else None
+        command = serve_command(config.updated("model", name=name), adapter, True, "Unset rollout.servers")
+        yield _comment(f"Start each replica with this command, and a --host and a --port:\n{command}")
 
 
 def _config_with_sources(config: Config) -> str:
