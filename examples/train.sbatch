@@ -57,7 +57,8 @@ ranks=$!
 
 # Five minutes before the time limit, the ranks save. The same command goes on from there.
 save() {
-    scancel --signal=TERM "$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --name=ranks --format=%i)"
+    steps=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j')
+    scancel --signal=TERM "$(awk '$2 == "ranks" { print $1 }' <<<"$steps")"
     wait "$ranks"
 }
 trap save TERM

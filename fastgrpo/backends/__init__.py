@@ -83,10 +83,14 @@ def load_backend(
         on_failure.callback(backend.unload)
         # A whole model is saved with its generation_config, which transformers may refuse to write again.
         backend.causal_lm.generation_config = backend.plain_generation
-        backend.use_sampler(replicas.ReplicaSampler(backend, pool, config, shared) if pool else choose_sampler(backend))
+        remote = replicas.ReplicaSampler(backend, pool, config, shared) if pool else None
+        backend.use_sampler(remote or choose_sampler(backend))
+        on_failure.callback(backend.sampler.close)
+        if checkpoint:
+            backend.load(checkpoint)
+        if remote:
+            remote.offer_weights()
         on_failure.pop_all()
-    if checkpoint:
-        backend.load(checkpoint)
     return backend
 
 

@@ -55,10 +55,9 @@ def share(items: Sequence[T]) -> list[T]:
 
 def gather(value: T) -> list[T]:
     """Return every rank's value, in rank order."""
-    global _is_in_pass
     if _help:
         need(None)
-    _is_in_pass = False
+        end_need()
     return _all_gather(value)
 
 
@@ -73,6 +72,7 @@ def _all_gather(value: T) -> list[T]:
 def help_with_needs(helper: Callable[[Any], None] | None) -> None:
     global _help
     _help = helper
+    end_need()
 
 
 def need(own: Any) -> None:
@@ -82,6 +82,12 @@ def need(own: Any) -> None:
     _is_in_pass = True
     while (first := min(filter(None, _all_gather(own)), default=None)) != own:
         _help(first)
+
+
+def end_need() -> None:
+    """Note that the other ranks are no longer in the middle of this one's work."""
+    global _is_in_pass
+    _is_in_pass = False
 
 
 def gather_results(work: Callable[[], T]) -> list[T]:
@@ -97,6 +103,8 @@ def gather_results(work: Callable[[], T]) -> list[T]:
         finally:
             _is_in_share = False
     except BaseException as error:
+        if _is_in_pass:  # the others are in another collective, so only torchrun can end them
+            raise
         is_signal = isinstance(error, KeyboardInterrupt | SystemExit)
         kind = DivergedError if isinstance(error, DivergedError) else RunError
         with suppress(Exception):  # the others may be gone

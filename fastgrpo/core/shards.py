@@ -28,7 +28,7 @@ def whole_on_writer(value: Any) -> Any:
 
 
 def split_like(model: Tensor, value: Tensor) -> Tensor:
-    """Split a whole tensor as `model` is split. Every rank has read it, so nothing is sent."""
+    """Copy a whole tensor, split as `model` is split. Every rank has read it, so nothing is sent."""
     if not isinstance(model, DTensor) or value.shape != model.shape:
-        return value
-    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+        return value.clone()
+    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None).clone()

@@ -117,6 +117,8 @@ def _deciding_settings(plan: Plan, config: Config, digests: Digests) -> dict[str
     """Return the settings that decide the results, as settings.yaml holds them."""
     resolved = config.resolved()
     del resolved["eval"]["suite"], resolved["eval"]["suite_size"]  # these are a training run's
+    resolved["rollout"]["servers"] = bool(config.rollout.servers)  # it goes on with other replicas, too
+    del resolved["rollout"]["server_timeout"]
     weights = str(plan.weights.path.resolve()) if plan.weights else None
     settings: dict[str, Any] = {"weights": weights, "model_revision": plan.revision}
     settings |= {section: resolved[section] for section in ("model", "prompt", "rollout", "eval")}

@@ -59,6 +59,8 @@ def divide(
         ranks = gpus - width * count
         for shard in (False, True):
             config = config_of(count > 0, shard)
+            if shard and config.model.full_finetuning and config.train.optimizer == "adamw_8bit":
+                continue  # as a stored run may have it. Its state cannot be split
             on_rank = rank_bytes(config, size, Target(True, False, memory), ranks)
             on_replica = replica_bytes(config, size, width) if count else 0
             divisions.append(Division(ranks, count, width, config.train.shard and ranks > 1, on_rank, on_replica))

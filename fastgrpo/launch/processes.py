@@ -80,8 +80,8 @@ def run_launch(launch: Launch, output: Path, arguments: Sequence[str]) -> int:
     """Train, with `fastgrpo train` and these arguments on each rank, and return the ranks' exit code."""
     tracking.check(launch.config)
     division = launch.division
-    settings = {"train.shard": str(division.shard), "model.backend": launch.config.model.backend}
-    # Without a key, any user of this machine could load adapters.
+    settings = {"train.shard": str(launch.config.train.shard), "model.backend": launch.config.model.backend}
+    # Without a key, any user of this machine could change the replicas' weights.
     variables = {"VLLM_API_KEY": os.environ.get("VLLM_API_KEY") or secrets.token_hex()} if launch.serve else {}
     log.info("%s", launch.describe())
 

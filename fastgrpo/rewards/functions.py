@@ -152,7 +152,7 @@ class RewardFunctions:
         prompts: list[Any] = [MARK.sub(SLOT, problem.question) for problem in problems]
         completions: list[Any] = [each.text for each in trajectories]
         if trajectories[0].outcome:
-            prompts = [deepcopy(list(each.prompt)) for each in trajectories]
+            prompts = [deepcopy(list(map(_with_slots, each.prompt))) for each in trajectories]
             no_turn = [{"role": "assistant", "content": ""}]
             completions = [deepcopy(list(each.messages or no_turn)) for each in trajectories]
         elif self._conversational or problems[0].messages:

@@ -134,7 +134,8 @@ class RunFolder:
         versions = {name: metadata.version(name) for name in _LIBRARIES if hardware.is_installed(name)}
         record = dict(provenance, versions=versions, folder=str(self.path.resolve()), digests=asdict(digests))
         record["signatures"] = signatures.sign(config)
-        content = {"format_version": FORMAT_VERSION, **config.resolved(), "provenance": record}
+        stored = config.updated("rollout", servers=[])  # they serve one command, and --gpus gives them new ports
+        content = {"format_version": FORMAT_VERSION, **stored.resolved(), "provenance": record}
         write_text(self.config, yaml_files.dump(content))
         keep_secrets(self.path, config)
 

@@ -93,10 +93,11 @@ class Saver(Checkpointer):
         trainer = self.trainer
         trainer.state.global_step = self.start.step
         trainer.state.epoch = self.start.step / trainer.steps_per_epoch
-        saved = torch.load(self.start.path / _TRAINING_STATE, map_location="cpu", weights_only=True)
+        is_split = trainer.backend.trains_shards  # each rank then copies only its share out of the file
+        saved = torch.load(self.start.path / _TRAINING_STATE, map_location="cpu", weights_only=True, mmap=is_split)
         self._generators = saved["generators"]
 
-        if trainer.backend.trains_shards:
+        if is_split:
             saved["optimizer"] = _with_moments(saved["optimizer"], trainer.optimizer, split_like)
         trainer.optimizer.load_state_dict(saved["optimizer"])
         if trainer.optimizer.scaler and saved["scaler"]:

@@ -10,6 +10,7 @@ from statistics import fmean
 
 import psutil
 import pytest
+import requests
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import fastgrpo
@@ -166,6 +167,8 @@ def check_whole_models(model, url, output):
 
 
 def test_a_replica_follows_full_fine_tuning(qwen, plain_environment, tmp_path):
-    with serve(qwen, plain_environment, tmp_path / "log", **WHOLE) as server:
+    environment = plain_environment | {"VLLM_API_KEY": "a-key-for-this-test"}
+    with serve(qwen, environment, tmp_path / "log", **WHOLE, eval__suite="quick") as server:
         server.wait()
-        in_new_process(check_whole_models, qwen, server.url, tmp_path / "run", environment=plain_environment)
+        assert requests.get(f"{server.url}/weight_info", timeout=60).status_code == 401
+        in_new_process(check_whole_models, qwen, server.url, tmp_path / "run", environment=environment)

@@ -95,6 +95,7 @@ def main(folder, model, experts, vlm):
         for name, more in {"adapter": {}, "whole": WHOLE}.items():
             own = {"model.name": str(vlm), "train.shard": True, "eval.size": 2, "rollout.max_tokens": 3}
             own |= {"rollout.prompts_per_step": 3, "rollout.num_generations": 2, "model.image_size": 32}
+            own |= {"train.beta": 0.1, "train.micro_batch_tokens": 40}
             own |= {key.replace("__", "."): value for key, value in more.items()}
             fastgrpo.train(task="count_shapes", output=folder / f"{name}-pictures", steps=2, settings=own)
 

@@ -11,6 +11,7 @@ import pytest
 
 import fastgrpo
 from fastgrpo import RunError, UserError
+from fastgrpo.config import load_config
 from fastgrpo.core.textfiles import read_records
 from tests.gradients import nudge
 from tests.resume.rig import Crash, During, Steps, crash, interrupt, outcome
@@ -110,6 +111,24 @@ def test_a_replica_that_fails_costs_nothing(train, replicas, capfd, kind, fault)
         kind = kind | {"rollout__max_lag": 0}
     assert outcome(train(*callbacks, rollout__server_timeout=3, **kind).output) == expected
     assert callbacks or f"The replica at {victim.url}" in capfd.readouterr().err
+
+
+def test_a_replica_that_hangs_between_two_steps_is_waited_for_once(train, replicas):
+    calls = []
+    answer = replicas[0].answer
+
+    def hang():
+        replicas[0].state = "hung"
+        replicas[0].answer = lambda path, body: (calls.append(path), answer(path, body))[1]
+
+    train(During(3, hang), rollout__max_lag=0, rollout__prompts_per_step=16, rollout__server_timeout=2, train__steps=3)
+    assert 1 <= len(calls) <= 3, "once for its eight groups, and then to see whether it is back"
+
+
+def test_reading_a_whole_model_may_take_longer_than_the_timeout(train, replicas):
+    reload = replicas[0]._collective_rpc
+    replicas[0]._collective_rpc = lambda body: (time.sleep(2.5), reload(body))[1]
+    assert len(train(on=replicas[:1], rollout__server_timeout=2, train__steps=2, **WHOLE).metrics) == 2
 
 
 def test_a_replica_that_comes_back_gets_work_again(train, replicas):
@@ -222,7 +241,7 @@ def test_the_key_goes_with_every_request(train, replicas, monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "a-key-for-this-test")
     result = train(train__steps=1)
     assert replicas[0].keys == {"Bearer a-key-for-this-test"}
-    assert "a-key-for-this-test" not in (result.output / "config.yaml").read_text()
+    assert load_config(result.output / "config.yaml").rollout.servers == []
 
 
 class Dice:

@@ -28,8 +28,10 @@ def load(
     trains_all = trainable and config.model.full_finetuning
     is_split = trainable and config.train.shard and ranks.count() > 1
     # Either model may be too large for a card. Where replicas sample and nothing trains, it only checks them.
-    starts_on_host = is_split or (config.rollout.servers and not trainable)
-    place = torch.device("cpu") if starts_on_host else device
+    only_checks = bool(config.rollout.servers) and not trainable
+    place = torch.device("cpu") if is_split or only_checks else device
+    if only_checks:
+        config = config.updated("model", attention="sdpa", liger=False)
     # Weights that are trained stay in float32: 16 bits would round small updates away.
     model = loading.load_model(config, place, torch.float32 if trains_all else dtype, adapter)
     embeddings = set(adapters.saved_embeddings(model, adapter) if adapter else ())

@@ -26,7 +26,7 @@ from fastgrpo.core import RunError, UserError, ranks
 from fastgrpo.core.records import Row
 from fastgrpo.core.shards import local, split_like, whole_on_writer
 
-_TRAINED = "trained"  # it sorts after "base" and "reference", so a rank that has swapped those in never has to help
+_TRAINED = "trained"  # it sorts after "base" and "reference", so a rank with those swapped in helps only with them
 
 
 class _Work(IntEnum):
@@ -95,6 +95,8 @@ class ShardedBackend(PortableBackend):
         self.decoder.register_forward_pre_hook(self._before_decoder)
         for module in self.vision.tower:  # a picture is encoded ahead of the decoder's pass
             module.register_forward_pre_hook(lambda *_: self._begin(_Work.OUTER))
+        for module in (self.decoder, *self.vision.tower):
+            module.register_forward_hook(self._after_forward)
         ranks.help_with_needs(self._help)
 
     def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
@@ -124,13 +126,16 @@ class ShardedBackend(PortableBackend):
         if self.has_adapter:
             return None
         ranks.need(_Need(_TRAINED, _Work.SAVE))
-        return self._gather()
+        state = self._gather()
+        ranks.end_need()
+        return state
 
     def load(self, folder: Path) -> None:
         if self.has_adapter:
             super().load(folder)
         else:
             ranks.need(_Need(_TRAINED, _Work.LOAD, str(folder)))
+            ranks.end_need()  # each reads for itself
             self._load_shards(folder)
 
     def reference_policy(self) -> AbstractContextManager[None]:
@@ -154,6 +159,10 @@ class ShardedBackend(PortableBackend):
     def _before_decoder(self, *_: Any) -> None:
         self._begin(_Work.BACKWARD if torch.is_grad_enabled() else _Work.FORWARD)
 
+    def _after_forward(self, *_: Any) -> None:
+        if not self._is_helping:
+            ranks.end_need()
+
     def _begin(self, work: _Work) -> None:
         """Wait for the other ranks, and gather the outer weights. They stay for the head, which follows the pass."""
         if not self._is_helping:
@@ -164,7 +173,7 @@ class ShardedBackend(PortableBackend):
 
     def _help(self, need: _Need) -> None:
         self._is_helping = True
-        with nullcontext() if need.weights == _TRAINED else self._with_shards(need.weights):
+        with nullcontext() if need.weights == self._weights else self._with_shards(need.weights):
             if need.work is _Work.OUTER:
                 self._begin(need.work)
             elif need.work is _Work.SAVE:

@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from fastgrpo.backends import vllm_engine
 from fastgrpo.backends.hub import explaining, is_gguf
+from fastgrpo.backends.replicas.guard import Guard
 from fastgrpo.config import Config
 from fastgrpo.core import UserError
 from fastgrpo.core.shapes import longer_context
@@ -36,7 +37,7 @@ def serve_command(config: Config, adapter: Path | None, trainable: bool, remedy:
 
     # The model's own sampling settings would apply, and the log-probs would ignore the temperature.
     arguments = [model.name, "--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"]
-    arguments += ["--max-model-len", str(context)]
+    arguments += ["--max-model-len", "auto" if config.eval.suite else str(context)]  # a suite's prompts may be longer
     if model.dtype in ("float32", "bfloat16", "float16"):
         arguments += ["--dtype", model.dtype]
     if model.load_in_4bit:
@@ -47,6 +48,7 @@ def serve_command(config: Config, adapter: Path | None, trainable: bool, remedy:
     if model.full_finetuning:
         if shape.get_text_config() is not shape:  # its text part is saved under names that vLLM would pass over
             raise UserError(f"A replica cannot follow the full fine-tuning of a vision-language model. {remedy}.")
+        arguments += ["--middleware", f"{Guard.__module__}.{Guard.__name__}"]
         return ServeCommand({"VLLM_SERVER_DEV_MODE": "1"}, arguments)
 
     saved = vllm_engine.check_lora(config, adapter, trainable, remedy)

@@ -26,13 +26,27 @@ class Connection:
         self._url = url
         self._session = session
         self._places = asyncio.Semaphore(_MOST_CALLS)
-        self._calls: set[asyncio.Timeout] = set()
+        self._attempts: set[asyncio.Timeout] = set()
         self._silence = 0.0
         self._cause = ""
+
+    @asynccontextmanager
+    async def attempt(self) -> AsyncIterator[None]:
+        """Make calls, and wait for other attempts' turns, until `give_up` ends that with `Failed`."""
+        limit = asyncio.timeout(None)
+        try:
+            async with limit:
+                self._attempts.add(limit)
+                yield
+        except TimeoutError as error:
+            raise Failed(self._cause) from error
+        finally:
+            self._attempts.discard(limit)
 
     async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
         """Post the body, or without one get the path. Return the answer's JSON, if it has any."""
         async with self._response(path, body) as response:
+            self._silence = 0.0
             return await response.json() if response.content_type == "application/json" else None
 
     async def events(self, path: str, body: dict[str, Any]) -> list[dict[str, Any]]:
@@ -46,16 +60,16 @@ class Connection:
         return events
 
     def give_up(self, cause: str) -> None:
-        """Fail the calls in progress. vLLM drops a request whose connection closes."""
+        """Fail the attempts in progress. vLLM drops a request whose connection closes."""
         self._cause = cause
-        while self._calls:
-            self._calls.pop().reschedule(0)
+        while self._attempts:
+            self._attempts.pop().reschedule(0)
 
     async def watch(self) -> None:
         """Keep the time. It is counted in ticks, so that a pause of this process is not held against the replica."""
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self._silence = self._silence + _TICK_SECONDS if self._calls else 0.0
+            self._silence = self._silence + _TICK_SECONDS if self._attempts else 0.0
             if self._silence >= self.seconds:
                 self.give_up(f"has been silent for {self.seconds:g} s (rollout.server_timeout)")
                 self._silence = 0.0
@@ -63,18 +77,11 @@ class Connection:
     @asynccontextmanager
     async def _response(self, path: str, body: dict[str, Any] | None) -> AsyncIterator[aiohttp.ClientResponse]:
         method = "GET" if body is None else "POST"
-        limit = asyncio.timeout(None)
         try:
-            async with limit:
-                self._calls.add(limit)
-                async with self._places, self._session.request(method, self._url + path, json=body) as response:
-                    if not response.ok:
-                        text = " ".join((await response.text(errors="replace")).split())[:300]
-                        raise Failed(f"answered {path} with {response.status}: {text}", response.status)
-                    yield response
-        except TimeoutError as error:
-            raise Failed(self._cause) from error
+            async with self._places, self._session.request(method, self._url + path, json=body) as response:
+                if not response.ok:
+                    text = " ".join((await response.text(errors="replace")).split())[:300]
+                    raise Failed(f"answered {path} with {response.status}: {text}", response.status)
+                yield response
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise Failed(f"does not answer: {error}") from error
-        finally:
-            self._calls.discard(limit)

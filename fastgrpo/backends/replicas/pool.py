@@ -29,7 +29,6 @@ Homes = dict[int, Replica]  # for each group, the replica that has its prompt ca
 
 _RETRY_SECONDS = 1.0
 _SPARE_TRIES = 5  # beyond one on each replica. Or a request that brings replicas down would go round for ever
-_CLOSING_SECONDS = 20
 
 
 class Pool:
@@ -49,7 +48,8 @@ class Pool:
 
         async def on(replica: Replica) -> None:
             try:
-                await check(replica)
+                async with replica.connection.attempt():
+                    await check(replica)
             except Failed as error:
                 remedy = f"Start each replica with `{self._start_command}`."
                 raise UserError(f"rollout.servers: {replica.url} {error}.\n{remedy}") from error
@@ -68,6 +68,8 @@ class Pool:
 
     def close(self) -> None:
         """Drop the requests in progress, and take our weights off the replicas."""
+        if self._is_closed:
+            return
         closed = self._start(self._close())
         self._is_closed = True
         try:
@@ -99,9 +101,7 @@ class Pool:
 
     async def _close(self) -> None:
         await _cancel(asyncio.all_tasks() - self._watches - {asyncio.current_task()})
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CLOSING_SECONDS):
-                await asyncio.gather(*(replica.leave() for replica in self.replicas if not replica.failure))
+        await asyncio.gather(*(_leave(replica) for replica in self.replicas if not replica.failure))
         await _cancel(self._watches)
         await self._session.close()
 
@@ -117,7 +117,8 @@ class Pool:
             replica = homes[group]
             replica.rows += settings["n"]
             try:
-                return await replica.sample(settings, weights)
+                async with replica.connection.attempt():
+                    return await replica.sample(settings, weights)
             except Failed as error:
                 self._set_aside(replica, str(error))
             finally:
@@ -148,15 +149,22 @@ class Pool:
         while replica.failure:
             await asyncio.sleep(_RETRY_SECONDS)
             try:
-                await replica.recover()
+                async with replica.connection.attempt():
+                    await replica.recover()
             except Failed as error:
                 replica.failure = str(error)
         log.info("The replica at %s is back.", replica.url)
 
     def _error(self, problem: str) -> RunError:
         lines = [problem] + [f"  {each.url} {each.failure}." for each in self.replicas if each.failure]
-        lines.append(f"Start the replicas again with `{self._start_command}`, and run the same command.")
+        lines.append(f"Run the same command again. Without --gpus, first start replicas with `{self._start_command}`.")
         return RunError("\n".join(lines))
+
+
+async def _leave(replica: Replica) -> None:
+    with suppress(Failed):
+        async with replica.connection.attempt():
+            await replica.leave()
 
 
 async def _cancel(tasks: set[Any]) -> None:

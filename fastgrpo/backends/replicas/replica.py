@@ -149,7 +149,7 @@ class WholeModelReplica(Replica):
         self._is_idle.set()
 
     async def leave(self) -> None:
-        with suppress(Failed):
+        if self._names - {_BASE}:
             await self.offer(None)
 
     @asynccontextmanager
@@ -162,6 +162,7 @@ class WholeModelReplica(Replica):
                 await self.check_model()
             if held != name:
                 await self._is_idle.wait()
+                self._names.add(name)
                 await self._load_model(str(weights or self._base["root"]), name)
                 if not weights:
                     await self.check_model()

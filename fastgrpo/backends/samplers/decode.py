@@ -20,6 +20,7 @@ from fastgrpo.backends.portable.tree import Tree, forward
 from fastgrpo.backends.sampler import Sampler, Stream
 from fastgrpo.core.records import Request, Sampling, Tokens, common_length
 from fastgrpo.core.shapes import cached_per_token
+from fastgrpo.core.shards import local
 
 SLOTS = {"cpu": 128, "cuda": 512}  # more rows than this make decoding little faster
 PASSES_PER_POLL = {"cpu": 1, "cuda": 16}
@@ -202,7 +203,7 @@ def token_budget(backend: PortableBackend, sampling: Sampling) -> int:
     """Return how many tokens the cache may hold."""
     room = backend.free_bytes() // 2
     if sampling.carries:  # the budget then decides which weights draw a token, so a resumed run must get the same
-        weights = sum(parameter.nbytes for parameter in backend.model.parameters())
-        gradients_and_moments = 3 * sum(parameter.nbytes for parameter in backend.trainable_parameters)
+        weights = sum(local(parameter).nbytes for parameter in backend.model.parameters())
+        gradients_and_moments = 3 * sum(local(parameter).nbytes for parameter in backend.trainable_parameters)
         room = max(0, backend.total_bytes() - weights - gradients_and_moments) // 4
     return room // (cached_per_token(backend.shape) * backend.cache_dtype.itemsize)

@@ -36,8 +36,11 @@ def connect(config: Config, tokenizer: Tokenizer, adapter: Path | None, trainabl
             raise Failed(f"has a context of {replica.context} tokens, and model.max_seq_length needs {needed}")
 
     pool = Pool(config, str(command))
-    with _closed_on_failure(pool):
+    try:
         pool.require(check)
+    except BaseException:
+        pool.close()
+        raise
     return pool
 
 
@@ -52,10 +55,12 @@ class ReplicaSampler(Sampler):
             replica.probe = probe
         pool.require(lambda replica: replica.offer(None))
         self._versions = Versions(backend, shared, pool.release)
-        if self._has_own_weights:  # so that a refusal of them comes before any work
-            with _closed_on_failure(self._versions):
-                published = self.publish()
-                pool.require(lambda replica: replica.offer(published.folder))
+
+    def offer_weights(self) -> None:
+        """Have the replicas load the weights now, so that a refusal comes before any work."""
+        if self._has_own_weights:
+            published = self.publish()
+            self._pool.require(lambda replica: replica.offer(published.folder))
 
     def publish(self, saved: Path | None = None) -> Published:
         return self._versions.copy_of(saved) if saved else self._versions.current()
@@ -111,15 +116,6 @@ class _Remote(Stream):
         folder = self._weights.folder if self._weights else None
         group = first.number if first.group is None else first.group
         self._calls[self._pool.submit(settings, folder, group, self._homes)] = rows
-
-
-@contextmanager
-def _closed_on_failure(thing: Pool | Versions) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        thing.close()
-        raise
 
 
 def _call_of(request: Request) -> tuple[int, int, Tokens]:

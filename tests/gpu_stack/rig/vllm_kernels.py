@@ -120,20 +120,21 @@ def _store(keys, values, key_cache, value_cache, slots, isa, **_):
 
 
 def _attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
-    requests, size = _requests_of_tokens(query_start_loc), key_cache.shape[2]
-    positions = torch.arange(len(query)) + (seq_lens - query_start_loc[1:])[requests]
-    blocks = block_table[: len(seq_lens), : int(positions.max()) // size + 1].long()
-    # [requests, heads, positions, head size]
-    keys, values = (
-        cache[blocks].transpose(1, 2).flatten(2, 3).float().nan_to_num() for cache in (key_cache, value_cache)
-    )
-    # Queries are padded into one row per request; the padding sees position 0.
-    columns = torch.arange(len(query)) - query_start_loc[requests]
-    queries = torch.zeros(len(seq_lens), int(columns.max()) + 1, *query.shape[1:])
-    last_visible = torch.zeros(queries.shape[:2], dtype=torch.long)
-    queries[requests, columns], last_visible[requests, columns] = query.float(), positions
-    visible = torch.arange(keys.shape[2]) <= last_visible[:, None, :, None]
-    result = torch.nn.functional.scaled_dot_product_attention(
-        queries.transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
-    )
-    output.copy_(result[requests, :, columns].reshape(output.shape))
+    """Requests with the same number of queries go together, so that no query is padding."""
+    counts, size = query_start_loc.diff(), key_cache.shape[2]
+    for count in counts.unique().tolist():
+        if not count:
+            continue
+        requests = (counts == count).nonzero()[:, 0]
+        tokens = query_start_loc[requests, None] + torch.arange(count)
+        positions = seq_lens[requests, None] - count + torch.arange(count)
+        blocks = block_table[requests, : int(positions.max()) // size + 1].long()
+        # [requests, heads, positions, head size]
+        keys, values = (
+            cache[blocks].nan_to_num_().transpose(1, 2).flatten(2, 3).float() for cache in (key_cache, value_cache)
+        )
+        visible = torch.arange(keys.shape[2]) <= positions[:, None, :, None]
+        result = torch.nn.functional.scaled_dot_product_attention(
+            query[tokens].float().transpose(1, 2), keys, values, visible, scale=scale, enable_gqa=True
+        )
+        output[tokens] = result.transpose(1, 2).reshape(*tokens.shape, *output.shape[1:]).to(output.dtype)
