@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -75,6 +76,8 @@ def load_backend(
 
     if adapter:
         adapters.warn_of_another_base(adapter, config.model.name)
+    if shared and ranks.is_writer():
+        shutil.rmtree(shared, ignore_errors=True)  # a command that was killed has left its weights there
     with ExitStack() as on_failure:
         pool = None
         if config.rollout.servers and ranks.is_writer():

@@ -41,9 +41,7 @@ class Launch:
         if self.serve:
             lines.append(f"Each replica takes most of its cards' memory for its cache. It starts as:\n{self.serve}")
         if not self.division.fits(_least_memory(self.cards)):
-            lines.append(
-                "It may not fit. Take more cards, fewer --replicas, a lower rollout.max_tokens or a smaller model."
-            )
+            lines.append("It may not fit. Take more cards, a lower rollout.max_tokens or a smaller model.")
         return "\n".join(lines)
 
 

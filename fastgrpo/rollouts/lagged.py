@@ -42,20 +42,8 @@ class LaggedQueue(RolloutQueue):
     def take(self, count: int, step: int, call: int, trainer_state: Any) -> Draw:
         started = time.perf_counter()
         self.worker.scoring_seconds = 0.0
-        jobs = [_Job(self._adopted, step, "adopted")] if self._adopted else []
-        self._adopted = []
-        size = self.config.rollout.prompts_drawn
-        missing = count + self._groups_ahead(step) - len(self._entries)
-        with self.worker.playing:  # an environment poses its problems itself
-            for first in range(0, missing, size):
-                label = f"{call}.{first}"
-                jobs.append(
-                    _Job(list(self._draw(min(size, missing - first), self._sampling(step, label))), step, label)
-                )
-                self._entries += jobs[-1].entries
-        for job in jobs:
+        for job in self._new_jobs(count + self._groups_ahead(step) - len(self._entries), step, call):
             self._start(job)
-
         while not all(entry.rollout.trajectories for entry in islice(self._entries, count)):
             self._finish(self._jobs.popleft(), trainer_state)
         draw = as_draw([self._entries.popleft() for _ in range(count)])
@@ -77,6 +65,19 @@ class LaggedQueue(RolloutQueue):
             entries = [waiting.popleft() for _ in range(saved["size"])]
             self._start(_Job(entries, saved["step"], saved["call"]), saved["weights"])
         self._adopted = list(waiting)
+
+    def _new_jobs(self, count: int, step: int, call: int) -> list[_Job]:
+        """Draw so many more groups, and return all those that are not started yet, a batch to a job."""
+        jobs = [_Job(self._adopted, step, "adopted")] if self._adopted else []
+        self._adopted = []
+        size = self.config.rollout.prompts_drawn
+        with self.worker.playing:  # an environment poses its problems itself
+            for first in range(0, count, size):
+                label = f"{call}.{first}"
+                entries = list(self._draw(min(size, count - first), self._sampling(step, label)))
+                self._entries += entries
+                jobs.append(_Job(entries, step, label))
+        return jobs
 
     def _start(self, job: _Job, saved: Published | None = None) -> None:
         def start() -> None:

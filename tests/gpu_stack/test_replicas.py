@@ -161,7 +161,7 @@ def check_whole_models(model, url, output):
                 backend.sample(PROMPTS, replace(sampling(backend), trained=flag)) for flag in (True, False)
             )
             assert sampler_gap(backend, trained) < ROUNDING < sampler_gap(backend, base) / 4
-    more = WHOLE | {"train__steps": 3, "train__learning_rate": 1e-3}
+    more = WHOLE | {"train__steps": 3, "train__learning_rate": 1e-3, "train__beta": 0.01}  # every row is measured
     fastgrpo.train("gpu", output=output, settings=runs.settings(model, **on(url, **more)))
     runs.assert_rollouts_follow_the_weights(Path(output))
 

@@ -164,7 +164,13 @@ def test_a_teacher_sees_the_pictures(vlm, data, tmp_path):
 
 
 def test_an_episode_keeps_its_picture(vlm, data, tmp_path):
-    metrics = train(vlm("qwen3_vl"), data, tmp_path / "run", task__tools=["calculator"], model__max_seq_length=2048)
+    def reward(prompts, completion_ids):
+        assert all("<image:" not in message["content"] for prompt in prompts for message in prompt)
+        assert any("<image>" in prompt[-1]["content"] for prompt in prompts)
+        return [sum(ids) % 7 for ids in completion_ids]
+
+    more = {"task__tools": ["calculator"], "task__rewards": [reward], "model__max_seq_length": 2048}
+    metrics = train(vlm("qwen3_vl"), data, tmp_path / "run", **more)
     assert max(line["sampler_gap"] for line in metrics.metrics) < 1e-4
 
 

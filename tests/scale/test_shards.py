@@ -82,7 +82,8 @@ def test_two_ranks(models, tmp_path):
 
             for run in ("local", "pictures"):  # the ranks sampled with their shards
                 assert (tmp_path / f"{name}-{run}/eval.json").exists()
-            assert max(line["sampler_gap"] for line in read_records(tmp_path / f"{name}-local/metrics.jsonl")) < 1e-4
+                gaps = [line["sampler_gap"] for line in read_records(tmp_path / f"{name}-{run}/metrics.jsonl")]
+                assert max(gaps) < 1e-4
 
     ids = torch.tensor([[1, 2, 3]])
     base = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)

@@ -35,10 +35,7 @@ class Replica:
 
     async def introduce(self) -> None:
         """Learn its model's name and its context."""
-        bases = [model for model in await self._models() if not model["parent"]]
-        if not bases:
-            raise Failed("serves no model")
-        self._base = bases[0]
+        self._base = _base_among(await self._models())
         self.context = self._base["max_model_len"]
 
     async def check_tokenizer(self, ids: list[int], text: str) -> None:
@@ -62,15 +59,14 @@ class Replica:
 
     async def recover(self) -> None:
         """Take it back after a failure, unless it fails again. It may have restarted, and with anything."""
-        before = self.context
-        self._names.clear()
-        try:
-            await self.introduce()
-            if self.context < before:
-                raise Failed(f"has come back with a context of {self.context} tokens, and had {before}")
-        finally:
-            self.context = before
+        models = await self._models()
+        base = _base_among(models)
+        if base["max_model_len"] < self.context:
+            raise Failed(f"has come back with a context of {base['max_model_len']} tokens, and had {self.context}")
+        self._base = base
+        self._names &= {model["id"] for model in models}
         await self.offer(None)
+        await self.check_model()  # also if it has not restarted, to see that its engine runs
         self.failure = None
 
     async def offer(self, weights: Path | None) -> None:
@@ -134,7 +130,7 @@ class Replica:
         except Failed as error:
             if error.status is None:
                 raise
-            if "already been loaded" not in str(error):  # as it has, if it only hung
+            if "already been loaded" not in str(error):  # as it has, if it hung in the middle of this call
                 refusal = f"did not take the adapter in {folder}, which it must be able to read"
                 raise Failed(f"{refusal}. It {error}") from error
 
@@ -187,6 +183,13 @@ class WholeModelReplica(Replica):
         finally:
             self.connection.seconds = usual
         await call("/update_weight_version", {"new_version": name})
+
+
+def _base_among(models: list[dict[str, Any]]) -> dict[str, Any]:
+    for model in models:
+        if not model["parent"]:
+            return model
+    raise Failed("serves no model")
 
 
 def _completions(events: list[dict[str, Any]], count: int, budget: int) -> list[Completion]:

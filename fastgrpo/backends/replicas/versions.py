@@ -23,7 +23,6 @@ class Versions:
         self._count = 0
         self._written: dict[Path, ref[Published]] = {}
         self._current: tuple[list[int], Published] | None = None
-        self.close()  # a run that was killed has left its versions here
 
     def current(self) -> Published:
         """Return the weights as they are now."""
