@@ -7,7 +7,8 @@
 #SBATCH --job-name=fastgrpo
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
-#SBATCH --signal=B:TERM@300
+# Five minutes before the time limit, the ranks save and stop. The same command goes on from there.
+#SBATCH --signal=TERM@300
 set -euo pipefail
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
@@ -49,17 +50,7 @@ done
 
 # shellcheck disable=SC2016  # each node fills in its own number
 srun --overlap --kill-on-bad-exit --nodes="$rank_nodes" --ntasks="$rank_nodes" \
-    --nodelist="$(IFS=,; echo "${nodes[*]:0:rank_nodes}")" --job-name=ranks \
+    --nodelist="$(IFS=,; echo "${nodes[*]:0:rank_nodes}")" \
     bash -c 'exec torchrun --node-rank="$SLURM_PROCID" "$@"' - \
     --nnodes="$rank_nodes" --nproc-per-node="$cards" --master-addr="${nodes[0]}" --master-port="$port" \
-    --shutdown-timeout=280 -m fastgrpo train "$@" --set rollout.servers="${urls[*]}" &
-ranks=$!
-
-# Five minutes before the time limit, the ranks save. The same command goes on from there.
-save() {
-    steps=$(squeue --noheader --steps --jobs="$SLURM_JOB_ID" --format='%i %j')
-    scancel --signal=TERM "$(awk '$2 == "ranks" { print $1 }' <<<"$steps")"
-    wait "$ranks"
-}
-trap save TERM
-wait "$ranks"
+    --shutdown-timeout=280 -m fastgrpo train "$@" --set rollout.servers="${urls[*]}"
