@@ -26,6 +26,8 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
         "max_turns": 10,
         "episode_tokens": None,
         "max_lag": 0,
+        "servers": [],
+        "server_timeout": 60,
         "steps_ahead": 1,
         "oversample": 1.0,
         "skip_no_signal": False,
@@ -33,7 +35,7 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
         "stop": [],
         "hints": False,
     },
-    "train": {"sampler_correction": False, "mask_void": False, "format_when_wrong": True},
+    "train": {"sampler_correction": False, "mask_void": False, "format_when_wrong": True, "shard": False},
     "warm_start": {"steps": 0},
     "teacher": {"model": None},
 }

@@ -118,14 +118,16 @@ def test_a_presets_files_follow_the_installation(store, resume):
 
 
 def test_the_folder_alone_sends_nothing_out_and_runs_no_code_of_others(store, resume, tmp_path):
-    outgoing = {"hub.repo": "a/b", "tracking.tool": "wandb", "rollout.servers": "http://localhost:9"}
+    outgoing = {"hub.repo": "a/b", "tracking.tool": "wandb"}
     store(load_config("cpu", None, {**outgoing, "model.trust_remote_code": True}))
+    config = tmp_path / "config.yaml"
+    assert "servers: []" in config.read_text()
+    config.write_text(config.read_text().replace("servers: []", "servers: ['http://localhost:9']"))
     assert resume() == load_config("cpu")
 
     settings = {"task.rewards": ["/elsewhere/theirs.py:reward"]}
     began = store(load_config("cpu", None, settings))
     assert resume() == began
-    config = tmp_path / "config.yaml"
     config.write_text(config.read_text().replace("signatures:", "others:"))
     with pytest.raises(UserError, match="not known to have trained with"):
         resume()
