@@ -24,7 +24,8 @@ from tests.gpu_stack.servers import Server
 from tests.gradients import nudge
 
 STEPS, PROMPTS_PER_STEP, SAMPLES = 12, 4, 8
-WHOLE = {"model__full_finetuning": True, "model__load_in_4bit": False}
+# In float32 on both sides: bfloat16 would round a small step of every weight, which a CPU's trainer does not.
+WHOLE = {"model__full_finetuning": True, "model__load_in_4bit": False, "model__dtype": "float32"}
 
 
 def on(urls, **more):
@@ -161,7 +162,7 @@ def check_whole_models(model, url, output):
                 backend.sample(PROMPTS, replace(sampling(backend), trained=flag)) for flag in (True, False)
             )
             assert sampler_gap(backend, trained) < ROUNDING < sampler_gap(backend, base) / 4
-    more = WHOLE | {"train__steps": 3, "train__learning_rate": 1e-3, "train__beta": 0.01}  # every row is measured
+    more = WHOLE | {"train__steps": 3, "train__learning_rate": 2e-4, "train__beta": 0.01}  # every row is measured
     fastgrpo.train("gpu", output=output, settings=runs.settings(model, **on(url, **more)))
     runs.assert_rollouts_follow_the_weights(Path(output))
 
