@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 from typer import Argument, Context, Exit, Option, Typer
 
 from fastgrpo.cli import after
+from fastgrpo.cli.evaluate import evaluate, report
 from fastgrpo.cli.options import (
     AdapterOption,
     ConfigOption,
@@ -21,6 +22,7 @@ from fastgrpo.cli.options import (
     TrustOption,
     parsed,
 )
+from fastgrpo.cli.probe import probe
 from fastgrpo.cli.train import train
 from fastgrpo.core import RunError, UserError, console, hardware
 from fastgrpo.core.disk import check_writable
@@ -55,68 +57,9 @@ def _options(version: Annotated[bool, Option("--version", help="Print the versio
 
 
 app.command()(train)
-
-
-@app.command()
-def probe(
-    config: ConfigOption = None,
-    task: TaskOption = None,
-    model: ModelOption = None,
-    size: Annotated[int | None, Option(metavar="N", min=1, help="Problems for each row. [default: by device]")] = None,
-    assignments: SetOption = None,
-    as_json: JsonOption = False,
-    trust: TrustOption = False,
-) -> None:
-    """Say whether a run would learn, and with which settings, from a few of the model's samples."""
-    from fastgrpo.commands.probe import plan_probe, run_probe
-    from fastgrpo.runs.trust import check_sources
-
-    settings = parsed(assignments, {"model.name": model})
-    resolved = plan_probe(config, task, settings)
-    if not trust:
-        check_sources([config, task, resolved.model.adapter], resolved, settings)
-    with console.stdout_to_stderr():
-        result = run_probe(resolved, size)
-    print(without_known(json.dumps(asdict(result)) if as_json else str(result)))
-
-
-@app.command("eval")
-def evaluate(
-    adapter: AdapterOption = None,
-    model: ModelOption = None,
-    task: TaskOption = None,
-    suite: Annotated[str | None, Option(metavar="NAME|FILE", help="A suite in eval/, or a YAML file.")] = None,
-    size: Annotated[int | None, Option(metavar="N", help="Problems per task.")] = None,
-    samples: Annotated[int | None, Option(metavar="K", help="Samples per problem, for pass@k.")] = None,
-    output: Annotated[Path | None, Option(metavar="DIR", help="Where results go. [default: RUN/evals]")] = None,
-    assignments: SetOption = None,
-    as_json: JsonOption = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Count the problems; load no model.")] = False,
-    trust: TrustOption = False,
-) -> None:
-    """Evaluate an adapter against its base model, or a bare model."""
-    from fastgrpo.api import plan_eval
-    from fastgrpo.evaluation.run import run_evaluation
-
-    plan = plan_eval(adapter, model, task, suite, size, samples, parsed(assignments), trust, dry_run)
-    if dry_run:
-        _print_counts(plan.counts(), as_json)
-        return
-    with console.stdout_to_stderr():
-        result = run_evaluation(plan, output.expanduser() if output else None)
-    print(result.to_json() if as_json else console.printable(result))
-
-
-def _print_counts(counts: dict[str, tuple[str | None, int]], as_json: bool) -> None:
-    from tabulate import tabulate
-
-    if as_json:
-        tasks = {name: {"n": size, "category": category} for name, (category, size) in counts.items()}
-        print(json.dumps({"tasks": tasks}))
-        return
-    rows = [(name, *count) for name, count in counts.items()]
-    rows.append(("total", "", sum(size for _, size in counts.values())))
-    print(tabulate(rows, ["task", "category", "problems"]))
+app.command()(probe)
+app.command("eval")(evaluate)
+app.command()(report)
 
 
 @app.command("tasks")
@@ -175,32 +118,6 @@ def score(
             lines = score_gym_lines(file, gym)
     for line in lines:
         print(json.dumps(without_known(line)))
-
-
-@app.command()
-def report(
-    folders: Annotated[list[Path], Argument(metavar="DIR...", help="Runs, parents of runs, or saved evaluations.")],
-    output: Annotated[
-        Path | None, Option(metavar="FILE", help="[default: DIR/report.html; for several runs, ./report.html]")
-    ] = None,
-) -> None:
-    """Write one HTML page about a run, or comparing several, and print its path."""
-    from fastgrpo.evaluation.report import find_runs, is_report, write_report
-
-    runs = [run for folder in folders for run in find_runs(folder.expanduser())]
-    default = runs[0].report if len(runs) == 1 else Path("report.html")
-    path = output.expanduser() if output else default
-    try:
-        if path.is_dir():
-            path /= "report.html"
-        is_empty = path.is_file() and path.stat().st_size == 0
-        if path.exists() and not (is_empty or is_report(path)):
-            raise UserError(f"{path} is not one of fastgrpo's reports, and would be lost. Choose another --output.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_report(runs, path)
-    except OSError as error:
-        raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
-    print(path)
 
 
 @app.command()

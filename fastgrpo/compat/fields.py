@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
+from fastgrpo.compat import generation
 from fastgrpo.compat.settings import AVERAGES
 from fastgrpo.core import UserError
 from fastgrpo.core.secrets import withheld
@@ -57,8 +58,6 @@ NO_EFFECT = _names(
     "enable_jit_checkpoint",
 )
 
-_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0, "min_tokens": 0}
-_GENERATION_KEYS = {"stop", "stop_strings", "include_stop_str_in_output", "top_p", "top_k", "min_p"}
 # Each of these is honoured where its test holds, and refused elsewhere.
 LIMITED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "loss_type": (lambda args: args.loss_type in AVERAGES, f"Choose from: {', '.join(AVERAGES)}."),
@@ -75,14 +74,7 @@ LIMITED: dict[str, tuple[Callable[[Any], bool], str]] = {
         lambda args: args.steps_per_generation % args.gradient_accumulation_steps == 0,
         "steps_per_generation should be a multiple of it.",
     ),
-    "generation_kwargs": (
-        lambda args: (args.generation_kwargs or {}).keys() <= _GENERATION_KEYS,
-        f"It may hold: {', '.join(sorted(_GENERATION_KEYS))}.",
-    ),
-    "vllm_sampling_params": (
-        lambda args: all(getattr(args.vllm_sampling_params, key, usual) == usual for key, usual in _PENALTIES.items()),
-        "Its top_p, top_k, min_p and stop are taken, and it may have no penalty.",
-    ),
+    **generation.LIMITED,
     "optim": (
         lambda args: not any(mark in args.optim for mark in ("lomo", "layerwise", "schedule_free")),
         "Choose an optimiser that takes one step on the whole gradient.",

@@ -10,7 +10,7 @@ from typing import Any
 from trl.chat_template_utils import parse_response
 from trl.data_utils import prepare_multimodal_messages
 
-from fastgrpo.compat import settings
+from fastgrpo.compat import generation
 from fastgrpo.compat.data import TASK, to_problem
 from fastgrpo.core.limits import WATCHDOG
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory, trajectories_of
@@ -37,7 +37,7 @@ class ScriptRollouts:
         problems = [to_problem(row, bool(environment and environment.has_instances)) for row in rows]
         prompts = [renderer.render(environment.with_tools(each) if environment else each) for each in problems]
         sampling = renderer.sampling(samples, renderer.config.rollout.temperature, seed)
-        sampling = replace(sampling, is_corrected=is_corrected, **settings.filters(self._trainer.args))
+        sampling = replace(sampling, is_corrected=is_corrected, **generation.filters(self._trainer.args))
         sampling = replace(sampling, version=self._trainer.learner.version)
         self.worker.scoring_seconds = 0.0
         return self.worker.rollout(prompts, sampling, self._trainer.state)

@@ -1,12 +1,10 @@
 """A script's arguments as the config that the loop, the backend and the alerts read."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from transformers import StopStringCriteria
-
+from fastgrpo.compat import generation
 from fastgrpo.config import Config, objects, validate
 from fastgrpo.config.algorithms import Algorithm, Average, Correction
 from fastgrpo.config.references import anchored
@@ -85,7 +83,7 @@ def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], e
             "episode_tokens": max_tokens,
             "max_turns": _UNLIMITED if calls is None else calls + 1,
             "temperature": args.temperature,
-            "stop": _stop_texts(args, model),
+            "stop": generation.stop_texts(args, model),
         },
         "train": {
             "steps": steps,
@@ -105,35 +103,9 @@ def run_config(args: Any, model: Any, steps: int, examples: Sequence[Problem], e
     return validate(Config, anchored(content, Path()))
 
 
-def filters(args: Any) -> dict[str, Any]:
-    """Return `Sampling`'s top_p, top_k and min_p."""
-    given = {name: _generation_setting(args, name, getattr(args, name)) for name in ("top_p", "top_k", "min_p")}
-    return {"top_p": given["top_p"] or 1.0, "top_k": max(given["top_k"] or 0, 0), "min_p": given["min_p"] or 0.0}
-
-
 def _system_text(examples: Sequence[Problem]) -> str | None:
     """Return the rows' shared system message, for `fastgrpo chat`, `generate` and `export`, which have no rows."""
     for message in shared_system(examples):
         content = message["content"]
         return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
     return None
-
-
-def _generation_setting(args: Any, name: str, default: Any = None) -> Any:
-    default = getattr(getattr(args, "vllm_sampling_params", None), name, default)  # Unsloth's
-    return (args.generation_kwargs or {}).get(name, default)
-
-
-def _stop_texts(args: Any, model: Any) -> list[str]:
-    stops = _generation_setting(args, "stop") or _generation_setting(args, "stop_strings") or []
-    stops = [stops] if isinstance(stops, str) else list(stops)
-    # Without vLLM, a script can stop TRL at a text only by wrapping `generate`, which we do not call.
-    wrapped = vars(model).get("generate")
-    if isinstance(wrapped, partial):
-        options: Mapping[str, Any] = wrapped.keywords
-        criteria = options.get("stopping_criteria", ())
-        if options.keys() - {"stopping_criteria"} or not all(isinstance(each, StopStringCriteria) for each in criteria):
-            raise UserError("model.generate is wrapped, and fastgrpo samples without it. Only stop strings carry over.")
-        for criterion in criteria:
-            stops += criterion.stop_strings
-    return stops

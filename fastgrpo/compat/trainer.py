@@ -34,6 +34,7 @@ from fastgrpo.core.records import Metrics
 from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.problems.episodes.environment import Environment
 from fastgrpo.runs import Checkpoints, locked
+from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Journal
 from fastgrpo.tracking.outgoing import make_public
 from fastgrpo.training import trl_setup
@@ -151,7 +152,7 @@ class ScriptTrainer(GRPOTrainer):
             self.control = TrainerControl()
             self.state = TrainerState()
             batches = ScriptBatches(self, rows, ScriptRollouts(self))
-            events = ScriptEvents(self, [Journal(folder.metrics, folder.rollouts), reporter], stop)
+            events = ScriptEvents(self, [Journal(folder.metrics, folder.rollouts), reporter, LiveReport(folder)], stop)
             checkpoints = ScriptSaver(self, batches, rows, Checkpoints(folder), start, stop)
             checkpoints.saves_last_step = args.save_strategy in ("steps", "epoch")
             checkpoints.restores_callbacks = args.restore_callback_states_from_checkpoint

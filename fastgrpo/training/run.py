@@ -18,6 +18,7 @@ from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import evaluate_run_suite
 from fastgrpo.rollouts import RolloutWorker
 from fastgrpo.runs import Checkpoint, Checkpoints, RunFolder, Weights
+from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Journal, ProgressBar
 from fastgrpo.training.setup import FolderCheck, Run, load_model, open_run
 from fastgrpo.training.stopping import releasing_memory
@@ -117,7 +118,8 @@ def _train(
         trainer = GRPOTrainer(config, backend, folder.checkpoints, callbacks, loss=policy_loss)
         if validator:
             declare_validation(trainer, config.validation_interval, validator.best_score)
-        monitors = [FolderCheck(folder), progress, Journal(folder.metrics, folder.rollouts), run.reporter]
+        journal = Journal(folder.metrics, folder.rollouts)
+        monitors = [FolderCheck(folder), progress, journal, run.reporter, LiveReport(folder)]
         events = Events(trainer, monitors, run.stop)
         checkpointer = Saver(trainer, batches, run.mix, Checkpoints(folder), run.start.checkpoint, run.stop)
         trainer.train(batches, events, checkpointer, validator)
@@ -147,8 +149,7 @@ def _evaluate(run: Run, backend: "backends.Backend", worker: RolloutWorker, warm
 
 def _publish(run: Run) -> None:
     """Write the report, and tell the tracker and the Hub of the finished run."""
-    if not run.folder.report.exists():
-        write_report([run.folder], run.folder.report)
+    write_report([run.folder], run.folder.report)
     run.reporter.publish()
     run.folder.remove_leftovers()  # not earlier: a checkpoint may still be uploading from among them
 

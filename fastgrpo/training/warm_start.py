@@ -16,6 +16,7 @@ from fastgrpo.core.secrets import without_known
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.rollouts import RolloutWorker
 from fastgrpo.runs import Checkpoint, Checkpoints
+from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Journal, ProgressBar
 from fastgrpo.tracking.reporter import WarmStartReporter
 from fastgrpo.training.batches import Batch, BatchSource
@@ -85,7 +86,7 @@ def _train(run: Run, backend: Backend) -> Checkpoint:
     trainer = GRPOTrainer(_supervised(run.config), backend, folder.checkpoints, loss=cross_entropy)
     with closing(ProgressBar(run.config.warm_start.steps, "warm start")) as progress:
         monitors = [FolderCheck(folder), WarmStartReporter(run.reporter), progress, Journal(folder.warm_metrics)]
-        events = Events(trainer, monitors, run.stop)
+        events = Events(trainer, [*monitors, LiveReport(folder)], run.stop)
         trainer.train(batches, events, Saver(trainer, batches, run.mix, store, run.start.warm, run.stop))
     ranks.from_writer(lambda: store.rotate(1))
     return ranks.from_writer(lambda: store.newest_first()[0])
