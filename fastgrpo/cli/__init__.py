@@ -13,10 +13,8 @@ from typer import Argument, Context, Exit, Option, Typer
 from fastgrpo.cli import after
 from fastgrpo.cli.evaluate import evaluate, report
 from fastgrpo.cli.options import (
-    AdapterOption,
     ConfigOption,
     JsonOption,
-    ModelOption,
     SetOption,
     TaskOption,
     TrustOption,
