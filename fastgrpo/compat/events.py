@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fastgrpo.compat.folder import ScriptFolder
+from fastgrpo.core import ranks
 from fastgrpo.core.records import Metrics
 from fastgrpo.training.events import Events
 
@@ -47,4 +48,5 @@ class ScriptEvents(Events):
             is_best = trainer._determine_best_metric(metrics, None)
             if is_best and trainer.args.save_strategy == "best":
                 trainer.control.should_save = True
-            ScriptFolder(Path(trainer.args.output_dir)).add_validation(trainer.state.global_step, metrics, is_best)
+            if ranks.is_writer():
+                ScriptFolder(Path(trainer.args.output_dir)).add_validation(trainer.state.global_step, metrics, is_best)

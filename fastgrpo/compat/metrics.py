@@ -1,6 +1,7 @@
 """Our records under TRL's metric names."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from math import nan
 from statistics import fmean, stdev
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from fastgrpo import objectives
 from fastgrpo.config.algorithms import Algorithm
+from fastgrpo.core import ranks
 from fastgrpo.core.records import Group, Metrics, Trajectory, trajectories_of
 from fastgrpo.rollouts import training_metrics
 from fastgrpo.training.loss import LossInputs, LossOutput, policy_loss
@@ -18,7 +20,10 @@ Mode = Literal["train", "eval"]
 
 
 class ScriptLog:
-    """Collects values where TRL's `log` looks for them. That averages them, and prints the completions on request."""
+    """Collects values where TRL's `log` looks for them. That averages them, and prints the completions on request.
+
+    The values are over all ranks, so every rank must make the same calls.
+    """
 
     def __init__(self, trainer: Any) -> None:
         # For each micro-batch of the update in progress, [rows, 2]: the shares of tokens clipped below and above.
@@ -42,7 +47,7 @@ class ScriptLog:
         return loss, metrics
 
     def add_groups(self, mode: Mode, groups: Sequence[Group]) -> None:
-        """Add groups that have their advantages, and what the reward functions logged for them."""
+        """Add all ranks' groups, with their advantages, and what each rank's reward functions logged for them."""
         trainer = self._trainer
         trajectories = trajectories_of(groups)
         if mode == "train":
@@ -50,25 +55,36 @@ class ScriptLog:
             trainer.state.num_input_tokens_seen += prompts + sum(sum(each.mask) for each in trajectories)
         trainer._metrics[mode]["num_tokens"] = [trainer.state.num_input_tokens_seen]
         self._add(mode, _rollout_metrics(groups, trainer.args.scale_rewards))
-        self._add(mode, {name: fmean(values) for name, values in trainer._pending_metrics.items()})
         trainer._logs["advantages"].extend(each.advantage for each in trajectories)
         for name in _reward_names(trajectories):
             values = (each.score.rewards.get(name) for each in trajectories)
             trainer._logs["rewards"][name].extend(nan if value is None else value for value in values)
-        for column, extras in trainer._pending_extra_logs.items():
-            trainer._logs["extra"][column].extend(extras)
+        self._add_rewards_own(mode, len(trajectories))
+
+    def _add_rewards_own(self, mode: Mode, rows: int) -> None:
+        """Add what reward functions gave to `log_metric` and `log_extra`. A rank may have given nothing."""
+        trainer = self._trainer
+        metrics, extras = zip(*ranks.gather((trainer._pending_metrics, trainer._pending_extra_logs)), strict=True)
+        for name in dict.fromkeys(chain(*metrics)):
+            self._add(mode, {name: fmean(chain.from_iterable(own.get(name, ()) for own in metrics))})
+        blank = [None] * (rows // ranks.count())
+        for column in dict.fromkeys(chain(*extras)):
+            for own in extras:
+                trainer._logs["extra"][column].extend(own.get(column, blank))
         trainer._pending_metrics.clear()
         trainer._pending_extra_logs.clear()
 
     def add_update(self, mode: Mode, ours: Metrics, rows: int) -> None:
-        self._add(mode, _update_metrics(ours, self.clipped_shares, rows, self._trainer.args.loss_type))
+        """Add an update's metrics. They and the number of `rows` are over all ranks."""
+        shares = list(chain(*ranks.gather([each.cpu() for each in self.clipped_shares])))
+        self._add(mode, _update_metrics(ours, shares, rows, self._trainer.args.loss_type))
         self._add(mode, {"entropy": ours["entropy"]})
         self.clipped_shares.clear()
 
     def add_step(self, ours: Metrics) -> None:
         args = self._trainer.args
         self.entropy = ours.get("entropy", self.entropy)  # a step that samples nothing has none of its own
-        rows = args.per_device_train_batch_size * args.gradient_accumulation_steps
+        rows = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks.count()
         self.add_update("train", ours | {"entropy": self.entropy}, rows)
         self._add("train", {"step_time": ours["seconds"]})
         self._steps.append(ours)
@@ -118,7 +134,7 @@ def _update_metrics(ours: Metrics, clipped_shares: Sequence[Tensor], rows: int, 
     metrics = {"kl": ours["kl_penalty"]} if "kl_penalty" in ours else {}
     if loss_type == "cispo":
         return metrics | {"cispo_clip_ratio": above}
-    shares = torch.cat([torch.zeros(0, 2), *(each.cpu() for each in clipped_shares)])
+    shares = torch.cat([torch.zeros(0, 2), *clipped_shares])
     return metrics | {
         "clip_ratio/low_mean": clipped - above,
         "clip_ratio/high_mean": above,

@@ -99,17 +99,27 @@ class Learner:
             log.warning("Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens)
             torch.cuda.empty_cache()
 
-        totals: Counter[str] = Counter()
-        for rank_metrics in ranks.gather(metrics | {"rows_updated": len(batch.rows)}):
-            totals.update(rank_metrics)
+        metrics = _summed(metrics | {"rows_updated": len(batch.rows)})
         # Not before the gather, in which a rank that is done helps the others. FSDP has summed its own gradients.
         if not self.backend.trains_shards:
             ranks.sum_gradients(self.backend.trainable_parameters)
-        metrics = dict(totals)
         gap, fresh_share = metrics.pop("fresh_gap", 0), metrics.pop("fresh_share", 0)
         if fresh_share:
             metrics["sampler_gap"] = gap / fresh_share
         return metrics
+
+    @torch.no_grad()
+    def evaluate(self, batch: Batch) -> Metrics:
+        """Return the batch's loss and metrics over all ranks, without a gradient."""
+        return _summed(self.accumulate(batch, backward=lambda loss: None))
+
+    def note_logprobs(self, batch: Batch) -> None:
+        """Give a batch that waits for a later step its old and reference log-probs, before either model changes."""
+        if batch.rows:
+            batch.old_logprobs = self.logprobs(batch.rows)
+            if self.trainer.algorithm.beta:
+                with self.backend.reference_policy():
+                    batch.reference_logprobs = self.logprobs(batch.rows)
 
     def accumulate(self, batch: Batch, backward: Callable[[Tensor], None], *, measure_kl: bool = False) -> Metrics:
         """Compute the loss of this rank's rows one micro-batch at a time, and call `backward` on each."""
@@ -169,3 +179,11 @@ class Learner:
         for indices, logprobs in self.backend.logprobs(rows, self.trainer.run_config.rollout.temperature):
             table[indices, : logprobs.shape[1]] = logprobs.to(table.dtype)
         return table.cpu()
+
+
+def _summed(metrics: Metrics) -> Metrics:
+    """Add up the ranks' metrics."""
+    totals: Counter[str] = Counter()
+    for rank_metrics in ranks.gather(metrics):
+        totals.update(rank_metrics)
+    return dict(totals)
