@@ -66,7 +66,7 @@ class Backend(Sampler):
         check_vocabulary(tokenizer, len(model.get_input_embeddings().weight))
         self.trainable_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.set_reference()
-        self._base_weights = [] if self.has_adapter else self._reference_weights
+        self._base_weights = [] if self.has_adapter else self.reference_weights
         self.micro_batch_tokens = config.train.micro_batch_tokens or MICRO_BATCH_TOKENS[self.device.type]
         # `generate` fills unset values from the model's generation_config, such as a repetition penalty.
         kept = {key: getattr(model.generation_config, key) for key in ("bos_token_id", "eos_token_id", "pad_token_id")}
@@ -198,11 +198,17 @@ class Backend(Sampler):
 
     def set_reference(self) -> None:
         """Measure the KL against the weights as they are now."""
-        self._reference_weights = [local(parameter).to("cpu", copy=True) for parameter in self.trainable_parameters]
+        self.reference_weights = [local(parameter).to("cpu", copy=True) for parameter in self.trainable_parameters]
+
+    def move_reference(self, share: float) -> None:
+        """Move the KL's reference this share of the way to the weights as they are now."""
+        pairs = zip(self.reference_weights, self.trainable_parameters, strict=True)
+        # Into new tensors, because a whole model's first reference is also its base.
+        self.reference_weights = [(old * (1 - share)).add_(local(new).cpu(), alpha=share) for old, new in pairs]
 
     def reference_policy(self) -> AbstractContextManager[None]:
         """Swap in the weights from which GRPO started, which the KL is measured against."""
-        return self._swapped(self._reference_weights)
+        return self._swapped(self.reference_weights)
 
     @contextmanager
     def _swapped(self, weights: Sequence[Tensor]) -> Iterator[None]:
@@ -254,7 +260,7 @@ class Backend(Sampler):
         if "bitsandbytes" in sys.modules:  # its 8-bit optimiser keeps the embedding layer
             sys.modules["bitsandbytes"].optim.GlobalOptimManager.get_instance().initialize()
         del self.model, self.causal_lm, self.decoder, self.head, self.vision, self.trainable_parameters
-        del self._reference_weights, self._base_weights
+        del self.reference_weights, self._base_weights
 
 
 def check_vocabulary(tokenizer: Tokenizer, size: int) -> None:

@@ -195,7 +195,7 @@ class ShardedBackend(PortableBackend):
     def _with_shards(self, name: str) -> Iterator[None]:
         """Swap this rank's share of other weights in. They are copied, since FSDP holds on to its own tensors."""
         trained = [local(each).to("cpu", copy=True) for each in self.trainable_parameters]
-        self._fill(self._base_weights if name == "base" else self._reference_weights)
+        self._fill(self._base_weights if name == "base" else self.reference_weights)
         self._weights = name
         try:
             yield
