@@ -22,17 +22,33 @@ def uniforms(request: Request, sampling: Sampling) -> np.ndarray:
     return np.random.Generator(bits).random(sampling.max_tokens)
 
 
-def draw(logits: Tensor, quantiles: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def penalised_tokens(requests: Sequence[Request], sampling: Sampling, device: torch.device) -> Tensor | None:
+    """Return on [rows, tokens] what each row holds so far, or None if there is no repetition penalty."""
+    if sampling.repetition_penalty == 1:
+        return None
+    rows = []
+    for request in requests:
+        rows.append([token for token in set(request.ids) if token >= 0])  # a picture's tokens have no logits
+    width = max(map(len, rows))
+    return torch.tensor([row + row[:1] * (width - len(row)) for row in rows], device=device)
+
+
+def draw(
+    logits: Tensor, quantiles: Tensor, sampling: Sampling, penalised: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Draw tokens and their log-probs, on [rows, draws], from logits on [rows, vocabulary].
 
     Each quantile is looked up in the cumulative distribution, which needs no sorting. Nothing here waits for a GPU.
+    The log-probs are those that an update computes: the penalty and the filters change only which token is drawn.
     """
-    scaled = logits if sampling.temperature in (0, 1) else logits / sampling.temperature
-    probabilities = scaled.softmax(-1)
+    probabilities = weights = _softmax(logits, sampling)
+    if penalised is not None:
+        logits = _with_penalty(logits, penalised, sampling.repetition_penalty)
+        weights = _softmax(logits, sampling)
     if sampling.temperature == 0:
         tokens = logits.argmax(-1, keepdim=True).expand_as(quantiles)
     else:
-        tokens = _look_up(_filtered(probabilities, sampling), quantiles.to(probabilities.dtype))
+        tokens = _look_up(_filtered(weights, sampling), quantiles.to(weights.dtype))
     return tokens, probabilities.gather(1, tokens).log()
 
 
@@ -49,6 +65,17 @@ def extend(
         request.has_stopped = tokenizer.has_stopped(request.tokens, sampling)
         if sampling.on_tokens:
             sampling.on_tokens(tuple(request.tokens))
+
+
+def _softmax(logits: Tensor, sampling: Sampling) -> Tensor:
+    scaled = logits if sampling.temperature in (0, 1) else logits / sampling.temperature
+    return scaled.softmax(-1)
+
+
+def _with_penalty(logits: Tensor, tokens: Tensor, penalty: float) -> Tensor:
+    """Divide the tokens' positive logits by the penalty and multiply their negative ones, however often they occur."""
+    own = logits.gather(1, tokens)
+    return logits.scatter(1, tokens, torch.where(own > 0, own / penalty, own * penalty))
 
 
 def _look_up(weights: Tensor, quantiles: Tensor) -> Tensor:

@@ -135,7 +135,7 @@ def sampling_params(request: Request, sampling: Sampling, barred: Sequence[int] 
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,
         "min_p": sampling.min_p,
-        "repetition_penalty": 1.0,
+        "repetition_penalty": sampling.repetition_penalty,
         "seed": seed,
         "ignore_eos": True,  # stop_ids is the whole list
         "stop_token_ids": sorted(sampling.stop_ids),

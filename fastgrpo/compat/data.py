@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sized
-from itertools import count, islice
+from itertools import chain, count, islice
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,11 @@ def _parts(message: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def check_pictures(dataset: Any) -> None:
     """Read every row of a dataset with pictures, so that a bad one is named before training starts."""
-    if not (isinstance(dataset, Dataset | list) and len(dataset)) or not {"image", "images"} & dataset[0].keys():
+    if not isinstance(dataset, Dataset | list):
+        return
+    # Not a Dataset's first row, whose own picture may be the bad one.
+    columns = dataset.column_names if isinstance(dataset, Dataset) else chain.from_iterable(dataset)
+    if {"image", "images"}.isdisjoint(columns):
         return
     for number in progress(range(len(dataset)), "Reading pictures", len(dataset)):
         try:

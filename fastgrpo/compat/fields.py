@@ -25,6 +25,7 @@ HONOURED = _names(
     "hub_token hub_private_repo hub_model_id hub_revision",
     # By ours.
     "per_device_train_batch_size generation_batch_size steps_per_generation num_train_epochs max_steps max_grad_norm",
+    "repetition_penalty multi_objective_aggregation",
     "num_generations max_completion_length temperature top_p top_k min_p chat_template_kwargs shuffle_dataset",
     "beta use_bias_correction_kl num_iterations epsilon epsilon_high reward_weights mask_truncated_completions",
     "max_tool_calling_iterations per_device_eval_batch_size num_generations_eval eval_on_start",
@@ -43,7 +44,7 @@ NO_EFFECT = _names(
     "vllm_group_port unsloth_num_chunks unsloth_logit_chunk_multiplier unsloth_grpo_mini_batch",
     "dataloader_num_workers dataloader_pin_memory dataloader_persistent_workers dataloader_prefetch_factor",
     "dataloader_multiprocessing_context dataloader_in_order eval_accumulation_steps skip_memory_metrics",
-    # For several processes, which are refused.
+    # For several processes, whose gradients we sum ourselves.
     "average_tokens_across_devices log_on_each_node log_level_replica save_on_each_node local_rank accelerator_config",
     "ddp_find_unused_parameters ddp_bucket_cap_mb ddp_broadcast_buffers ddp_static_graph ddp_backend ddp_timeout",
     "ds3_gather_for_generation eval_use_gather_object",
@@ -112,8 +113,6 @@ def check(args: Any) -> None:
             refusals.append(f"{name}={value!r:.80} is not supported. Leave it at {default!r}.")
     if refusals:
         raise UserError("fastgrpo's GRPOTrainer cannot follow this GRPOConfig:\n  " + "\n  ".join(refusals))
-    if args.world_size > 1:
-        raise UserError("fastgrpo's GRPOTrainer runs in one process. `fastgrpo train` can run under torchrun.")
 
 
 def check_subclasses(classes: Sequence[type]) -> None:

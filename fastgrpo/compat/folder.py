@@ -8,7 +8,7 @@ from transformers import TrainerState
 
 from fastgrpo.compat.data import TASK
 from fastgrpo.config import Config
-from fastgrpo.core import UserError
+from fastgrpo.core import UserError, ranks
 from fastgrpo.core.records import Metrics
 from fastgrpo.core.textfiles import append_records
 from fastgrpo.evaluation.report import write_report
@@ -65,7 +65,7 @@ class ScriptFolder(RunFolder):
 
     def add_validation(self, step: int, metrics: Metrics, is_best: bool) -> None:
         reward = metrics.get("eval_reward")
-        if reward is not None:
+        if reward is not None and ranks.is_writer():
             record = {"step": step, "score": reward, "best": is_best, "tasks": {TASK: {"reward": reward}}}
             append_records(self.validation, [record])
 
@@ -102,3 +102,8 @@ class ScriptSaver(Saver):
         if state.best_global_step == state.global_step or best.is_dir():
             state.best_model_checkpoint = str(best)
         state.save_to_json(folder / _STATE)
+
+    def _save(self, snapshot: Snapshot) -> None:
+        super()._save(snapshot)
+        state = self.trainer.state
+        state.best_model_checkpoint = ranks.from_writer(lambda: state.best_model_checkpoint)

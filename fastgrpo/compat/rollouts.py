@@ -1,22 +1,31 @@
 """Prompts, completions and rewards as a TRL script expects them."""
 
+import inspect
 import math
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any
+from unittest.mock import patch
 
+import trl
 from trl.chat_template_utils import parse_response
 from trl.data_utils import prepare_multimodal_messages
 
 from fastgrpo.compat import generation
 from fastgrpo.compat.data import TASK, to_problem
+from fastgrpo.compat.rollout_func import call_rollout_func
+from fastgrpo.core import derive_seed, ranks
 from fastgrpo.core.limits import WATCHDOG
 from fastgrpo.core.records import Group, Problem, Prompt, Score, Tokens, Trajectory, trajectories_of
 from fastgrpo.rollouts import Renderer, RolloutWorker
 from fastgrpo.rollouts.prompts import cut_at_stop
 from fastgrpo.rollouts.templates import CLOCK
+
+Texts = list[tuple[Any, Any]]  # each prompt and completion, as reward functions get them
 
 
 class ScriptRollouts:
@@ -27,20 +36,59 @@ class ScriptRollouts:
         trainer.chat_template_kwargs = CLOCK | trainer.chat_template_kwargs  # for the reward models' templates
         renderer = ScriptRenderer(trainer.run_config, trainer.backend.tokenizer)
         environments = {TASK: trainer.environment} if trainer.environment else {}
-        self.worker = RolloutWorker(renderer, trainer.backend, ScriptScorer(trainer), environments)
+        self._scorer = ScriptScorer(trainer)
+        self.worker = RolloutWorker(renderer, trainer.backend, self._scorer, environments)
 
     def roll_out(
         self, rows: Sequence[Mapping[str, Any]], samples: int, seed: int, *, is_corrected: bool = False
     ) -> list[Group]:
-        environment = self._trainer.environment
-        renderer = self.worker.renderer
+        """Return a group for each row, on every rank.
+
+        As in TRL, each rank samples and scores an equal run of the completions, so a group may span several ranks.
+        """
+        trainer, environment = self._trainer, self._trainer.environment
         problems = [to_problem(row, bool(environment and environment.has_instances)) for row in rows]
-        prompts = [renderer.render(environment.with_tools(each) if environment else each) for each in problems]
-        sampling = renderer.sampling(samples, renderer.config.rollout.temperature, seed)
-        sampling = replace(sampling, is_corrected=is_corrected, **generation.filters(self._trainer.args))
-        sampling = replace(sampling, version=self._trainer.learner.version)
-        self.worker.scoring_seconds = 0.0
-        return self.worker.rollout(prompts, sampling, self._trainer.state)
+        if environment:
+            problems = [environment.with_tools(each) for each in problems]
+        # Groups are cut into parts of this size, which no two ranks share.
+        size = math.gcd(samples, len(rows) * samples // ranks.count())
+        parts = [number // samples for number in range(0, len(rows) * samples, size)]
+        own = ranks.blocks(parts)[ranks.index()]
+
+        def play_own() -> tuple[list[Trajectory], Texts]:
+            self.worker.scoring_seconds = 0.0
+            if trainer.rollout_func:
+                groups = self._from_script([problems[number] for number in own], size)
+            else:
+                groups = self._sample(problems, own, size, seed, is_corrected)
+            return trajectories_of(groups), self._scorer.texts
+
+        trajectories, texts = zip(*ranks.gather_results(play_own), strict=True)
+        for prompt, completion in chain(*texts):  # for `log_completions`
+            trainer._logs["prompt"].append(prompt)
+            trainer._logs["completion"].append(completion)
+        in_order = chain(*trajectories)
+        return [Group(problem, tuple(islice(in_order, samples))) for problem in problems]
+
+    def _sample(
+        self, problems: Sequence[Problem], numbers: Sequence[int], samples: int, seed: int, is_corrected: bool
+    ) -> list[Group]:
+        """Sample and score a group on the problem of each of these numbers."""
+        trainer, renderer = self._trainer, self.worker.renderer
+        prompts = [replace(renderer.render(problems[at]), episode_seed=derive_seed(seed, at)) for at in numbers]
+        own_seed = seed if ranks.is_writer() else derive_seed(seed, "rank", ranks.index())
+        sampling = renderer.sampling(samples, renderer.config.rollout.temperature, own_seed)
+        sampling = replace(sampling, **generation.filters(generation.settings(trainer.args)))
+        sampling = replace(sampling, is_corrected=is_corrected, version=trainer.learner.version)
+        return self.worker.rollout(prompts, sampling, trainer.state)
+
+    def _from_script(self, problems: Sequence[Problem], samples: int) -> list[Group]:
+        repeated = [problem for problem in problems for _ in range(samples)]
+        groups = call_rollout_func(self._trainer, repeated)
+        started = time.perf_counter()
+        groups = self._scorer.score(groups, self._trainer.state)
+        self.worker.scoring_seconds = time.perf_counter() - started
+        return groups
 
 
 class ScriptRenderer(Renderer):
@@ -66,11 +114,12 @@ class ScriptRenderer(Renderer):
         return cut_at_stop(self._tokenizer.pretrained.decode(list(ids), skip_special_tokens=True), self.config)
 
 
-@dataclass(frozen=True)
+@dataclass
 class ScriptScorer:
     """Calls the reward functions and models through TRL's own method, and keeps their values under TRL's names."""
 
     trainer: Any
+    texts: Texts = field(default_factory=list)  # of the last call
 
     def score(self, groups: Sequence[Group], trainer_state: Any) -> list[Group]:
         trainer = self.trainer
@@ -86,11 +135,21 @@ class ScriptScorer:
         trainer.environments = None if instances[0] is None else instances
         with WATCHDOG.watching("A reward function"):
             ids = [list(each.completion_ids) for each in trajectories]
-            table = trainer._calculate_rewards(rows, prompts, completions, ids).tolist()
+            table = self._own_rewards(rows, prompts, completions, ids)
         scores = map(self._score, table, trajectories)
-        trainer._logs["prompt"].extend(prompts)  # for `log_completions`
-        trainer._logs["completion"].extend(completions)
+        self.texts = list(zip(prompts, completions, strict=True))
         return [group.with_values("score", list(islice(scores, len(group.trajectories)))) for group in groups]
+
+    def _own_rewards(self, rows: Sequence[Any], *arguments: Any) -> Sequence[Sequence[float]]:
+        """Return each function's value for each of this rank's completions."""
+        calculate = self.trainer._calculate_rewards
+        is_trls = getattr(calculate, "__func__", None) is trl.GRPOTrainer._calculate_rewards
+        with ExitStack() as stack:
+            # TRL's method ends in a collective, where the other ranks would wait in vain for one whose reward failed.
+            if is_trls and ranks.count() > 1:
+                stack.enter_context(patch.dict(inspect.unwrap(calculate).__globals__, gather=lambda own: own))
+            table = calculate(rows, *arguments).tolist()
+        return table if len(table) == len(rows) else ranks.blocks(table)[ranks.index()]
 
     def _texts(self, problem: Problem, trajectory: Trajectory) -> tuple[Any, Any]:
         if trajectory.outcome:
@@ -100,7 +159,8 @@ class ScriptScorer:
         message = {"role": "assistant", "content": trajectory.text}
         tokenizer = self.trainer._tokenizer
         if getattr(tokenizer, "response_template", None):
-            prompt = [token for token in trajectory.ids[: -len(trajectory.completion_ids)] if token >= 0]
+            length = len(trajectory.ids) - len(trajectory.completion_ids)
+            prompt = [token for token in trajectory.ids[:length] if token >= 0]
             message = parse_response(tokenizer, list(trajectory.completion_ids), prefix=prompt)
         return deepcopy(list(problem.messages)), [message]
 

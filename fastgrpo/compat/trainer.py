@@ -8,7 +8,8 @@ import logging
 import math
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -22,18 +23,19 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from fastgrpo import backends, tracking
 from fastgrpo.backends.processor import image_size_of
 from fastgrpo.backends.tokenizer import LoadedTokenizer
-from fastgrpo.compat import data, fields, privacy, settings
+from fastgrpo.compat import advantages, data, fields, generation, launchers, privacy, settings
 from fastgrpo.compat.batches import ScriptBatches, eval_losses
 from fastgrpo.compat.events import ScriptEvents
 from fastgrpo.compat.folder import ScriptFolder, ScriptSaver
 from fastgrpo.compat.metrics import ScriptLog
 from fastgrpo.compat.rollouts import ScriptRollouts
+from fastgrpo.compat.sampler import ScriptSampler
 from fastgrpo.config.algorithms import Algorithm
-from fastgrpo.core import UserError, console, secrets
+from fastgrpo.core import UserError, console, ranks, secrets
 from fastgrpo.core.records import Metrics
 from fastgrpo.core.seeds import generator_states, set_generator_states
 from fastgrpo.problems.episodes.environment import Environment
-from fastgrpo.runs import Checkpoints, locked
+from fastgrpo.runs import Checkpoint, Checkpoints, locked
 from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Journal
 from fastgrpo.tracking.outgoing import make_public
@@ -79,10 +81,10 @@ class ScriptTrainer(GRPOTrainer):
         name = model if isinstance(model, str) else model.config.name_or_path
         args = args or trl.GRPOConfig(f"{name.split('/')[-1]}-GRPO")
         secrets.split(vars(args))  # from here on, errors, logs and rollouts hide the secrets among them
-        fields.check(args)
+        _check_arguments(args)
         fields.check_subclasses(type(self).__mro__[: type(self).__mro__.index(ScriptTrainer)])
-        if rollout_func:
-            raise UserError("rollout_func is not supported. Use tools or environment_factory.")
+        if rollout_func and (tools or environment_factory):
+            raise UserError("With a rollout_func, leave out tools and environment_factory, and call them from it.")
         placeholder = trl_setup.PLACEHOLDER_DATASET  # a script's own dataset may be of any kind
         # The backend has the reference and the engine, and decides on checkpointing.
         ours = {"beta": 0.0, "use_vllm": False, "gradient_checkpointing": False, "use_liger_kernel": False}
@@ -103,6 +105,10 @@ class ScriptTrainer(GRPOTrainer):
                 peft_config=peft_config,
             )
         fields.check_model(self)
+        launchers.check_model(self.model)
+        ranks.copy_from_writer(self.model.parameters())  # as DDP does: a script may have drawn its adapter unseeded
+        self.rollout_func = rollout_func
+        self.use_vllm = bool(rollout_func and args.use_vllm)  # which tells that function how to sample
         self.args.beta = self.beta = args.beta
         self.args.bf16_full_eval = self.args.fp16_full_eval = False
         self.train_dataset, self.eval_dataset = train_dataset, eval_dataset
@@ -115,9 +121,8 @@ class ScriptTrainer(GRPOTrainer):
         self._read_settings()
         config = self.run_config
         tokenizer = LoadedTokenizer(self._tokenizer, self.model, self.processing_class)
-        half = "bfloat16" if args.bf16 else "float16"
-        precision = half if args.bf16 or args.fp16 else None
-        self.backend = backends.adopt_backend(config, tokenizer, self.model, precision)
+        self.backend = backends.adopt_backend(config, tokenizer, self.model, launchers.precision(args))
+        self.vllm_generation = ScriptSampler(self)
         self.environment = Environment(config.task, {}) if config.has_episodes else None
         self.script_log = ScriptLog(self)
         self.learner = Learner(self, self.script_log.logged_loss)
@@ -128,7 +133,10 @@ class ScriptTrainer(GRPOTrainer):
 
     @property
     def algorithm(self) -> Algorithm:  # type: ignore[override]
-        return settings.algorithm(self)  # anew each time: a callback may change `beta` or the bounds
+        algorithm = settings.algorithm(self)  # anew each time: a callback may change `beta` or the bounds
+        if self.use_vllm:  # a `rollout_func` may sample from a server of its own
+            return replace(algorithm, sampler_correction=self.args.vllm_importance_sampling_correction)
+        return algorithm
 
     def train(self, resume_from_checkpoint: bool | str | Path | None = None, **unsupported: Any) -> TrainOutput:  # type: ignore[override]
         """Train, and write the logs, the alerts and report.html to `output_dir`."""
@@ -142,12 +150,15 @@ class ScriptTrainer(GRPOTrainer):
         folder = ScriptFolder(Path(args.output_dir))
         rows = data.RowStream(self)
         reporter = tracking.Reporter(config, folder)
-        with console.logs_on_stderr(), stop.listening(), locked(folder.path), reporter:
-            start = folder.find(resume_from_checkpoint)
+        with console.logs_on_stderr(), stop.listening(), ExitStack() as stack:
+            ranks.from_writer(lambda: stack.enter_context(locked(folder.path)))
+            stack.enter_context(reporter)
+            start = ranks.from_writer(lambda: folder.find(resume_from_checkpoint))
             if start:
-                self.backend.load(start.path)
-                rows.restore(start.mix_state())
-            folder.begin(start, config, fields.chosen(args), getattr(self.model.config, "_commit_hash", None))
+                ranks.gather_results(lambda: self._resume(start, rows))
+            ranks.copy_from_writer(self.backend.trainable_parameters)
+            revision = getattr(self.model.config, "_commit_hash", None)
+            ranks.from_writer(lambda: folder.begin(start, config, fields.chosen(args), revision))
 
             self.control = TrainerControl()
             self.state = TrainerState()
@@ -161,9 +172,13 @@ class ScriptTrainer(GRPOTrainer):
 
             if args.load_best_model_at_end and self.state.best_model_checkpoint:
                 self.backend.load(Path(self.state.best_model_checkpoint))
-            folder.report_on(reporter)
+            ranks.from_writer(lambda: folder.report_on(reporter))
         summary = dict(next(line for line in reversed(self.state.log_history) if "train_loss" in line))
         return TrainOutput(summary.pop("step"), summary["train_loss"], summary)
+
+    def _resume(self, start: Checkpoint, rows: data.RowStream) -> None:
+        self.backend.load(start.path)
+        rows.restore(start.mix_state())
 
     @contextmanager
     def _fresh_optimizer(self) -> Iterator[None]:
@@ -202,11 +217,19 @@ class ScriptTrainer(GRPOTrainer):
         Events(self).fire("on_evaluate", metrics=metrics)
         return metrics
 
+    def _generate_single_turn(
+        self, prompt_ids: Any, images: Any = None, *_: Any, **__: Any
+    ) -> tuple[list[list[int]], list[list[float]]]:
+        """Return the ids and the log-probs of a completion for each prompt. Only scripts call this."""
+        return self.vllm_generation.single_turn(prompt_ids, images)
+
     def predict(self, *_: Any, **__: Any) -> None:
         raise UserError("predict() is not supported. Use evaluate(), or fastgrpo.generate on the saved model.")
 
     def push_to_hub(self, commit_message: str | None = "End of training", blocking: bool = True, **options: Any) -> Any:
         """Push the model and its card. The rest of `output_dir` stays here, because the logs quote the data."""
+        if not ranks.is_writer():
+            return None
         self.save_model(_internal_call=True)
         if self.hub_model_id is None:
             self.init_hf_repo(token=options.get("token") or self.args.hub_token)
@@ -229,10 +252,17 @@ class ScriptTrainer(GRPOTrainer):
         """Read the arguments and the dataset, which a script may have changed since the last time."""
         secrets.split(vars(self.args))
         privacy.guard_trackers(self)
-        fields.check(self.args)
+        _check_arguments(self.args)
         examples = data.first_problems(self, bool(self._episodes["environment_factory"]))
         self.steps_per_epoch, steps = data.count_steps(self)
         self.run_config = settings.run_config(self.args, self.model, steps, examples, self._episodes)
         side = image_size_of(self.processing_class)  # for `fastgrpo chat` and `generate`
         if side:
             self.run_config = self.run_config.updated("model", image_size=side)
+
+
+def _check_arguments(args: Any) -> None:
+    fields.check(args)
+    launchers.check(args)
+    advantages.check(args)
+    generation.filters(generation.settings(args))

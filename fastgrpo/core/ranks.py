@@ -53,6 +53,12 @@ def share(items: Sequence[T]) -> list[T]:
     return list(items[index() :: count()])
 
 
+def blocks(items: Sequence[T]) -> list[Sequence[T]]:
+    """Cut the items, whose number the ranks divide, into a run of neighbours for each rank."""
+    size = len(items) // count()
+    return [items[rank * size : (rank + 1) * size] for rank in range(count())]
+
+
 def gather(value: T) -> list[T]:
     """Return every rank's value, in rank order."""
     if _help:
@@ -139,6 +145,15 @@ def can_fail() -> bool:
 def has_reached_all(error: BaseException) -> bool:
     """Return whether every rank is handling this failure, so that they can still work together."""
     return count() == 1 or hasattr(error, _REACHED_ALL)
+
+
+def copy_from_writer(parameters: Iterable[Any]) -> None:
+    if count() > 1:
+        from accelerate import PartialState
+        from accelerate.utils import broadcast
+
+        for parameter in parameters:
+            parameter.data.copy_(broadcast(parameter.data.to(PartialState().device).contiguous()))
 
 
 def sum_gradients(parameters: Iterable[Any]) -> None:

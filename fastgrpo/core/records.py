@@ -55,6 +55,7 @@ class Prompt:
     ids: Tokens
     opening: str  # the tag that the prompt leaves open, which the completion continues
     hint: str = ""  # The start of a worked solution, which follows the opening. Its tokens are the last of `ids`.
+    episode_seed: int | None = None  # the seed of its episodes, if several ranks play parts of its group
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
+    repetition_penalty: float = 1.0  # on the prompt's tokens too. Only vLLM's log-probs include it
     trained: bool = True  # Sample the weights as they are now. With false, sample the base model.
     is_corrected: bool = False  # whether an update corrects the sampler's rounding, so it may round more for speed
     budgets: tuple[int, ...] = ()  # for each prompt, a limit of its own, no higher than `max_tokens`
@@ -204,6 +206,7 @@ class Trajectory:
     outcome: Outcome | None = None  # None for a single turn
     longer_text: str | None = None  # in an evaluation: what a cut-off `text` grew into, given room to finish
     is_out_of_room: bool = False  # whether it was still going when that room ran out
+    prompt_length: int | None = None  # where what follows the prompt may begin with tokens outside the mask
 
     @property
     def is_void(self) -> bool:
@@ -220,6 +223,8 @@ class Trajectory:
     @property
     def completion_ids(self) -> Tokens:
         """All that follows the prompt, the environment's replies included."""
+        if self.prompt_length is not None:
+            return self.ids[self.prompt_length :]
         return self.ids[self.mask.index(True) :] if any(self.mask) else ()
 
     def with_context(self, ids: Tokens) -> "Trajectory":

@@ -43,7 +43,8 @@ class EpisodeLoop:
         """Play `sampling.samples` episodes from each prompt. Those of one prompt have the same seed."""
         seeded = []
         for number, prompt in enumerate(prompts):
-            seed = derive_seed(sampling.seed, number) if prompt.problem.seed is None else prompt.problem.seed
+            seeds = (prompt.problem.seed, prompt.episode_seed, derive_seed(sampling.seed, number))
+            seed = next(each for each in seeds if each is not None)
             seeded += [(prompt, seed)] * sampling.samples
         wave = min(self.environments[prompt.problem.task].config.max_concurrent or len(seeded) for prompt in prompts)
         trajectories, outcomes = [], []

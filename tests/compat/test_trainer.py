@@ -273,7 +273,7 @@ def test_a_push_holds_the_model_and_none_of_the_data(model, tmp_path, hub):  # n
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"rollout_func": print}, "rollout_func"),
+        ({"rollout_func": print, "tools": [json.dumps]}, "call them from it"),
         ({"reward_funcs": None}, "Give reward_funcs"),
         ({"train_dataset": dataset().rename_column("prompt", "text")}, "no 'prompt' column"),
         ({"train_dataset": dataset().select([0])}, "has 1 rows"),

@@ -124,7 +124,7 @@ class _Decoding(Stream):
                 branches.append([_Row(each, draws.uniforms(each, self._sampling), path, shift) for each in alike[ids]])
         if not branches:
             return []
-        tokens, logprobs = self._draw(torch.cat(hidden), self._quantiles(branches, 1)[0])
+        tokens, logprobs = self._draw(torch.cat(hidden), self._quantiles(branches, 1)[0], self._penalised(branches))
         return self._extend(branches, tokens[..., None].tolist(), logprobs[..., None].tolist())
 
     def _how_many_share_a_pass(self, sequences: Sequence[Tokens]) -> int:
@@ -152,15 +152,18 @@ class _Decoding(Stream):
         lengths = self._backend.tensor(known).int()
         positions = lengths + self._backend.tensor([branch[0].shift for branch in branches])
         inputs = self._backend.tensor([branch[0].request.tokens[-1] for branch in branches])
+        penalised = self._penalised(branches)
         tokens, logprobs = [], []
         for quantiles in self._quantiles(branches, passes):
             lengths = lengths + 1
             attend = self._cache.attention(paths, lengths, stem)
             hidden = forward(self._backend.decoder, attend, inputs[None], positions[None])
-            drawn, drawn_logprobs = self._draw(hidden, quantiles)
+            drawn, drawn_logprobs = self._draw(hidden, quantiles, penalised)
             tokens.append(drawn)
             logprobs.append(drawn_logprobs)
             inputs, positions = drawn[:, 0], positions + 1
+            if penalised is not None:
+                penalised = torch.cat([penalised, drawn[:, :1]], 1)
 
         all_tokens = torch.stack(tokens, -1).tolist()
         for line, branch, length, own in zip(table, branches, known, all_tokens, strict=True):
@@ -180,8 +183,12 @@ class _Decoding(Stream):
                 table[:, number, place] = row.next_quantiles(passes)
         return torch.tensor(table, device=self._backend.device)
 
-    def _draw(self, hidden: Tensor, quantiles: Tensor) -> tuple[Tensor, Tensor]:
-        return draws.draw(self._backend.head.logits(hidden), quantiles, self._sampling)
+    def _penalised(self, branches: Sequence[Branch]) -> Tensor | None:
+        requests = [branch[0].request for branch in branches]
+        return draws.penalised_tokens(requests, self._sampling, self._backend.device)
+
+    def _draw(self, hidden: Tensor, quantiles: Tensor, penalised: Tensor | None) -> tuple[Tensor, Tensor]:
+        return draws.draw(self._backend.head.logits(hidden), quantiles, self._sampling, penalised)
 
     def _extend(
         self, branches: Sequence[Branch], tokens: list[list[list[int]]], logprobs: list[list[list[float]]]

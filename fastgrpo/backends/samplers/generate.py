@@ -42,7 +42,9 @@ class GenerateSampler(Sampler):
         columns = iter(pad_sequence(unused, batch_first=True).float().split(1, dim=1))
 
         def pick(input_ids: Tensor, scores: Tensor) -> Tensor:
-            tokens, logprobs = draws.draw(backend.head.bar(scores), next(columns).to(scores.device), sampling)
+            penalised = draws.penalised_tokens(requests, sampling, scores.device)
+            quantiles = next(columns).to(scores.device)
+            tokens, logprobs = draws.draw(backend.head.bar(scores), quantiles, sampling, penalised)
             for request, own, own_logprobs in zip(requests, tokens.tolist(), logprobs.tolist(), strict=True):
                 draws.extend(request, own, own_logprobs, backend.tokenizer, sampling)
             return torch.full_like(scores, float("-inf")).scatter(1, tokens, 0.0)
