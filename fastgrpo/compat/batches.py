@@ -3,9 +3,9 @@
 import math
 import random
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Any
 
@@ -18,7 +18,7 @@ from fastgrpo.compat.data import RowStream, each_row
 from fastgrpo.compat.rollouts import ScriptRollouts
 from fastgrpo.compat.settings import AVERAGES
 from fastgrpo.core import derive_seed, ranks
-from fastgrpo.core.records import Metrics, Trajectory, trajectories_of
+from fastgrpo.core.records import Row, Trajectory, trajectories_of
 from fastgrpo.rollouts import training_metrics
 from fastgrpo.training.batches import Batch, BatchSource, to_row, trained_tokens
 from fastgrpo.training.checkpointing import restore_batch
@@ -67,8 +67,7 @@ class ScriptBatches(BatchSource):
         first, *later = to_batches(trajectories, trainer, micro_batch, args.gradient_accumulation_steps)
         trainer.model.train()  # as in TRL. Otherwise dropout would depend on whether a step or an evaluation came last
         for batch in later:  # the first step finds its own on the way
-            if batch.rows:
-                batch.old_logprobs = trainer.learner.logprobs(batch.rows)
+            trainer.learner.note_logprobs(batch)
 
         tokens = sum(sum(each.mask) for each in trajectories)
         first.groups = groups
@@ -120,7 +119,7 @@ def eval_losses(trainer: Any, dataset: Any) -> tuple[int, list[float]]:
             trainer.script_log.add_groups("eval", groups)
             trajectories = trajectories_of(groups)
             [batch] = to_batches(trajectories, trainer, math.ceil(len(trajectories) / ranks.count()), 1)
-            metrics = _measure(trainer, batch)
+            metrics = trainer.learner.evaluate(batch)
             trainer.script_log.add_update("eval", training_metrics(groups) | metrics, len(trajectories))
             losses.append(metrics["loss"])
     return count, losses
@@ -130,15 +129,6 @@ def _padded(rows: Sequence[Any], samples: int) -> list[Any]:
     """Repeat the first rows until the ranks can share the completions equally."""
     multiple = ranks.count() // math.gcd(ranks.count(), samples)
     return list(islice(cycle(rows), math.ceil(len(rows) / multiple) * multiple))
-
-
-@torch.no_grad()
-def _measure(trainer: Any, batch: Batch) -> Metrics:
-    """Return the batch's loss and metrics, summed over the ranks."""
-    totals: Counter[str] = Counter()
-    for metrics in ranks.gather_results(lambda: trainer.learner.accumulate(batch, backward=lambda loss: None)):
-        totals.update(metrics)
-    return dict(totals)
 
 
 def to_batches(trajectories: Sequence[Trajectory], trainer: Any, micro_batch: int, accumulation: int) -> list[Batch]:
@@ -157,13 +147,19 @@ def to_batches(trajectories: Sequence[Trajectory], trainer: Any, micro_batch: in
     for part in torch.tensor(lengths).double().split(span):
         weights += (objectives.row_weights(part, AVERAGES[loss_type], max_tokens) * len(part) / size).tolist()
 
+    algorithm = trainer.algorithm
     batches = []
     for start in range(0, len(trajectories), size):
-        needed = []
+        rows, tokens = [], 0
         for at, trajectory in enumerate(trajectories[start : start + size], start):
-            if lengths[at] and (trajectory.advantage or trainer.beta):
-                needed.append(at)
-        own = [at for at in needed if at // micro_batch % ranks.count() == ranks.index()]
-        rows = [to_row(trajectories[at], weights[at]) for at in own]
-        batches.append(Batch(rows, sum(lengths[start : start + size]) if needed else 0))
+            if not (algorithm.counts_every_row or (lengths[at] and (trajectory.advantage or algorithm.beta))):
+                continue
+            tokens = sum(lengths[start : start + size])
+            number, rank = divmod((at - start) // micro_batch, ranks.count())
+            if rank == ranks.index():
+                row = to_row(trajectory, weights[at])
+                if not lengths[at]:  # TRL hides a masked completion from the model, but not its prompt
+                    row = Row(row.prompt, (False,) * len(row.prompt))
+                rows.append(replace(row, micro_batch=(number, rank), is_read_whole=bool(algorithm.router_coef)))
+        batches.append(Batch(rows, tokens))
     return batches

@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers import TrainerState
 
+from fastgrpo.compat import controls
 from fastgrpo.compat.data import TASK
 from fastgrpo.config import Config
 from fastgrpo.core import UserError, ranks
@@ -65,7 +66,7 @@ class ScriptFolder(RunFolder):
 
     def add_validation(self, step: int, metrics: Metrics, is_best: bool) -> None:
         reward = metrics.get("eval_reward")
-        if reward is not None and ranks.is_writer():
+        if reward is not None:
             record = {"step": step, "score": reward, "best": is_best, "tasks": {TASK: {"reward": reward}}}
             append_records(self.validation, [record])
 
@@ -94,9 +95,11 @@ class ScriptSaver(Saver):
             saved = TrainerState.load_from_json(self.start.path / _STATE)
             for name in _KEPT_STATE:
                 setattr(self.trainer.state, name, getattr(saved, name))
+            controls.restore(self.trainer, self.start.path)
 
     def write_files(self, folder: Path, snapshot: Snapshot) -> None:
         super().write_files(folder, snapshot)
+        controls.save(self.trainer, folder)
         state = self.trainer.state
         best = self.store.run.path / f"checkpoint-{state.best_global_step}"
         if state.best_global_step == state.global_step or best.is_dir():

@@ -88,6 +88,7 @@ class ScriptTrainer(GRPOTrainer):
         placeholder = trl_setup.PLACEHOLDER_DATASET  # a script's own dataset may be of any kind
         # The backend has the reference and the engine, and decides on checkpointing.
         ours = {"beta": 0.0, "use_vllm": False, "gradient_checkpointing": False, "use_liger_kernel": False}
+        ours |= {"sync_ref_model": False}
         ours |= {"bf16_full_eval": False, "fp16_full_eval": False}  # Unsloth sets one, which would later be refused
         with privacy.set_for_now(args, **ours), trl_setup.protecting(model):
             trl.GRPOTrainer.__init__(

@@ -279,6 +279,9 @@ class Row:
     sampled_logprobs: tuple[float, ...] = field(default=(), compare=False)  # for each token, like `advantages`
     weight: float = field(default=1.0, compare=False)  # the factor on its summed token losses in the batch's loss
     versions: tuple[int, ...] = field(default=(), compare=False)  # for each target, as in `Trajectory`
+    # In a TRL script: which of the step's accumulated micro-batches TRL would have it in, and in which process.
+    micro_batch: tuple[int, int] = field(default=(0, 0), compare=False)
+    is_read_whole: bool = False  # whether the model also reads what predicts nothing, as its routers count that too
 
     @cached_property
     def targets(self) -> Tokens:
@@ -293,7 +296,7 @@ class Row:
     @cached_property
     def prompt(self) -> Tokens:
         """The tokens before the first target."""
-        return self.ids[: self.sources[0] + 1]
+        return self.ids[: self.sources[0] + 1] if self.sources else self.ids
 
     @property
     def has_replies(self) -> bool:
@@ -303,7 +306,7 @@ class Row:
     @cached_property
     def inputs(self) -> Tokens:
         """What the model must read to predict every target."""
-        return self.ids[: self.sources[-1] + 1]
+        return self.ids if self.is_read_whole or not self.sources else self.ids[: self.sources[-1] + 1]
 
 
 def trajectories_of(groups: Sequence[Group]) -> list[Trajectory]:

@@ -168,7 +168,7 @@ def test_each_correction_for_vllm(model, tmp_path, mode):
 
 # The fields that are refused unless they have their defaults.
 REFUSED = """
-    repetition_penalty vllm_structured_outputs_regex delta multi_objective_aggregation sync_ref_model
+    vllm_structured_outputs_regex delta sync_ref_model
     top_entropy_quantile entropy_coef use_adaptive_entropy off_policy_mask_threshold cast_lm_head_to_fp32
     neftune_noise_alpha bf16_full_eval fp16_full_eval auto_find_batch_size include_num_input_tokens_seen
     save_only_model ignore_data_skip remove_unused_columns log_completions_hub_repo deepspeed parallelism_config
