@@ -63,7 +63,7 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or comparing several, and print its path."""
-    from fastgrpo.evaluation.report import find_runs, is_report, write_report
+    from fastgrpo.evaluation.report import find_runs, is_report, is_running, write_report
 
     runs = [run for folder in folders for run in find_runs(folder.expanduser())]
     default = runs[0].report if len(runs) == 1 else Path("report.html")
@@ -75,7 +75,7 @@ def report(
         if path.exists() and not (is_empty or is_report(path)):
             raise UserError(f"{path} is not one of fastgrpo's reports, and would be lost. Choose another --output.")
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_report(runs, path)
+        write_report(runs, path, running=list(filter(is_running, runs)))
     except OSError as error:
         raise UserError(f"Cannot write to {path}: {error.strerror}. Choose another --output.") from error
     print(path)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 from statistics import fmean
 from typing import Any
 
@@ -11,6 +11,7 @@ from fastgrpo.evaluation.results import render
 
 Records = Sequence[Mapping[str, Any]]
 Point = tuple[float, float]
+Series = tuple[list[Point], list[Point]]  # a run's curve, and its held-out dots
 
 _MAIN = {
     "reward": ("Reward", "mean of the rollouts"),
@@ -34,6 +35,11 @@ class Line:
     held_out: list[tuple[Point, str]]
     latest: str
 
+    @property
+    def dots(self) -> list[Point]:
+        """The points to mark: all of a short line, or else its end."""
+        return self.smooth if len(self.smooth) <= _FEW_POINTS else self.smooth[-1:]
+
 
 @dataclass(frozen=True)
 class Chart:
@@ -50,12 +56,46 @@ def draw_curves(metrics: Records, validation: Records = ()) -> str:
 
 
 def make_charts(runs: Sequence[tuple[Records, Records]]) -> list[Chart]:
-    """Return a chart for each metric, with a line for each run's metrics and dots for its validations."""
+    """Return a chart for each metric, with a line for each run's metrics. A run that is alone has its validations."""
     records = list(chain.from_iterable(metrics for metrics, _ in runs))
-    last_step = max((step for step, _ in _points(records, "step")), default=1)
     titles = {key: _titles(key) for key in dict.fromkeys(chain(_MAIN, *records))}
     charted = [(key, title) for key, title in titles.items() if title][:_MAX_CHARTS]
-    return [_chart(key, *title, runs, max(last_step, 1)) for key, title in charted]
+    last_step = max((step for step, _ in _points(records, "step")), default=0)
+    charts = []
+    for key, title in charted:
+        series = [(_points(metrics, key), _held_out(held, key) if len(runs) == 1 else []) for metrics, held in runs]
+        charts.append(_chart(*title, series, is_rate=_split(key)[1] in ("accuracy", "signal"), width=last_step))
+    return charts
+
+
+def validation_charts(runs: Sequence[tuple[Records, Records]], warm_seconds: Sequence[float]) -> list[Chart]:
+    """Return charts of the runs' validation scores, by step and by the time that they had trained for."""
+    by_step = [_points(validation, "score") for _, validation in runs]
+    if not any(by_step):
+        return []
+    by_time = []
+    for (metrics, _), scores, before in zip(runs, by_step, warm_seconds, strict=True):
+        durations = _points(metrics, "seconds")
+        totals = accumulate(seconds for _, seconds in durations)
+        elapsed = {step: total for (step, _), total in zip(durations, totals, strict=True)}
+        by_time.append([((before + elapsed.get(step, 0)) / 60, score) for step, score in scores])
+    is_rate = all(has_skill(validation) for _, validation in runs if validation)
+    note = "skill" if is_rate else "skill or reward"
+    charts = []
+    for unit, curves in (("step", by_step), ("minutes of training", by_time)):
+        series: list[Series] = [(points, []) for points in curves]
+        charts.append(_chart("Validation", f"{note}, by {unit}", series, is_rate=is_rate, smoothed=False))
+    return charts
+
+
+def has_skill(validation: Records) -> bool:
+    """Return whether the validation's score is a share of right answers, and not a reward."""
+    return all("accuracy" in metrics for metrics in validation[-1].get("tasks", {}).values())
+
+
+def warm_start_charts(runs: Sequence[Records]) -> list[Chart]:
+    series: list[Series] = [(_points(metrics, "loss"), []) for metrics in runs]
+    return [_chart("Warm start", "loss, by its own steps", series)] if any(runs) else []
 
 
 def _titles(key: str) -> tuple[str, str] | None:
@@ -76,17 +116,27 @@ def _split(key: str) -> tuple[str | None, str]:
     return (rest[0], rest[1]) if kind == "task" and len(rest) == 2 else (None, key)
 
 
-def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Records]], steps: float) -> Chart:
-    series = [(_thin(_points(metrics, key)), _held_out(validation, key)) for metrics, validation in runs]
-    values = [value for points, dots in series for _, value in points + dots]
-    if not values:
+def _chart(
+    title: str, note: str, series: Sequence[Series], *, is_rate: bool = False, width: float = 0, smoothed: bool = True
+) -> Chart:
+    """Lay out the runs' points. The x axis reaches at least `width`."""
+    is_alone = len(series) == 1
+    curves = [_thin(points) for points, _ in series]
+    longest = max(map(len, curves))
+    reach = longest // _FEW_POINTS if smoothed and longest > _FEW_POINTS else 0
+    means = [_moving_mean(points, min(reach, len(points) // 5)) for points in curves]
+    if not is_alone:
+        curves = means  # several runs' raw values would hide each other
+    shown = list(chain(*curves, *(dots for _, dots in series)))
+    if not shown:
         return Chart(title, note, [], [], [])
-    is_rate = _split(key)[1] in ("accuracy", "signal")
-    ticks = _ticks(0, 1) if is_rate else _ticks(min(0, *values), max(0, *values))
+    width = max(width, *(x for x, _ in shown), *(points[-1][0] for points, _ in series if points)) or 1
+    values = [value for _, value in shown]
+    ticks = _ticks(0, 1) if is_rate and is_alone else _ticks(min(0, *values), max(0.04 * is_rate, *values))
 
     def place(point: Point) -> Point:
         height = (point[1] - ticks[0]) / (ticks[-1] - ticks[0])
-        return round(100 * point[0] / steps, 2), round(100 - 100 * height, 2)
+        return round(100 * point[0] / width, 2), round(100 - 100 * height, 2)
 
     def text(value: float) -> str:
         if is_rate:
@@ -94,19 +144,18 @@ def _chart(key: str, title: str, note: str, runs: Sequence[tuple[Records, Record
         return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
     lines = []
-    for points, dots in series:
-        smooth = _moving_mean(points)
+    for points, smooth, (_, dots) in zip(curves, means, series, strict=True):
         marks = [(place(dot), f"Validation at step {dot[0]:.0f}: {text(dot[1])}") for dot in dots]
         latest = text(smooth[-1][1]) if smooth else ""
         lines.append(Line(list(map(place, points)), list(map(place, smooth)), marks, latest))
-    whole_steps = [step for step in _ticks(0, steps) if step <= steps and step == int(step)]
-    x_ticks = [(place((step, 0))[0], f"{step:,.0f}") for step in whole_steps]
-    y_ticks = [(place((0, tick))[1], text(tick)) for tick in ticks]
+    xs = [x for x in _ticks(0, width) if x <= width and (x == int(x) or width != int(width))]
+    x_ticks = [(place((x, 0))[0], f"{x:,.7g}") for x in xs]
+    y_ticks = [(place((0, tick))[1], f"{100 * tick:.3g}%" if is_rate else text(tick)) for tick in ticks]
     return Chart(title, note, lines, x_ticks, y_ticks)
 
 
 def _points(records: Records, key: str) -> list[Point]:
-    values = [(record.get("step") or number, record.get(key)) for number, record in enumerate(records, 1)]
+    values = [(record.get("step", number), record.get(key)) for number, record in enumerate(records, 1)]
     return [(step, value) for step, value in values if isinstance(value, int | float) and math.isfinite(value)]
 
 
@@ -127,8 +176,7 @@ def _thin(points: list[Point]) -> list[Point]:
     return [(fmean(steps), fmean(values)) for steps, values in chunks]
 
 
-def _moving_mean(points: list[Point]) -> list[Point]:
-    reach = 0 if len(points) <= _FEW_POINTS else len(points) // _FEW_POINTS
+def _moving_mean(points: list[Point], reach: int) -> list[Point]:
     values = [value for _, value in points]
     return [(step, fmean(values[max(0, at - reach) : at + reach + 1])) for at, (step, _) in enumerate(points)]
 

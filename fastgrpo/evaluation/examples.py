@@ -1,7 +1,7 @@
 """Chooses the answers, before and after training, that a report or a notebook shows."""
 
 import json
-from collections import ChainMap, defaultdict, deque
+from collections import ChainMap, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, dropwhile, islice, zip_longest
@@ -10,7 +10,7 @@ from typing import Any
 from fastgrpo.core.pictures import MARK
 from fastgrpo.core.public import public_rollouts
 from fastgrpo.core.records import Message
-from fastgrpo.evaluation.lines import ProblemLine, RolloutLine, read_lines
+from fastgrpo.evaluation.lines import ProblemLine, RolloutLine, read_lines, read_lines_backwards
 from fastgrpo.runs import RunFolder
 
 _EXAMPLES_SHOWN = 8
@@ -65,11 +65,10 @@ def _interleave(lists: Iterable[list[Row]]) -> list[Row]:
 
 
 def _from_rollouts(run: RunFolder) -> Examples:
-    unhinted = (record for record in read_lines(run.rollouts, RolloutLine) if "hint" not in record)
-    first = list(islice(unhinted, _ROLLOUTS_READ))
-    last = deque(chain(first, unhinted), _ROLLOUTS_READ)
     columns = []
-    for records in (first, list(reversed(last))):
+    for read in (read_lines, read_lines_backwards):
+        unhinted = (record for record in read(run.rollouts, RolloutLine) if "hint" not in record)
+        records = list(islice(unhinted, _ROLLOUTS_READ))
         groups = {(each["step"], each["group"]): each for each in public_rollouts(records)}  # one for each group
         shared = {"thumbnails": ChainMap(*(each.get("thumbnails", {}) for each in records))}  # one line has a group's
         columns.append([_answer(f"step {each['step']}", each["prompt"], each | shared) for each in groups.values()])

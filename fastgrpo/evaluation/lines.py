@@ -1,6 +1,9 @@
 """Reads a run's .jsonl files, and names the file and line of whatever is damaged or foreign."""
 
+import json
+import os
 from collections.abc import Iterator
+from io import BytesIO
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +15,8 @@ from fastgrpo.core.textfiles import iter_records
 # A page shows these, so they must not be able to name anything outside it.
 _Thumbnail = Annotated[str, Field(pattern=r"^data:image/jpeg;base64,[\w+/=]*$")]
 
+_BLOCK = 2**18
+
 
 # Each model below lists what the readers of a file count on in its lines.
 class StepLine(BaseModel):
@@ -20,6 +25,7 @@ class StepLine(BaseModel):
 
 
 class ValidationLine(StepLine):
+    score: float | None = None
     tasks: dict[str, dict[str, float | None]] = {}
 
 
@@ -97,3 +103,30 @@ def read_lines(path: Path, shape: type[BaseModel]) -> Iterator[dict[str, Any]]:
         yield from iter_records(path, lambda record: shape.model_validate(record, strict=True))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def read_lines_backwards(path: Path, shape: type[BaseModel]) -> Iterator[dict[str, Any]]:
+    """Yield what `read_lines` does, from the last record, and read only as much of the file as is taken."""
+    if not path.exists():
+        return
+    try:
+        for line in _whole_lines_backwards(path):
+            record = json.loads(line)
+            shape.model_validate(record, strict=True)
+            yield record
+    except (ValueError, RecursionError):
+        raise UserError(f"{path} is damaged near its end, or fastgrpo did not write it.") from None
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _whole_lines_backwards(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        end = file.seek(0, os.SEEK_END)
+        cut = b""  # the end of a line that begins before `end`
+        while end:
+            start = file.seek(max(0, end - _BLOCK))
+            lines = BytesIO(file.read(end - start) + cut).readlines()
+            cut = lines.pop(0) if start and lines else b""
+            yield from (line for line in reversed(lines) if line.endswith(b"\n"))
+            end = start

@@ -5,7 +5,13 @@ The page is made to be passed on, so it holds no secret, local path or text of a
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import time
+from base64 import b64encode
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from hashlib import sha256
+from importlib.resources import files
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -15,49 +21,82 @@ from fastgrpo.core import UserError
 from fastgrpo.core.public import FAILED, INTERRUPTED, public, without_paths
 from fastgrpo.core.secrets import redacted, withheld
 from fastgrpo.core.textfiles import write_text
-from fastgrpo.evaluation.curves import make_charts
+from fastgrpo.evaluation.curves import Chart, Records, has_skill, make_charts, validation_charts, warm_start_charts
 from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.lines import AlertLine, StepLine, ValidationLine, read_lines
 from fastgrpo.evaluation.results import EvalResult, render
 from fastgrpo.runs import RunFolder
 from fastgrpo.runs.folder import has_weights
+from fastgrpo.runs.lock import LEASE_SECONDS
+
+_LEGEND_SETTINGS = 5
+_MIN_PATIENCE = 180  # seconds without a new page, after which an open one says that its run may have stopped
+_SCRIPT = files(__package__).joinpath("templates/live.js").read_text(encoding="utf-8")
+_SCRIPT_DIGEST = b64encode(sha256(_SCRIPT.encode()).digest()).decode()  # by which the page allows this script alone
 
 
 class _Run:
     """What the page shows of one folder."""
 
-    def __init__(self, folder: RunFolder, name: str) -> None:
+    def __init__(self, folder: RunFolder, name: str, is_running: bool) -> None:
         is_evaluation = folder.eval_settings.is_file() and not folder.config.is_file()
         self.name = f"evaluation {name}" if is_evaluation else name
+        self.is_running = is_running
         file = folder.eval_settings if is_evaluation else folder.config
         self.settings, code_changes = read_settings(file) if file.is_file() else ({}, [])
         self.result = EvalResult.load(folder.evaluation) if folder.evaluation.is_file() else None
         self.suite = EvalResult.load(folder.suite) if folder.suite.is_file() else None
+        self.warm = list(read_lines(folder.warm_metrics, StepLine))
         self.metrics = list(read_lines(folder.metrics, StepLine))
         self.validation = list(read_lines(folder.validation, ValidationLine))
-        facts = self._training_facts(folder) if self.metrics or folder.is_run else [self.settings.get("weights")]
+        is_training = self.metrics or folder.is_run
+        self.progress = self._progress(folder) if is_training else ""
+        facts = self._training_facts() if is_training else [self.settings.get("weights")]
         self.facts = public([fact for fact in (self.settings.get("model.name"), *facts) if fact])
         self.alerts = [_alert_line(each) for each in read_lines(folder.alerts, AlertLine) if each["level"] != "info"]
         self.alerts += code_changes
         self.examples = choose_examples(folder)
 
-    def _training_facts(self, folder: RunFolder) -> list[str | None]:
+    @property
+    def duration(self) -> str:
+        seconds = _seconds(self.warm + self.metrics)
+        return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+
+    @property
+    def best_validation(self) -> str:
+        bests = [record for record in self.validation if record.get("best") and record.get("score") is not None]
+        if not bests:
+            return ""
+        score = format(bests[-1]["score"], ".1%" if has_skill(bests) else ".3f")
+        return f"{score} at step {bests[-1]['step']}"
+
+    @property
+    def patience(self) -> float:
+        """How many seconds may pass between two pages. A validation can take as long as several steps."""
+        return max(_MIN_PATIENCE, 10 * max((record.get("seconds") or 0 for record in self.metrics), default=0))
+
+    def _progress(self, folder: RunFolder) -> str:
+        done = self.metrics[-1]["step"] if self.metrics else 0
+        planned = self.settings.get("train.steps")
+        if planned is None or has_weights(folder.path) or self.result:
+            return f"{done} steps"
+        return f"{done} of {planned} steps" if self.is_running else f"unfinished: {done} of {planned} steps"
+
+    def _training_facts(self) -> list[str | None]:
         """Return the phrases that describe a run under the title. Those that do not apply are empty."""
         settings = self.settings
-        done = self.metrics[-1]["step"] if self.metrics else 0
-        planned = settings.get("train.steps")
-        is_finished = planned is None or has_weights(folder.path) or self.result
-        warm = list(read_lines(folder.warm_metrics, StepLine))
-        seconds = sum(record.get("seconds") or 0 for record in warm + self.metrics)
-        best = [record["step"] for record in self.validation if record.get("best")]
         return [
             settings.get("task.label") or settings.get("task.name") or Path(settings.get("task.data", "")).name,
-            f"a warm start of {len(warm)} steps" if warm else "",
+            f"a warm start of {len(self.warm)} steps" if self.warm else "",
             settings.get("train.algorithm"),
-            f"{done} steps" if is_finished else f"unfinished: {done} of {planned} steps",
-            f"{seconds:.0f} s of training" if seconds < 120 else f"{seconds / 60:.1f} min of training",
-            f"best validation at step {best[-1]}" if best else "",
+            self.progress,
+            f"{self.duration} of training",
+            f"best validation {self.best_validation}" if self.best_validation else "",
         ]
+
+
+def _seconds(metrics: Records) -> float:
+    return sum(record.get("seconds") or 0 for record in metrics)
 
 
 def _alert_line(alert: Mapping[str, Any]) -> str:
@@ -65,8 +104,9 @@ def _alert_line(alert: Mapping[str, Any]) -> str:
     return f"Step {alert['step']}: {FAILED if quotes_error else public(alert['text'])}"
 
 
-def write_report(folders: Sequence[RunFolder], path: Path) -> None:
-    runs = [_Run(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+def write_report(folders: Sequence[RunFolder], path: Path, running: Collection[RunFolder] = ()) -> None:
+    """Write the page. That of a `running` run, in its own folder, reloads itself whenever the run rewrites it."""
+    runs = [_Run(folder, name, folder in running) for folder, name in zip(folders, _names(folders), strict=True)]
     settings, differences = {}, {}
     for key in dict.fromkeys(chain.from_iterable(run.settings for run in runs)):
         values = [run.settings.get(key, "") for run in runs]
@@ -75,10 +115,44 @@ def write_report(folders: Sequence[RunFolder], path: Path) -> None:
             differences[key] = settings[key]
     tasks = chain.from_iterable(run.result.tasks.values() for run in runs if run.result)
     has_warm = any(task.warm for task in tasks)
-    columns = ["base", "warm", "trained", "gain", "gain over warm"] if has_warm else ["base", "trained", "gain"]
-    charts = make_charts([(run.metrics, run.validation) for run in runs])
-    page = render("report.html", runs=runs, columns=columns, charts=charts, settings=settings, differences=differences)
+    page = render(
+        "report.html",
+        runs=runs,
+        columns=["base", "warm", "trained", "gain", "gain over warm"] if has_warm else ["base", "trained", "gain"],
+        shared=[fact for fact in runs[0].facts if all(fact in run.facts for run in runs)],
+        charts=_charts(runs),
+        settings=settings,
+        differences=differences,
+        legend=_telling_settings(differences),
+        written=datetime.now(UTC),
+        is_live=len(runs) == 1 and runs[0].is_running and path.resolve() == folders[0].report.resolve(),
+        script=_SCRIPT,
+        script_digest=_SCRIPT_DIGEST,
+    )
     write_text(path, page)
+
+
+def _charts(runs: Sequence[_Run]) -> list[Chart]:
+    histories = [(run.metrics, run.validation) for run in runs]
+    charts = make_charts(histories) if any(chain(*histories)) else []
+    charts += warm_start_charts([run.warm for run in runs])
+    if len(runs) == 1:
+        return charts
+    charts = [chart for chart in charts if chart.lines]
+    return validation_charts(histories, [_seconds(run.warm) for run in runs]) + charts
+
+
+def _telling_settings(differences: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    """Return the few settings for the legend. Where there are many, each must tell more of the runs apart."""
+    chosen = {key: values for key, values in differences.items() if not key.startswith(("provenance.", "digests."))}
+    if len(chosen) <= _LEGEND_SETTINGS:
+        return chosen
+    telling: dict[str, list[str]] = {}
+    for key, values in chosen.items():
+        kinds = len(set(zip(*telling.values(), strict=True))) or 1
+        if len(telling) < _LEGEND_SETTINGS and len(set(zip(*telling.values(), values, strict=True))) > kinds:
+            telling[key] = values
+    return telling
 
 
 def _public_values(values: Sequence[str]) -> list[str]:
@@ -91,6 +165,13 @@ def _public_values(values: Sequence[str]) -> list[str]:
 
 def is_report(path: Path) -> bool:
     return path.is_file() and b" &middot; fastgrpo</title>" in path.read_bytes()
+
+
+def is_running(run: RunFolder) -> bool:
+    """Return whether a process, on any machine, keeps renewing its lock on the folder."""
+    with suppress(OSError):
+        return time.time() - (run.path / ".lock").stat().st_mtime < LEASE_SECONDS
+    return False
 
 
 def find_runs(path: Path) -> list[RunFolder]:

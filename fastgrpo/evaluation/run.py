@@ -75,7 +75,6 @@ def evaluate_run_suite(folder: RunFolder, config: Config) -> bool:
     settings |= {"rollout.servers": config.rollout.servers}
     # The model is loaded anew, because a suite may need a longer context than training did.
     result = run_evaluation(plan_evaluation(folder.path, None, config.eval.suite, settings, trust_remote_code=True))
-    folder.report.unlink(missing_ok=True)  # it lacks the suite
     write_text(folder.suite, json.dumps(json.loads(result.to_json()) | {"asked": asked}) + "\n")
     return True
 

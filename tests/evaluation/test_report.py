@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from fastgrpo import UserError
 from fastgrpo.core.textfiles import append_records, read_records
-from fastgrpo.evaluation.curves import draw_curves, make_charts
+from fastgrpo.evaluation.curves import draw_curves, make_charts, validation_charts
 from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.runs.folder import RunFolder
@@ -48,7 +48,7 @@ def test_a_run_ends_with_a_report_that_needs_nothing_else(trained_run):
     run = RunFolder(trained_run.output)
     page = Page(run.report)
     assert page.tags.count("figure") == page.tags.count("polyline") == 6
-    assert not {"script", "link", "img"} & set(page.tags)
+    assert not {"link", "img"} & set(page.tags)
     assert not {"src", "href"} & page.attributes
     assert not re.search(r"url\(|@import", page.source)
     assert "Validation at step 3" in page.text
@@ -63,7 +63,7 @@ def test_text_from_the_model_and_the_user_stays_text(tmp_path):
     run = make_run(tmp_path / "<img src=x>", [{"step": 1, f"reward/{MARKUP}": 1}], answers, answers, note=MARKUP)
     append_records(run.alerts, [{"step": 1, "level": "warning", "text": MARKUP}])
     for page in (page_of(run), page_of(run, make_run(tmp_path / "other", STEPS))):
-        assert not {"script", "img"} & set(page.tags)
+        assert (page.tags.count("script"), page.tags.count("img")) == (1, 0)
         assert f"{MARKUP}?" in page.text
         assert f"Step 1: {MARKUP}" in page.text
 
@@ -122,7 +122,7 @@ def test_runs_are_compared(cli, tmp_path):
     make_run(tmp_path / "b" / "sums", STEPS[:2], seed=2, beta=0.5)
     assert cli("report", "a", "b/sums").stdout == "report.html\n"
     page = Page("report.html")
-    assert page.tags.count("polyline") == 4
+    assert page.source.count('<polyline class="smooth"') == 4
     assert all(words in page.text for words in ("a/sums", "b/sums", "+50.0", "No evaluation"))
     differences = page.text.split("Settings that differ")[1].split("Each run")[0]
     assert "train.seed" in differences
@@ -185,3 +185,30 @@ def test_a_report_replaces_only_a_report(cli, tmp_path):
     refused = cli("report", *runs)
     assert (refused.returncode, Path("report.html").read_text()) == (2, "<title>Mine</title>")
     assert "would be lost" in refused.stderr
+
+
+def test_validations_are_compared_by_step_and_by_time():
+    def history(seconds, scores):
+        metrics = [{"step": step, "seconds": seconds} for step in range(1, max(scores) + 1)]
+        tasks = {"sums": {"accuracy": 0.0}}
+        return metrics, [{"step": step, "score": score, "tasks": tasks} for step, score in scores.items()]
+
+    runs = [history(30, {0: 0.0, 2: 0.5, 4: 1.0}), history(120, {0: 0.25, 1: 0.75})]
+    by_step, by_time = validation_charts(runs, warm_seconds=[0, 120])
+    assert [line.smooth for line in by_step.lines] == [[(0, 100), (50, 50), (100, 0)], [(0, 75), (25, 25)]]
+    assert [line.smooth for line in by_time.lines] == [[(0, 100), (25, 50), (50, 0)], [(50, 75), (100, 25)]]
+    assert by_time.x_ticks[-1] == (100, "4")
+
+
+def test_a_legend_of_many_differences_keeps_those_that_tell_runs_apart(tmp_path):
+    alike = [dict.fromkeys("abcdefg", number // 2) for number in range(4)]
+    runs = [make_run(tmp_path / str(number), STEPS, **alike[number], seed=number % 2) for number in range(4)]
+    legend = page_of(*runs).source.split('class="legend"')[1].split("</table>")[0]
+    assert re.findall(r"train\.\w+", legend) == ["train.a", "train.seed"]
+
+
+def test_a_warm_start_has_a_curve_before_grpo_begins(tmp_path):
+    run = make_run(tmp_path / "run", [])
+    append_records(run.warm_metrics, [{"step": 1, "loss": 2.0}, {"step": 2, "loss": 0.123}])
+    page = page_of(run)
+    assert page.tags.count("figure") == 1 and "0.123" in page.text

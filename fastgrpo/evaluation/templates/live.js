@@ -1,0 +1,47 @@
+// Reloads the page when its run has rewritten it, and puts the reader back in the same place.
+// A page cannot read a local file. So it loads a hidden copy of itself, which tells it only when it was written.
+const written = Number(document.body.dataset.written ?? 0); // 0 once the run has ended
+const scrollers = [document.documentElement, ...document.querySelectorAll("pre, .scroll")];
+const sections = [...document.querySelectorAll("details")];
+
+function showAge() {
+  const time = new Date(written * 1000).toLocaleString();
+  const isSilent = Date.now() / 1000 - written > Number(document.body.dataset.patience);
+  document.body.classList.toggle("silent", isSilent);
+  document.getElementById("notice").textContent = isSilent
+    ? `No news since ${time}. The run has stopped, unless a step or an evaluation is taking this long.`
+    : `Running. This page updates itself, and last did at ${time}.`;
+}
+
+function lookForNews() {
+  document.querySelector("iframe")?.remove();
+  document.body.append(Object.assign(document.createElement("iframe"), { hidden: true, src: "?written" }));
+}
+
+function reloadIfNewer(message) {
+  const isOurs = message.source === document.querySelector("iframe")?.contentWindow;
+  if (!isOurs || message.data === written || !getSelection().isCollapsed) return; // or the reader could not copy text
+  const opened = sections.filter((section) => section.open).map((section) => section.id);
+  history.replaceState({ opened, offsets: scrollers.map((each) => [each.scrollLeft, each.scrollTop]) }, "");
+  history.scrollRestoration = "manual";
+  location.reload();
+}
+
+function restorePlace({ opened, offsets }) {
+  sections.forEach((section) => (section.open = opened.includes(section.id)));
+  scrollers.forEach((each, index) => each.scrollTo(...(offsets[index] ?? [0, 0])));
+  history.replaceState(null, "");
+  history.scrollRestoration = "auto";
+}
+
+if (location.search === "?written") {
+  parent.postMessage(written, "*");
+} else {
+  if (written) {
+    showAge();
+    addEventListener("message", reloadIfNewer);
+    setInterval(showAge, 2000);
+    setInterval(lookForNews, 2000);
+  }
+  if (history.state) restorePlace(history.state);
+}
