@@ -80,7 +80,9 @@ class _Run:
         planned = self.settings.get("train.steps")
         if planned is None or has_weights(folder.path) or self.result:
             return f"{done} steps"
-        return f"{done} of {planned} steps" if self.is_running else f"unfinished: {done} of {planned} steps"
+        # Under a time limit, train.steps is only a ceiling.
+        steps = f"{done} steps" if "train.minutes" in self.settings else f"{done} of {planned} steps"
+        return steps if self.is_running else f"unfinished: {steps}"
 
     def _training_facts(self) -> list[str | None]:
         """Return the phrases that describe a run under the title. Those that do not apply are empty."""

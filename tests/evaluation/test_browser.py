@@ -60,11 +60,11 @@ def test_an_open_page_follows_a_run_to_its_end(page, tiny, monkeypatch):
         expect(page.locator("#notice")).to_contain_text("Running. This page updates itself")
         expect(page.locator("figure").first.locator(".held-out")).to_have_count(1)
         page.get_by_text("All settings").click()
-        page.evaluate("scrollTo(0, 700)")
+        page.evaluate("scrollTo(0, document.getElementById('settings').offsetTop + 300)")
 
     def check_place():
         expect(page.locator("#settings")).to_have_attribute("open", "")
-        assert page.evaluate("scrollY") == 700
+        assert page.locator("#settings").bounding_box()["y"] == pytest.approx(-300, abs=2)
 
     def see_two_steps():
         expect(page.locator(".facts")).to_contain_text("2 of 4 steps")

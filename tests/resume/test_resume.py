@@ -7,6 +7,7 @@ from peft import AutoPeftModelForCausalLM
 
 import fastgrpo
 from fastgrpo import UserError
+from fastgrpo.evaluation.report import write_report
 from fastgrpo.runs.checkpoints import Checkpoint
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.weights import Weights
@@ -88,6 +89,7 @@ def test_a_checkpoint_is_a_plain_adapter(undisturbed):
 
 def test_a_finished_run_comes_back_untouched(train, finished, monkeypatch):
     shutil.rmtree(RunFolder(finished).checkpoints)
+    write_report([RunFolder(finished)], RunFolder(finished).report)  # under the copy's name
     before, published = files(finished), []
     monkeypatch.setattr("fastgrpo.backends.load_backend", None)
     monkeypatch.setattr("fastgrpo.tracking.Reporter.publish", lambda _: published.append(True))

@@ -1,7 +1,8 @@
 // Reloads the page when its run has rewritten it, and puts the reader back in the same place.
 // A page cannot read a local file. So it loads a hidden copy of itself, which tells it only when it was written.
 const written = Number(document.body.dataset.written ?? 0); // 0 once the run has ended
-const scrollers = [document.documentElement, ...document.querySelectorAll("pre, .scroll")];
+const headings = [...document.querySelectorAll(":is(h1, h2, details)[id]")];
+const boxes = [...document.querySelectorAll("pre, .scroll")];
 const sections = [...document.querySelectorAll("details")];
 
 function showAge() {
@@ -21,17 +22,28 @@ function lookForNews() {
 function reloadIfNewer(message) {
   const isOurs = message.source === document.querySelector("iframe")?.contentWindow;
   if (!isOurs || message.data === written || !getSelection().isCollapsed) return; // or the reader could not copy text
-  const opened = sections.filter((section) => section.open).map((section) => section.id);
-  history.replaceState({ opened, offsets: scrollers.map((each) => [each.scrollLeft, each.scrollTop]) }, "");
+  history.replaceState(currentPlace(), "");
   history.scrollRestoration = "manual";
   location.reload();
 }
 
-function restorePlace({ opened, offsets }) {
+// The place is counted from a heading, because the sections above it grow.
+function currentPlace() {
+  const heading = headings.findLast((each) => each.offsetTop <= scrollY) ?? headings[0];
+  return {
+    heading: heading.id,
+    below: scrollY - heading.offsetTop,
+    opened: sections.filter((section) => section.open).map((section) => section.id),
+    offsets: boxes.map((box) => [box.scrollLeft, box.scrollTop]),
+  };
+}
+
+function restorePlace({ heading, below, opened, offsets }) {
   sections.forEach((section) => (section.open = opened.includes(section.id)));
-  scrollers.forEach((each, index) => each.scrollTo(...(offsets[index] ?? [0, 0])));
+  boxes.forEach((box, index) => box.scrollTo(...(offsets[index] ?? [0, 0])));
+  scrollTo(0, (document.getElementById(heading)?.offsetTop ?? 0) + below);
   history.replaceState(null, "");
-  history.scrollRestoration = "auto";
+  setTimeout(() => (history.scrollRestoration = "auto"), 1000); // for the reader's own reloads, once this one is over
 }
 
 if (location.search === "?written") {
