@@ -1,14 +1,19 @@
 """Advantages and policy objectives: small, pure and differentiable. The trainer calls these same functions."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from fastgrpo.config.algorithms import Algorithm, Average, Clip, Ratio
+from fastgrpo.config.algorithms import Algorithm, Average, BySign, Clip, Ratio
 from fastgrpo.config.schema import RewardScaling
 
 __all__ = ["group_advantages", "objective"]
 
-_STD_FLOOR = 1e-4  # as in TRL
+# These are TRL's.
+_STD_FLOOR = 1e-4
+_GAMMA_RATE_FLOOR = 1e-4
+_LEAST_LOG_RATIO, _MOST_LOG_RATIO = math.log(1e-8), 20.0
 
 
 def group_advantages(rewards: Tensor, scale: RewardScaling = "group") -> Tensor:
@@ -62,7 +67,8 @@ def objective(
 
     ratio: one importance ratio per token, or each row's geometric mean.
     clip: "objective" is PPO's, between 1 - epsilon and 1 + epsilon_high; "weight" is CISPO's, which caps
-        the ratio at epsilon_high and keeps every token's gradient.
+        the ratio at epsilon_high and keeps every token's gradient. "sigmoid" is SAPO's soft gate on the ratio, and
+        "gamma" is VESPO's weight for a whole row.
     average: over each row's tokens and then rows, over all tokens, or over rows x `max_tokens`.
     beta: the weight of the KL penalty against `reference`.
     sampled: the sampler's log-probs, where they may differ from `old`. Each token's term, less the KL penalty,
@@ -89,11 +95,24 @@ def token_objectives(
     algorithm: Algorithm,
     reference: Tensor | None = None,
     sampled: Tensor | None = None,
+    kept: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return each token's term of `objective`, and whether it was clipped, both on [rows, tokens]."""
-    terms, clipped = _surrogate(current, old, mask, advantages, algorithm)
-    if sampled is not None:
-        terms = terms * sampler_weights(old, sampled, mask, algorithm)
+    """Return each token's term of `objective`, and whether it was clipped, both on [rows, tokens].
+
+    A token that is not `kept` has only its KL penalty.
+    """
+    weights = None if kept is None else kept.to(current.dtype)
+    if algorithm.clip == "gamma":  # its weight includes the sampler's
+        gamma = gamma_weights(current, old, mask, advantages, algorithm, sampled)
+        terms, clipped = gamma * advantages * torch.where(mask, current, 0.0), torch.zeros_like(mask)
+    else:
+        terms, clipped = _surrogate(current, old, mask, advantages, algorithm)
+        if sampled is not None:
+            weights = sampler_weights(old, sampled, mask, algorithm) * (1 if weights is None else weights)
+    if weights is not None:
+        if algorithm.ratio == "sequence" and algorithm.clip in ("objective", "sigmoid"):
+            weights = _row_means(weights * mask, mask)  # GSPO's tokens share one ratio, and so one weight
+        terms = terms * weights
     if algorithm.beta and reference is not None:
         terms = terms - algorithm.beta * kl_penalty(current, old, reference, mask, algorithm)
     return terms, clipped
@@ -109,10 +128,33 @@ def sampler_weights(old: Tensor, sampled: Tensor, mask: Tensor, algorithm: Algor
     weights = ratio.clamp(correction.low, correction.high)
     if correction.action == "mask":
         weights = ratio * (weights == ratio)
-    is_gspo = algorithm.ratio == "sequence" and algorithm.clip == "objective"
-    if is_gspo and correction.level == "token":
-        return _row_means(weights * mask, mask)  # GSPO's tokens share one ratio, and so one weight
     return weights
+
+
+@torch.no_grad()
+def gamma_weights(
+    current: Tensor, old: Tensor, mask: Tensor, advantages: Tensor, algorithm: Algorithm, sampled: Tensor | None
+) -> Tensor:
+    """Return VESPO's weights on [rows, 1]: w ** power * exp(rate * (1 - w)), where w is the whole row's ratio."""
+    log_ratio = torch.where(mask, current - old, 0.0).clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO).sum(1, keepdim=True)
+    if sampled is not None:  # on the padding, its weights are 1
+        corrections = sampler_weights(old, sampled, mask, algorithm).log().clamp(_LEAST_LOG_RATIO, _MOST_LOG_RATIO)
+        log_ratio += corrections.sum(1, keepdim=True)
+    log_ratio = log_ratio.clamp(_LEAST_LOG_RATIO, _MOST_LOG_RATIO)
+    advantage = advantages.sum(1, keepdim=True).to(log_ratio.dtype)
+    power = _by_sign(algorithm.gamma_power, advantage)
+    rate = _by_sign(algorithm.gamma_rate, advantage).clamp(min=_GAMMA_RATE_FLOOR)
+    return (power * log_ratio - rate * log_ratio.expm1()).exp().nan_to_num(0.0, posinf=0.0)
+
+
+def has_drifted(current: Tensor, origin: Tensor, mask: Tensor, advantages: Tensor, limit: float) -> Tensor:
+    """Mark the tokens with a negative advantage in rows whose mean log-prob is more than `limit` below `origin`."""
+    drift = _row_means(torch.where(mask, origin - current, 0.0), mask)
+    return (advantages < 0) & (drift > limit)
+
+
+def _by_sign(values: BySign, advantages: Tensor) -> Tensor:
+    return torch.full_like(advantages, values.positive).masked_fill(advantages < 0, values.negative)
 
 
 def kl_penalty(current: Tensor, old: Tensor, reference: Tensor, mask: Tensor, algorithm: Algorithm) -> Tensor:
@@ -143,11 +185,18 @@ def _surrogate(
         clipped = ratio > epsilon_high
         terms = ratio.clamp(max=epsilon_high).detach() * advantages * torch.where(mask, current, 0.0)
     elif algorithm.clip == "objective":
-        bounded = ratio.clamp(1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high))
-        clipped = bounded * advantages < ratio * advantages
-        terms = torch.where(clipped, bounded, ratio) * advantages
+        low, high = 1 - epsilon, 1 + (epsilon if epsilon_high is None else epsilon_high)
+        bounded = ratio.clamp(low, high)
+        if algorithm.max_ratio is not None:
+            ratio = ratio.clamp(max=algorithm.max_ratio)
+        clipped = (advantages < 0) & (ratio < low) | (advantages > 0) & (ratio > high)
+        terms = torch.where(bounded * advantages < ratio * advantages, bounded, ratio) * advantages
+    elif algorithm.clip == "sigmoid":
+        temperature = _by_sign(algorithm.sigmoid_temperature, advantages.to(ratio.dtype))
+        clipped = torch.zeros_like(mask)
+        terms = (temperature * (ratio - 1)).sigmoid() * 4 / temperature * advantages  # its slope at 1 is 1
     else:
-        raise ValueError(f"clip should be 'objective' or 'weight', not {algorithm.clip!r}")
+        raise ValueError(f"clip should be 'objective', 'weight', 'sigmoid' or 'gamma', not {algorithm.clip!r}")
     return terms * mask, clipped & mask
 
 

@@ -13,6 +13,8 @@ from transformers.utils.logging import set_tqdm_hook
 
 from fastgrpo.backends import adapters, targets
 from fastgrpo.backends.head import Head, take
+from fastgrpo.backends.predictions import MicroBatch, Predictions, Wanted
+from fastgrpo.backends.routers import Routers
 from fastgrpo.backends.sampler import Sampler, Stream
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.vision import Vision
@@ -26,8 +28,6 @@ from fastgrpo.core.shards import local
 MICRO_BATCH_TOKENS = {"cpu": 256, "cuda": 4096}
 # Numbers that a layer keeps for the backward pass, per token and unit of hidden size; roughly.
 ACTIVATIONS = 24
-
-MicroBatch = tuple[list[int], Tensor]  # which rows, and their targets' log-probs on [rows, targets], padded with zeros
 
 
 def choose_dtype(setting: str, on_gpu: bool) -> torch.dtype:
@@ -53,7 +53,8 @@ class Backend(Sampler):
         """Whether sampling and the update can disagree on a log-prob, as other kernels and 16 bits make them."""
         self.mixed_precision = {torch.float16: "fp16", torch.bfloat16: "bf16"}.get(dtype)
         """What the trainer is told. With fp16, it scales the loss."""
-        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.device: torch.device = model.get_output_embeddings().weight.device
+        """Where the model computes. Unsloth may keep its input embedding in the host's memory."""
         self.has_adapter = hasattr(model, "peft_config")
         self.learns_prompt = self.has_adapter and model.active_peft_config.is_prompt_learning
         self.causal_lm = model.get_base_model() if self.has_adapter else model  # unwrapped; it still has the adapter
@@ -62,7 +63,8 @@ class Backend(Sampler):
         if self.decoder is self.causal_lm:  # Llama 4 names its decoder wrongly
             self.decoder = self.causal_lm.get_submodule(targets.decoder_name(self.causal_lm))
         self.head = Head(model, tokenizer.image_ids)
-        self.vision = Vision(self.causal_lm, self.decoder, tokenizer)
+        self.routers = Routers(self.decoder, self.shape)
+        self.vision = Vision(self.causal_lm, self.decoder, tokenizer, self.device)
         check_vocabulary(tokenizer, len(model.get_input_embeddings().weight))
         self.trainable_parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.set_reference()
@@ -82,8 +84,12 @@ class Backend(Sampler):
     def publish(self, saved: Path | None = None) -> Published:
         return self.sampler.publish(saved)
 
-    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
-        """Compute the log-probs of the rows' targets, a micro-batch at a time.
+    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[tuple[list[int], Tensor]]:
+        """Do as `predict` does, for the log-probs alone."""
+        return ((indices, found.logprobs) for indices, found in self.predict(rows, Wanted(temperature)))
+
+    def predict(self, rows: Sequence[Row], wanted: Wanted) -> Iterator[MicroBatch]:
+        """Compute the log-probs of the rows' targets and what else is wanted, a micro-batch at a time.
 
         Call backward on each micro-batch before asking for the next, and run the iterator to its end:
         a backend that shares work between micro-batches finishes the backward pass there.
@@ -95,15 +101,19 @@ class Backend(Sampler):
         while waiting:
             count = max(1, self._how_many_fit(waiting))
             distinct, waiting = waiting[:count], waiting[count:]
-            with self.autocast():
+            with self.autocast(), self.routers.recording(wanted.routing) as passes:
                 hidden, starts = self._forward(distinct)
             sources = []
             for row, start in zip(distinct, starts, strict=True):
                 sources.append([start + source for source in row.sources])
-            logprobs = self.head.logprobs(hidden, sources, [row.targets for row in distinct], temperature)
+            found = self.head.predict(hidden, sources, [row.targets for row in distinct], wanted)
+            if wanted.routing:
+                pairs = zip(distinct, starts, strict=True)
+                sums = [passes[0][start : start + len(row.inputs)].sum(0) for row, start in pairs]
+                found = found._replace(routing=torch.stack(sums))
             batch = [index for row in distinct for index in copies[row]]
-            places = [place for place, row in enumerate(distinct) for _ in copies[row]]
-            yield batch, take(logprobs, self.tensor(places))
+            places = self.tensor([place for place, row in enumerate(distinct) for _ in copies[row]])
+            yield batch, Predictions._make(None if table is None else take(table, places) for table in found)
 
     def hidden_states(self, input_ids: Tensor, **inputs: Any) -> Tensor:
         """Return what the LM head would read: from [rows, tokens] to [rows, tokens, hidden]."""
@@ -259,7 +269,7 @@ class Backend(Sampler):
         """Give the model's memory back."""
         if "bitsandbytes" in sys.modules:  # its 8-bit optimiser keeps the embedding layer
             sys.modules["bitsandbytes"].optim.GlobalOptimManager.get_instance().initialize()
-        del self.model, self.causal_lm, self.decoder, self.head, self.vision, self.trainable_parameters
+        del self.model, self.causal_lm, self.decoder, self.head, self.routers, self.vision, self.trainable_parameters
         del self.reference_weights, self._base_weights
 
 

@@ -16,6 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 from fastgrpo.backends.matmul import Forward
+from fastgrpo.backends.predictions import Predictions, Wanted
 from fastgrpo.core import UserError
 
 CHUNK_LOGITS = {"cpu": 2**22, "cuda": 2**26}
@@ -55,32 +56,39 @@ class Head:
                 "This model transforms its logits in a way that fastgrpo does not support. See docs/models.md."
             )
 
-    def logprobs(
-        self, hidden: Tensor, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], temperature: float
-    ) -> Tensor:
+    def predict(
+        self, hidden: Tensor, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]], wanted: Wanted
+    ) -> Predictions:
         """Return on [rows, tokens] the log-prob of `targets[r][t]`, predicted from `hidden[sources[r][t]]`."""
+        as_ids = partial(torch.tensor, dtype=torch.long, device=hidden.device)
         # Rows that share a prefix predict from the same positions. A token's owner is its place in `positions`.
-        positions, owners = torch.tensor(list(chain(*sources)), device=hidden.device).unique(return_inverse=True)
-        tokens = torch.tensor(list(chain(*targets)), device=hidden.device)
+        positions, owners = as_ids(list(chain(*sources))).unique(return_inverse=True)
+        tokens = as_ids(list(chain(*targets)))
         is_linear_and_frozen = not self.softcap and not any(p.requires_grad for p in self.linear.parameters())
         size = max(1, CHUNK_LOGITS[hidden.device.type] // len(self.linear.weight))
-        flat = hidden.new_zeros(len(tokens), dtype=torch.promote_types(hidden.dtype, torch.float32))
+        columns = 2 if wanted.entropies else 1
+        flat = hidden.new_zeros(len(tokens), columns, dtype=torch.promote_types(hidden.dtype, torch.float32))
         for number, chunk in enumerate(hidden[positions].split(size)):
             inside = (owners // size == number).nonzero()[:, 0]
-            arguments = (chunk, owners[inside] % size, tokens[inside], temperature)
+            arguments = (chunk, owners[inside] % size, tokens[inside], wanted)
             if not chunk.requires_grad:
                 flat[inside] = self._select(*arguments)
             elif is_linear_and_frozen:
                 flat[inside] = self._select_with_gradient(*arguments)
             else:
                 flat[inside] = checkpoint(self._select, *arguments, use_reentrant=False)
-        return pad_sequence(list(flat.split([len(row) for row in targets])), batch_first=True)
+        table = pad_sequence(list(flat.split([len(row) for row in targets])), batch_first=True)
+        return Predictions(*table.unbind(2))
 
-    def _select(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
-        logprobs = (self.logits(hidden) / temperature).log_softmax(-1)
-        return take(logprobs.flatten(), owners * logprobs.shape[1] + tokens)
+    def _select(self, hidden: Tensor, owners: Tensor, tokens: Tensor, wanted: Wanted) -> Tensor:
+        """Return a column with the tokens' log-probs, and a second with the entropies if those are wanted."""
+        logprobs = (self.logits(hidden) / wanted.temperature).log_softmax(-1)
+        columns = [take(logprobs.flatten(), owners * logprobs.shape[1] + tokens)]
+        if wanted.entropies:
+            columns.append(take(-(logprobs.exp() * logprobs).sum(-1), owners))
+        return torch.stack(columns, 1)
 
-    def _select_with_gradient(self, hidden: Tensor, owners: Tensor, tokens: Tensor, temperature: float) -> Tensor:
+    def _select_with_gradient(self, hidden: Tensor, owners: Tensor, tokens: Tensor, wanted: Wanted) -> Tensor:
         """Do what `_select` does, and work its gradient out at once, so that no logits are kept or recomputed.
 
         With logits z = c W h, log p(t) = z[t] - logsumexp(z), and so d log p(t) / d h = c (W[t] - p W).
@@ -88,17 +96,28 @@ class Head:
 
         For a confident token W[t] and p W nearly cancel, and 16 bits would round the difference away. So both
         are measured from an anchor a, one of the position's targets: (W[t] - W[a]) - (p - onehot(a)) W.
+
+        The entropy H = -p . log p has d H / d h = -c (p * (log p + H)) W.
         """
         weight = self.linear.weight
         with torch.no_grad():
-            logprobs = self.logits(hidden).div_(temperature).log_softmax(-1)
+            logprobs = self.logits(hidden).div_(wanted.temperature).log_softmax(-1)
             values = logprobs[owners, tokens]
+            if wanted.entropies:
+                probabilities = logprobs.exp()
+                entropies = -(probabilities * logprobs).sum(-1)
+                entropy_slope = self.multiply_back(probabilities.mul_(logprobs + entropies[:, None]).to(weight.dtype))
+                entropy_slope = entropy_slope.to(values.dtype) * (-self.scale / wanted.temperature)
             anchors = tokens.new_zeros(len(hidden)).scatter_reduce_(0, owners, tokens, "amax")
             residual = logprobs.exp_().scatter_add_(1, anchors[:, None], logprobs.new_full((len(hidden), 1), -1))
             expected = self.multiply_back(residual.to(weight.dtype))
             slope = weight[tokens].to(values.dtype) - weight[anchors[owners]] - expected[owners]
-            slope *= self.scale / temperature
-        return values + (take(hidden - hidden.detach(), owners) * slope).sum(-1)
+            slope *= self.scale / wanted.temperature
+        change = hidden - hidden.detach()
+        columns = [values + (take(change, owners) * slope).sum(-1)]
+        if wanted.entropies:
+            columns.append(take(entropies + (change * entropy_slope).sum(-1), owners))
+        return torch.stack(columns, 1)
 
 
 def _times_weight(linear: Any, slope: Tensor) -> Tensor:

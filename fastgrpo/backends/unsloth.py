@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from fastgrpo.backends import room, switches
-from fastgrpo.backends.base import ACTIVATIONS, Backend, MicroBatch, choose_dtype
+from fastgrpo.backends.base import ACTIVATIONS, Backend, choose_dtype
 from fastgrpo.backends.head import CHUNK_LOGITS, agree
+from fastgrpo.backends.predictions import MicroBatch, Wanted
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, add_adapter, check_precision, drop_tensors, load_model
 from fastgrpo.backends.vllm_engine import Engine, check_lora, slots
@@ -86,12 +87,12 @@ class UnslothBackend(Backend):
         self.packs_rows = self._can_pack(context)
         self.shares_prompts = settings.share_prompts and self._can_share_prompts()
 
-    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
+    def predict(self, rows: Sequence[Row], wanted: Wanted) -> Iterator[MicroBatch]:
         self._plan = self._make_room(rows)
         recomputes = self._plan.recomputes and torch.is_grad_enabled()
         # `train()` alone would leave gradient checkpointing off after `for_inference()`.
         self.model.for_training(use_gradient_checkpointing=self._checkpointing if recomputes else False)
-        return super().logprobs(rows, temperature)
+        return super().predict(rows, wanted)
 
     def use_less_memory(self, longest_row: int) -> bool:
         """Turn standby and checkpointing on for good, where allowed. If memory runs out again, halve the batches."""

@@ -38,7 +38,7 @@ def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: in
                 max_seq_length=context,
                 dtype=dtype,
                 load_in_4bit=settings.load_in_4bit,
-                offload_embedding=False,  # the backend takes the embedding's device for the model's
+                offload_embedding=False,  # or Unsloth may move it to the host, where each lookup waits for the GPU
                 fast_inference=settings.vllm,
                 **(engine if settings.vllm else {}),
             )

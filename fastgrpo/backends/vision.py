@@ -22,10 +22,10 @@ _KEPT_BYTES = GIB  # of features, in the host's memory
 class Vision:
     """The vision tower of a model. With a text model, or rows of text alone, its methods change nothing."""
 
-    def __init__(self, model: Any, decoder: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Any, decoder: Any, tokenizer: Tokenizer, device: torch.device) -> None:
         self._decoder = decoder  # it holds the tower and the text layers
         self._tokenizer = tokenizer
-        self._device = model.get_input_embeddings().weight.device
+        self._device = device
         self._kept: OrderedDict[Picture, Tensor] = OrderedDict()  # the last one is the most recently used
         self._kept_bytes = 0
         self.tower = targets.tower(model) if tokenizer.image_ids else []

@@ -2,9 +2,11 @@
 
 from pathlib import Path
 
+from fastgrpo.compat import controls
 from fastgrpo.compat.folder import ScriptFolder
 from fastgrpo.core import ranks
 from fastgrpo.core.records import Metrics
+from fastgrpo.training.batches import Batch
 from fastgrpo.training.events import Events
 
 
@@ -19,6 +21,12 @@ class ScriptEvents(Events):
     def epoch_ended(self) -> None:
         super().epoch_ended()
         self._follow_requests()
+
+    def step_ended(self, step: int, batch: Batch, update_metrics: Metrics) -> None:
+        controls.after_step(self.trainer, update_metrics)
+        if controls.entropy_coef(self.trainer) is not None:
+            update_metrics = update_metrics | {"entropy_coef": self.trainer.entropy_coef}
+        super().step_ended(step, batch, update_metrics)
 
     def log(self, metrics: Metrics) -> None:
         self.trainer.script_log.add_step(metrics)

@@ -31,7 +31,9 @@ HONOURED = _names(
     "max_tool_calling_iterations per_device_eval_batch_size num_generations_eval eval_on_start",
     "save_total_limit load_best_model_at_end resume_from_checkpoint restore_callback_states_from_checkpoint",
     "vllm_importance_sampling_correction vllm_importance_sampling_clip_max vllm_importance_sampling_clip_min",
-    "vllm_importance_sampling_cap push_to_hub",
+    "vllm_importance_sampling_cap push_to_hub delta off_policy_mask_threshold router_aux_loss_coef",
+    "vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg ref_model_mixup_alpha",
+    "entropy_coef use_adaptive_entropy entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target",
 )
 
 NO_EFFECT = _names(
@@ -52,9 +54,6 @@ NO_EFFECT = _names(
     "label_smoothing_factor label_names data_seed dataloader_drop_last train_sampling_strategy length_column_name",
     "prediction_loss_only eval_do_concat_batches include_for_metrics batch_eval_metrics do_train do_eval do_predict",
     "logging_nan_inf_filter log_multimodal hub_always_push max_seq_length",
-    # Settings of what is refused.
-    "sapo_temperature_neg sapo_temperature_pos vespo_k_pos vespo_lambda_pos vespo_k_neg vespo_lambda_neg",
-    "ref_model_mixup_alpha ref_model_sync_steps entropy_coef_min entropy_coef_max entropy_coef_delta entropy_target",
     # A signal always saves the run.
     "enable_jit_checkpoint",
 )
@@ -68,9 +67,14 @@ LIMITED: dict[str, tuple[Callable[[Any], bool], str]] = {
         "Choose token or sequence.",
     ),
     "vllm_importance_sampling_mode": (
-        lambda args: args.importance_sampling_level == "token" or "token" not in args.vllm_importance_sampling_mode,
-        "With one ratio for a sequence, choose sequence_mask or sequence_truncate.",
+        lambda args: args.vllm_importance_sampling_mode in _corrections(args),
+        "Choose token_truncate or token_mask, or, except with the vespo loss, sequence_truncate or sequence_mask.",
     ),
+    "sapo_temperature_pos": (lambda args: args.sapo_temperature_pos > 0, "Choose a number above 0."),
+    "sapo_temperature_neg": (lambda args: args.sapo_temperature_neg > 0, "Choose a number above 0."),
+    "top_entropy_quantile": (lambda args: args.top_entropy_quantile >= 0, "Choose a share from 0 to 1."),
+    "sync_ref_model": (lambda args: args.beta or not args.sync_ref_model, "With beta=0 there is no reference."),
+    "ref_model_sync_steps": (lambda args: args.ref_model_sync_steps > 0, "Choose a number of steps from 1 up."),
     "gradient_accumulation_steps": (
         lambda args: args.steps_per_generation % args.gradient_accumulation_steps == 0,
         "steps_per_generation should be a multiple of it.",
@@ -85,7 +89,6 @@ LIMITED: dict[str, tuple[Callable[[Any], bool], str]] = {
         "Choose a schedule that does not follow a metric.",
     ),
     "hub_strategy": (lambda args: args.hub_strategy in ("end", "every_save"), "Choose end or every_save."),
-    "router_aux_loss_coef": (lambda args: not args.router_aux_loss_coef, "Leave it at 0."),
     "debug": (lambda args: not args.debug, "Leave it unset."),
     "fsdp": (lambda args: not args.fsdp, "Leave it unset."),
     "fsdp_config": (lambda args: not args.fsdp, "Leave it unset."),
@@ -123,9 +126,8 @@ def check_subclasses(classes: Sequence[type]) -> None:
 
 def check_model(trainer: Any) -> None:
     """Refuse what shows only once TRL has loaded the model."""
-    # TRL also enables it for a dense model whose architecture allows experts, where there is none to add.
-    if trainer.aux_loss_enabled and any("expert" in name or "moe" in name for name in trainer.model.state_dict()):
-        raise UserError("TRL would add this model's router loss, and fastgrpo cannot. Set router_aux_loss_coef=0.0.")
+    if hasattr(trainer.model, "peft_config") and trainer.args.sync_ref_model:
+        raise UserError("sync_ref_model needs a model that is trained whole, as in TRL. Unset it, or drop the adapter.")
     if getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("peft_config: an adapter that learns a prompt is not supported. Take a LoRA.")
 
@@ -140,6 +142,12 @@ def chosen(args: Any) -> dict[str, Any]:
     if "vllm_sampling_params" in changed:
         changed["vllm_sampling_params"] = repr(changed["vllm_sampling_params"])
     return withheld(changed)
+
+
+def _corrections(args: Any) -> tuple[str, ...]:
+    """Return the modes of the correction for vLLM that TRL takes with this loss."""
+    needs_tokens = args.loss_type == "vespo" and args.use_vllm and args.vllm_importance_sampling_correction
+    return ("token_truncate", "token_mask", *(() if needs_tokens else ("sequence_truncate", "sequence_mask")))
 
 
 def _libraries_fields(args: Any) -> dict[str, Any]:

@@ -37,13 +37,21 @@ class ScriptLog:
         loss, metrics = policy_loss(logprobs, inputs, algorithm)
         below = metrics["clip_fraction"] & (inputs.advantages < 0)
         above = metrics["clip_fraction"] & (inputs.advantages > 0)
-        self.clipped_shares.append(torch.stack([below.sum(1), above.sum(1)], 1) / inputs.mask.sum(1, keepdim=True))
+        lengths = inputs.mask.sum(1, keepdim=True).clamp(min=1)
+        self.clipped_shares.append(torch.stack([below.sum(1), above.sum(1)], 1) / lengths)
         metrics["clipped_above"] = above
+        current = logprobs.detach()
+        old = current if inputs.old_logprobs is None else inputs.old_logprobs
         reference = inputs.reference_logprobs
         if algorithm.beta and reference is not None:
-            current = logprobs.detach()
-            old = current if inputs.old_logprobs is None else inputs.old_logprobs
             metrics["kl_penalty"] = objectives.kl_penalty(current, old, reference, inputs.mask, algorithm)
+        if algorithm.clip == "gamma":
+            sampled = inputs.sampled_logprobs if algorithm.sampler_correction else None
+            weights = objectives.gamma_weights(current, old, inputs.mask, inputs.advantages, algorithm, sampled)
+            metrics["gamma_weight_sum"] = weights.sum()
+        if inputs.entropies is not None and inputs.bonus_weights is not None:  # for the adaptive bonus to follow
+            metrics["bonus_share"] = inputs.bonus_weights > 0
+            metrics["bonus_entropy"] = inputs.entropies * metrics["bonus_share"]
         return loss, metrics
 
     def add_groups(self, mode: Mode, groups: Sequence[Group]) -> None:
@@ -54,7 +62,7 @@ class ScriptLog:
             prompts = sum(len(each.ids) - len(each.completion_ids) for each in trajectories)
             trainer.state.num_input_tokens_seen += prompts + sum(sum(each.mask) for each in trajectories)
         trainer._metrics[mode]["num_tokens"] = [trainer.state.num_input_tokens_seen]
-        self._add(mode, _rollout_metrics(groups, trainer.args.scale_rewards))
+        self._add(mode, _rollout_metrics(groups, trainer.args))
         trainer._logs["advantages"].extend(each.advantage for each in trajectories)
         for name in _reward_names(trajectories):
             values = (each.score.rewards.get(name) for each in trajectories)
@@ -77,7 +85,10 @@ class ScriptLog:
     def add_update(self, mode: Mode, ours: Metrics, rows: int) -> None:
         """Add an update's metrics. They and the number of `rows` are over all ranks."""
         shares = list(chain(*ranks.gather([each.cpu() for each in self.clipped_shares])))
-        self._add(mode, _update_metrics(ours, shares, rows, self._trainer.args.loss_type))
+        args = self._trainer.args
+        self._add(mode, _update_metrics(ours, shares, rows, args.loss_type))
+        accumulation = args.gradient_accumulation_steps if mode == "train" else 1
+        self._add(mode, _further_terms(ours, args.loss_type, accumulation))
         self._add(mode, {"entropy": ours["entropy"]})
         self.clipped_shares.clear()
 
@@ -102,7 +113,7 @@ class ScriptLog:
             self._trainer._metrics[mode][name].append(value)
 
 
-def _rollout_metrics(groups: Sequence[Group], scale_rewards: str) -> Metrics:
+def _rollout_metrics(groups: Sequence[Group], args: Any) -> Metrics:
     trajectories = trajectories_of(groups)
     scores = [each.score for each in trajectories]
     ours = training_metrics(groups)
@@ -119,7 +130,9 @@ def _rollout_metrics(groups: Sequence[Group], scale_rewards: str) -> Metrics:
         mean, deviation = _spread(score.rewards.get(name) for score in scores)
         metrics |= {f"rewards/{name}/mean": mean, f"rewards/{name}/std": deviation}
     metrics["reward"], metrics["reward_std"] = _spread(score.reward for score in scores)
-    pools = [trajectories] if scale_rewards == "batch" else [group.trajectories for group in groups]
+    if args.multi_objective_aggregation == "normalize_then_sum":  # which scales by the whole batch's deviation
+        return metrics | {"frac_reward_zero_std": float(not any(each.advantage for each in trajectories))}
+    pools = [trajectories] if args.scale_rewards == "batch" else [group.trajectories for group in groups]
     deviations = []
     for pool in pools:
         _, deviation = _spread(each.score.reward for each in pool)
@@ -134,6 +147,10 @@ def _update_metrics(ours: Metrics, clipped_shares: Sequence[Tensor], rows: int, 
     metrics = {"kl": ours["kl_penalty"]} if "kl_penalty" in ours else {}
     if loss_type == "cispo":
         return metrics | {"cispo_clip_ratio": above}
+    if loss_type == "vespo":
+        return metrics | {"vespo/phi_seq_mean": ours["gamma_weight_sum"] / rows}
+    if loss_type == "sapo":
+        return metrics
     shares = torch.cat([torch.zeros(0, 2), *clipped_shares])
     return metrics | {
         "clip_ratio/low_mean": clipped - above,
@@ -142,6 +159,15 @@ def _update_metrics(ours: Metrics, clipped_shares: Sequence[Tensor], rows: int, 
         "clip_ratio/low_min": float(shares[:, 0].min()) if len(shares) == rows else 0.0,
         "clip_ratio/high_max": max(shares[:, 1].tolist(), default=0.0),
     }
+
+
+def _further_terms(ours: Metrics, loss_type: str, accumulation: int) -> Metrics:
+    """Translate the metrics of the entropy bonus and of the router loss."""
+    names = {"policy_loss": "policy_loss", "entropy_coef": "entropy_coef", "router_loss": "aux_loss"}
+    metrics = {theirs: ours[name] for name, theirs in names.items() if name in ours}
+    if "policy_loss" in metrics and loss_type in ("cispo", "dapo", "vespo"):  # TRL logs a micro-batch's part of it
+        metrics["policy_loss"] /= accumulation
+    return metrics
 
 
 def _reward_names(trajectories: Sequence[Trajectory]) -> list[str]:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.compat import generation
+from fastgrpo.compat import controls, generation
 from fastgrpo.config import Config, objects, validate
-from fastgrpo.config.algorithms import Algorithm, Average, Correction
+from fastgrpo.config.algorithms import Algorithm, Average, BySign, Clip, Correction
 from fastgrpo.config.references import anchored
 from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem, shared_system
@@ -19,24 +19,36 @@ AVERAGES: dict[str, Average] = {
     "dr_grpo": "constant",
     "cispo": "token",
     "luspo": "constant",
+    "sapo": "sequence",
+    "vespo": "token",
 }
 """The values of `loss_type` that we support, and how each averages its tokens."""
+_CLIPS: dict[str, Clip] = {"cispo": "weight", "sapo": "sigmoid", "vespo": "gamma"}
 
 
 def algorithm(trainer: Any) -> Algorithm:
-    """Return the loss that the arguments ask for. As in TRL, `beta` and the bounds are the trainer's attributes."""
+    """Return the loss that the arguments ask for. What TRL reads from the trainer's attributes, we do too."""
     args = trainer.args
     level, _, action = args.vllm_importance_sampling_mode.partition("_")
     low = args.vllm_importance_sampling_clip_min or 0.0
     return Algorithm(
         ratio=args.importance_sampling_level,
-        clip="weight" if args.loss_type == "cispo" else "objective",
+        clip=_CLIPS.get(args.loss_type, "objective"),
         beta=trainer.beta,
         epsilon=trainer.epsilon_low,
         epsilon_high=trainer.epsilon_high,
         sampler_correction=trainer.run_config.model.vllm and args.vllm_importance_sampling_correction,
         correction=Correction(level, action, low, args.vllm_importance_sampling_clip_max),
         weights_kl_by_ratio=args.use_bias_correction_kl,
+        max_ratio=args.delta,
+        sigmoid_temperature=BySign(args.sapo_temperature_pos, args.sapo_temperature_neg),
+        gamma_power=BySign(args.vespo_k_pos, args.vespo_k_neg),
+        gamma_rate=BySign(args.vespo_lambda_pos, args.vespo_lambda_neg),
+        max_drift=trainer.off_policy_mask_threshold,
+        drifts_from_sampler=trainer.run_config.model.vllm or trainer.rollout_func is not None,
+        entropy_coef=controls.entropy_coef(trainer),
+        top_entropy_share=trainer.top_entropy_quantile,
+        router_coef=trainer.router_aux_loss_coef if trainer.aux_loss_enabled and trainer.backend.routers.exist else 0.0,
     )
 
 

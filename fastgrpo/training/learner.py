@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,14 +13,18 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastgrpo import objectives
 from fastgrpo.backends.base import Backend
+from fastgrpo.backends.predictions import Wanted
 from fastgrpo.core import DivergedError, RunError, ranks
 from fastgrpo.core.records import Metrics, Row
 from fastgrpo.core.shards import whole
 from fastgrpo.training.batches import Batch
 from fastgrpo.training.events import Events
 from fastgrpo.training.loss import Loss, LossInputs
+from fastgrpo.training.survey import Survey, look_ahead, survey
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _MAX_SKIPS_IN_A_ROW = 5
 _SCALER_HALVINGS = 16  # float16's loss scale starts at 2**16, and each halving costs a step
@@ -83,22 +87,15 @@ class Learner:
     def compute_gradient(self, batch: Batch, *, measure_kl: bool = False) -> Metrics:
         """Sum the gradient and the metrics over all ranks. When memory runs out, retry with smaller micro-batches."""
         self.trainer.model.train()
-        while True:
+        surveyed = self._survey(batch)
+
+        def from_zero() -> Metrics:
             # Zeros, not None: a step without signal must still decay the weights and Adam's moments.
             for parameter in self.backend.trainable_parameters:
                 parameter.grad = torch.zeros_like(parameter)
-            try:
-                metrics = self.accumulate(batch, self.trainer.accelerator.backward, measure_kl=measure_kl)
-                break
-            except torch.OutOfMemoryError as error:
-                if not self.backend.use_less_memory(max(len(row.inputs) for row in batch.rows)):
-                    raise RunError(
-                        "Out of memory on a single row. Free the device's memory and run the same command, "
-                        "or start a new run with a lower rollout.max_tokens or a smaller model."
-                    ) from error
-            log.warning("Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens)
-            torch.cuda.empty_cache()
+            return self.accumulate(batch, surveyed, self.trainer.accelerator.backward, measure_kl=measure_kl)
 
+        metrics = self._within_memory(batch, from_zero)
         metrics = _summed(metrics | {"rows_updated": len(batch.rows)})
         # Not before the gather, in which a rank that is done helps the others. FSDP has summed its own gradients.
         if not self.backend.trains_shards:
@@ -111,7 +108,7 @@ class Learner:
     @torch.no_grad()
     def evaluate(self, batch: Batch) -> Metrics:
         """Return the batch's loss and metrics over all ranks, without a gradient."""
-        return _summed(self.accumulate(batch, backward=lambda loss: None))
+        return _summed(self.accumulate(batch, self._survey(batch), backward=lambda loss: None))
 
     def note_logprobs(self, batch: Batch) -> None:
         """Give a batch that waits for a later step its old and reference log-probs, before either model changes."""
@@ -121,7 +118,29 @@ class Learner:
                 with self.backend.reference_policy():
                     batch.reference_logprobs = self.logprobs(batch.rows)
 
-    def accumulate(self, batch: Batch, backward: Callable[[Tensor], None], *, measure_kl: bool = False) -> Metrics:
+    def _survey(self, batch: Batch) -> Survey:
+        """Take the statistics that the loss needs of the whole batch, over all ranks."""
+        algorithm = self.trainer.algorithm
+        temperature = self.trainer.run_config.rollout.temperature
+        ahead = self._within_memory(batch, lambda: look_ahead(self.backend, batch.rows, algorithm, temperature))
+        return survey(batch.rows, ahead, algorithm)
+
+    def _within_memory(self, batch: Batch, work: Callable[[], T]) -> T:
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                if not self.backend.use_less_memory(max(len(row.inputs) for row in batch.rows)):
+                    raise RunError(
+                        "Out of memory on a single row. Free the device's memory and run the same command, "
+                        "or start a new run with a lower rollout.max_tokens or a smaller model."
+                    ) from error
+            log.warning("Out of memory; trying again with %d tokens at a time.", self.backend.micro_batch_tokens)
+            torch.cuda.empty_cache()
+
+    def accumulate(
+        self, batch: Batch, surveyed: Survey, backward: Callable[[Tensor], None], *, measure_kl: bool = False
+    ) -> Metrics:
         """Compute the loss of this rank's rows one micro-batch at a time, and call `backward` on each."""
         if not batch.rows:
             return {"loss": 0.0}
@@ -133,21 +152,25 @@ class Learner:
         # The clipped ratio needs old log-probs. A batch that is used again has those of its first update.
         # In that first update they are None, which the loss reads as "the current ones", so that the ratio is 1.
         # But the weights that sampled a stale batch are gone, and only the sampler recorded their log-probs.
-        inputs = LossInputs.of(batch, self.backend.device)
+        inputs = LossInputs.of(batch, surveyed, self.backend.device)
         is_stale = batch.policy_version is not None and batch.policy_version < self.version
         if is_stale and inputs.old_logprobs is None and algorithm.clips_against_sampler:
             inputs.old_logprobs = inputs.sampled_logprobs  # the sampler correction, old over sampled, is then 1
 
         current = torch.zeros_like(inputs.sampled_logprobs)
         sums: dict[str, Tensor] = {}  # kept on the device: reading a number would wait for the GPU
-        for rows, logprobs in self.backend.logprobs(batch.rows, self.trainer.run_config.rollout.temperature):
-            width = logprobs.shape[1]
-            loss, token_metrics = self.loss(logprobs, inputs.select(rows, width), algorithm)
+        totals: dict[str, Tensor] = {}  # of scalars such as the loss, which weights have already made means
+        temperature = self.trainer.run_config.rollout.temperature
+        wanted = Wanted(temperature, entropies=algorithm.entropy_coef is not None, routing=bool(algorithm.router_coef))
+        for rows, found in self.backend.predict(batch.rows, wanted):
+            logprobs = found.logprobs
+            loss, token_metrics = self.loss(logprobs, inputs.select(rows, found), algorithm)
             if loss.requires_grad:  # not for a row without a picture, if only the vision tower is trained
                 backward(loss)
-            current[rows, :width] = logprobs.detach().to(current.dtype)
+            current[rows, : logprobs.shape[1]] = logprobs.detach().to(current.dtype)
             for name, values in {"loss": loss, **token_metrics}.items():
-                sums[name] = sums.get(name, 0) + values.detach().sum()
+                own = sums if values.ndim else totals
+                own[name] = own.get(name, 0) + values.detach().sum()
 
         if inputs.old_logprobs is None:
             batch.old_logprobs = current.cpu()  # later updates on this batch need no forward pass to find them
@@ -158,9 +181,9 @@ class Learner:
         if inputs.reference_logprobs is not None:
             sums["kl"] = objectives.kl_estimate(current, inputs.reference_logprobs, inputs.mask).sum()
 
-        metrics = {"loss": float(sums.pop("loss"))}  # the rows' weights have already made it a mean
+        metrics = {name: float(total) for name, total in totals.items()}
         for name, total in sums.items():
-            metrics[name] = float(total) / batch.tokens
+            metrics[name] = float(total) / max(batch.tokens, 1)
         return metrics
 
     def _fresh_tokens(self, batch: Batch) -> Tensor:
@@ -168,7 +191,7 @@ class Learner:
         lines = []
         for row in batch.rows:
             versions = row.versions or (batch.policy_version,) * len(row.targets)
-            lines.append(torch.tensor([version == self.version for version in versions]))
+            lines.append(torch.tensor([version == self.version for version in versions], dtype=torch.bool))
         return pad_sequence(lines, batch_first=True).to(self.backend.device)
 
     @torch.no_grad()

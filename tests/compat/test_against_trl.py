@@ -1,19 +1,20 @@
 """On the same rollouts, whole runs end with stock TRL's weights and logs."""
 
 import random
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import pytest
 import torch
 import trl
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from peft import LoraConfig
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import fastgrpo
 from fastgrpo import objectives
-from fastgrpo.compat import batches
+from fastgrpo.compat import batches, settings
 from fastgrpo.compat import fields as known
 from fastgrpo.compat.settings import AVERAGES
-from fastgrpo.core.records import Completion
+from fastgrpo.core.records import Completion, Request
 from tests.compat.scripts import arbitrary, dataset, length, make, record_turns, stock, weights
 from tests.episodes.plays import add, call
 from tests.gradients import relative_error
@@ -23,6 +24,7 @@ from tests.tiny import make_model, real_template
 # With plain SGD, the weights move by the gradient itself.
 SGD = {"optim": "sgd", "learning_rate": 2.0, "max_grad_norm": 0.0, "gradient_checkpointing": False}
 OWN_VALUES = ("entropy", "step_time", "runtime", "per_second", "total_flos")
+MEANS = ("kl", "clip_ratio", "cispo_clip_ratio", "eval_clip_ratio")
 
 
 @pytest.fixture(autouse=True)
@@ -32,7 +34,7 @@ def unshuffled(monkeypatch):
     monkeypatch.setattr(batches.random.Random, "shuffle", lambda *_: None)
 
 
-def assert_same_run(ours, make_theirs):
+def assert_same_run(ours, make_theirs, own_values=OWN_VALUES):
     start, calls = weights(ours), record_turns(ours)
     ours.train()
     theirs = make_theirs(stock(calls))
@@ -42,10 +44,10 @@ def assert_same_run(ours, make_theirs):
     assert relative_error(weights(ours) - start, weights(theirs) - start) < 2e-3
     assert len(ours.state.log_history) == len(theirs.state.log_history)
     for own, expected in zip(ours.state.log_history, theirs.state.log_history, strict=True):
-        assert own.keys() == expected.keys()
-        for name in (name for name in own if not name.endswith(OWN_VALUES)):
+        assert own.keys() == {name for name in expected if not name.startswith("sampling/")}
+        for name in (name for name in own if not name.endswith(own_values)):
             # TRL takes the mean of its micro-batches' means, and we take that of all the tokens.
-            is_mean_of_means = ours.args.gradient_accumulation_steps > 1 and (name == "kl" or "clip_ratio" in name)
+            is_mean_of_means = ours.args.gradient_accumulation_steps > 1 and name.startswith(MEANS)
             if not is_mean_of_means:
                 assert own[name] == pytest.approx(expected[name], rel=5e-3, abs=2e-5), name
 
@@ -96,6 +98,143 @@ def test_each_loss_type(model, tmp_path, loss_type, level):
 )
 def test_settings_have_trls_meaning(model, tmp_path, more):
     compare(model, tmp_path, **more)
+
+
+class PlainHead:
+    """Stands in for TRL's kernel, which needs a GPU. Around it, TRL's own forward pass finds the router loss."""
+
+    @staticmethod
+    def apply(hidden, weight, bias, labels, temperature, *_):
+        logprobs = (torch.nn.functional.linear(hidden, weight, bias) / temperature).log_softmax(-1)
+        return logprobs.gather(1, labels[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1), None, None, None
+
+
+@pytest.fixture
+def compare_change(tmp_path, monkeypatch):
+    """Compare a run under `change` with TRL's, and see that it ends far from a run without the change."""
+    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", PlainHead)
+
+    def run(model, change, common=(), prepare=lambda trainer: None):
+        def build(name, kind=None, **more):
+            trainer = make(model, tmp_path / name, kind, **SGD | dict(common) | more)
+            prepare(trainer)
+            return trainer
+
+        def build_theirs(kind):
+            del kind._get_per_token_logps_and_entropies
+            return build("theirs", kind, **change)
+
+        plain = build("plain")
+        plain.train()
+        ours = build("ours", **change)
+        ours.backend.micro_batch_tokens = 40  # ours then cut across TRL's, and share stems
+        start = weights(ours)
+        has_entropies = ours.algorithm.entropy_coef is not None or ours.algorithm.top_entropy_share < 1
+        is_exact = has_entropies and ours.args.gradient_accumulation_steps == 1
+        assert_same_run(ours, build_theirs, OWN_VALUES[1:] if is_exact else OWN_VALUES)
+        assert relative_error(weights(plain) - start, weights(ours) - start) > 0.02
+        return ours
+
+    return run
+
+
+# The rollouts of these runs do not depend on the change: all are sampled before the first step.
+ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 1}
+OFF_POLICY = ACCUMULATED | {"steps_per_generation": 4, "num_iterations": 2, "max_steps": 4}
+SEQUENCE = {"importance_sampling_level": "sequence", "loss_type": "grpo"}
+WHOLE = {"trainer": {"peft_config": None}, "learning_rate": 0.02}
+SAPO = {"sapo_temperature_pos": 4.0, "sapo_temperature_neg": 9.0}
+VESPO = {"vespo_k_pos": 1.0, "vespo_lambda_pos": 0.5, "vespo_k_neg": 0.3, "vespo_lambda_neg": 1.5}
+ADAPTIVE = {"use_adaptive_entropy": True, "entropy_coef_delta": 0.5, "entropy_coef_max": 1.2, "entropy_coef_min": 0.1}
+CHANGES = {
+    "sapo": (SAPO, OFF_POLICY | {"loss_type": "sapo"}),
+    "vespo": (VESPO, OFF_POLICY | {"loss_type": "vespo", "mask_truncated_completions": True}),
+    "delta": ({"delta": 1.05}, OFF_POLICY | {"epsilon": 0.03}),
+    "delta within the bounds": ({"delta": 1.02}, {"num_iterations": 3}),
+    "off-policy mask": ({"off_policy_mask_threshold": 0.02}, OFF_POLICY | {"beta": 0.1}),
+    "bonus": ({"entropy_coef": 0.5}, ACCUMULATED | {"temperature": 0.7, "mask_truncated_completions": True}),
+    "bonus through a trained head": ({"entropy_coef": 0.5}, WHOLE | {"max_steps": 1, "loss_type": "grpo"}),
+    "entropy mask": ({"top_entropy_quantile": 0.3}, ACCUMULATED | {"beta": 0.1}),
+    "entropy mask with one ratio": ({"top_entropy_quantile": 0.3}, OFF_POLICY | SEQUENCE),
+    "all masks and the bonus": (
+        {"top_entropy_quantile": 0.6, "entropy_coef": 0.3, "off_policy_mask_threshold": 0.02},
+        OFF_POLICY | SEQUENCE | SAPO | {"loss_type": "sapo", "beta": 0.1},
+    ),
+    "evaluation": (
+        {"top_entropy_quantile": 0.5, "entropy_coef": 0.3},
+        {"trainer": {"eval_dataset": dataset().select(range(2))}, "eval_strategy": "steps", "max_steps": 1},
+    ),
+    "synced reference": (
+        {"sync_ref_model": True, "ref_model_sync_steps": 3, "ref_model_mixup_alpha": 0.8},
+        OFF_POLICY | WHOLE | {"beta": 2.0, "max_steps": 8},  # its second call samples after the first sync
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_each_change_to_the_loss(model, compare_change, name):
+    compare_change(model, *CHANGES[name])
+
+
+def test_the_adaptive_bonus_rises_below_its_target_and_falls_above_it(model, compare_change):
+    change = ADAPTIVE | {"entropy_target": 5.25}
+    common = OFF_POLICY | {"num_iterations": 3, "max_steps": 6, "top_entropy_quantile": 0.8}
+    ours = compare_change(model, change, common)
+    coefficients = [line["entropy_coef"] for line in ours.state.log_history[:-1]]
+    assert coefficients == pytest.approx([0.5, 1.0, 1.2, 0.7, 0.2, 0.1])
+
+
+@pytest.mark.parametrize("path", ["shared", "plain", "checkpointed", "whole"])
+def test_the_router_loss_that_trl_adds_by_default(tmp_path, model, compare_change, path):
+    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 2.0}
+    experts = make_model(tmp_path / "experts", "qwen3_moe", **shape)
+    GenerationConfig.from_pretrained(model).save_pretrained(experts)
+    common = ACCUMULATED | {"router_aux_loss_coef": 0.0, "mask_truncated_completions": True}
+    common |= {"trainer": {"peft_config": LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")}}
+    if path == "plain":
+        common |= {"model_init_kwargs": {"attn_implementation": "eager"}, "entropy_coef": 0.1}
+    if path == "whole":
+        common |= WHOLE | {"beta": 0.1, "num_iterations": 2, "max_steps": 2}
+
+    def prepare(trainer):
+        if path == "checkpointed" and hasattr(trainer, "backend"):
+            assert trainer.backend.start_checkpointing()
+
+    ours = compare_change(experts, {"router_aux_loss_coef": 3.0 if path == "whole" else None}, common, prepare)
+    assert ours.backend.shares_prefixes == (path != "plain")
+
+
+@pytest.mark.parametrize(
+    "common",
+    [
+        {"loss_type": "vespo", "vllm_importance_sampling_mode": "token_truncate"},
+        SEQUENCE | {"vllm_importance_sampling_mode": "token_mask", "top_entropy_quantile": 0.5},
+    ],
+    ids=["vespo", "one ratio"],
+)
+def test_with_a_sampler_whose_log_probs_are_off(model, compare_change, monkeypatch, common):
+    add, algorithm, sampled = Request.add, settings.algorithm, {}
+
+    def add_with_errors(self, tokens, logprobs, version):
+        add(self, tokens, [value + (token % 5 - 2) / 5 for token, value in zip(tokens, logprobs, strict=True)], version)
+        sampled[self.prompt, tuple(self.tokens)] = self.logprobs
+
+    def as_with_vllm(trainer):
+        if isinstance(trainer, fastgrpo.GRPOTrainer):
+            return
+        generate = trainer._generate_single_turn
+
+        def with_logprobs(prompts, *others):
+            completions, _ = generate(prompts, *others)
+            return completions, [sampled[tuple(p), tuple(c)] for p, c in zip(prompts, completions, strict=True)]
+
+        trainer.use_vllm, trainer._generate_single_turn = True, with_logprobs
+
+    vllm = {"sampler_correction": True, "drifts_from_sampler": True}
+    monkeypatch.setattr(Request, "add", add_with_errors)
+    monkeypatch.setattr(settings, "algorithm", lambda trainer: replace(algorithm(trainer), **vllm))
+    common = ACCUMULATED | common | {"vllm_importance_sampling_clip_max": 1.3}
+    compare_change(model, {"off_policy_mask_threshold": 0.01}, common, as_with_vllm)
 
 
 def test_a_reward_model(model, tmp_path):
@@ -168,10 +307,9 @@ def test_each_correction_for_vllm(model, tmp_path, mode):
 
 # The fields that are refused unless they have their defaults.
 REFUSED = """
-    vllm_structured_outputs_regex delta sync_ref_model
-    top_entropy_quantile entropy_coef use_adaptive_entropy off_policy_mask_threshold cast_lm_head_to_fp32
-    neftune_noise_alpha bf16_full_eval fp16_full_eval auto_find_batch_size include_num_input_tokens_seen
-    save_only_model ignore_data_skip remove_unused_columns log_completions_hub_repo deepspeed parallelism_config
+    vllm_structured_outputs_regex cast_lm_head_to_fp32 neftune_noise_alpha bf16_full_eval fp16_full_eval
+    auto_find_batch_size include_num_input_tokens_seen save_only_model ignore_data_skip remove_unused_columns
+    log_completions_hub_repo deepspeed parallelism_config
 """.split()  # noqa: SIM905
 
 
@@ -183,10 +321,14 @@ def test_every_field_is_honoured_without_effect_or_refused():
 
 
 BEYOND = {
-    "loss_type": "sapo",
+    "loss_type": "other",
     "scale_rewards": "other",
     "importance_sampling_level": "sequence_token",
-    "vllm_importance_sampling_mode": "token_mask",
+    "vllm_importance_sampling_mode": "other",
+    "sapo_temperature_pos": 0.0,
+    "sapo_temperature_neg": -1.0,
+    "top_entropy_quantile": -0.1,
+    "ref_model_sync_steps": 0,
     "gradient_accumulation_steps": 3,
     "generation_kwargs": {"num_beams": 2},
     "optim": "lomo",

@@ -3,10 +3,14 @@
 import json
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
+from tests.compat import scripts
 from tests.gpu_stack import runs
 from tests.gpu_stack.runs import ROUNDING, series
+from tests.gradients import relative_error
+from tests.two_devices import TwoDevices
 
 
 @runs.on("l4")
@@ -21,3 +25,31 @@ def test_it_trains_on_its_own_engine_and_can_use_the_model_afterwards(card_envir
     assert result["history"][3]["kl"] > runs.KL_FAR / 4
     assert len(set(result["texts"])) == 2
     assert (tmp_path / "outputs" / "checkpoint-4" / "adapter_model.safetensors").is_file()
+
+
+@runs.on("l4")
+def test_an_embedding_that_unsloth_keeps_on_the_host(card, tiny, tmp_path, real_gpu):
+    from unsloth import FastLanguageModel
+
+    def trained(offload):
+        untied = tiny("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, head_dim=64)
+        model, tokenizer = FastLanguageModel.from_pretrained(
+            str(untied), max_seq_length=64, load_in_4bit=False, offload_embedding=offload
+        )
+        model = FastLanguageModel.get_peft_model(model, r=8, random_state=0)
+        embedding = model.get_input_embeddings()
+        assert hasattr(embedding, "_unsloth_offload_hooks_installed") == offload
+        embedding.weight.is_on_host = offload
+        given = {"processing_class": tokenizer, "peft_config": None}
+        shape = {"max_steps": 2, "max_completion_length": 4, "num_iterations": 2, "use_cpu": not real_gpu}
+        loss = {"beta": 0.1, "delta": 1.5, "entropy_coef": 0.1, "top_entropy_quantile": 0.5, "bf16": True}
+        trainer = scripts.make(model, tmp_path / str(offload), trainer=given, **shape | loss)
+        start = scripts.weights(trainer)
+        trainer.train()
+        assert "entropy_coef" in trainer.state.log_history[0]
+        assert not offload or embedding.weight.device.type == "cpu"
+        return scripts.weights(trainer) - start
+
+    with nullcontext() if real_gpu else TwoDevices():
+        offloaded = trained(offload=True)
+    assert offloaded.any() and relative_error(offloaded, trained(offload=False)) < 0.05

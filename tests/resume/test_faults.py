@@ -80,14 +80,14 @@ def test_weights_that_are_not_finite_are_never_saved(train, output):
 
 def failing_head(monkeypatch, fails):
     """Runs out of memory in the update, whenever `fails()`."""
-    logprobs = Head.logprobs
+    predict = Head.predict
 
     def checked(*arguments, **options):
         if torch.is_grad_enabled() and fails():
             raise torch.OutOfMemoryError
-        return logprobs(*arguments, **options)
+        return predict(*arguments, **options)
 
-    monkeypatch.setattr(Head, "logprobs", checked)
+    monkeypatch.setattr(Head, "predict", checked)
 
 
 def test_out_of_memory_in_the_update_is_retried(train, undisturbed, monkeypatch, capfd):

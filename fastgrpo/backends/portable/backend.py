@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from fastgrpo.backends.base import Backend, MicroBatch
+from fastgrpo.backends.base import Backend
 from fastgrpo.backends.head import agree
 from fastgrpo.backends.portable.projections import Projections
 from fastgrpo.backends.portable.tree import ATTENTION, Tree
 from fastgrpo.backends.portable.update import SharedUpdate
+from fastgrpo.backends.predictions import MicroBatch, Wanted
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
 from fastgrpo.core import UserError
@@ -50,7 +51,7 @@ class PortableBackend(Backend):
         with projections, super().inference(trained):
             yield
 
-    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
+    def predict(self, rows: Sequence[Row], wanted: Wanted) -> Iterator[MicroBatch]:
         # A CPU that runs out of memory kills the process, without an error, so its need is estimated ahead.
         if torch.is_grad_enabled() and self.device.type == "cpu":
             longest = max((len(row.inputs) for row in rows), default=0)
@@ -58,10 +59,10 @@ class PortableBackend(Backend):
                 self.start_checkpointing()
         if self.shares_prefixes:
             with self.projections.for_training():
-                yield from SharedUpdate(self, rows, temperature).micro_batches()
+                yield from SharedUpdate(self, rows, wanted).micro_batches()
         else:
             with self.projections.for_plain_path():
-                yield from super().logprobs(rows, temperature)
+                yield from super().predict(rows, wanted)
 
     def use_less_memory(self, longest_row: int) -> bool:
         return super().use_less_memory(longest_row) or self.start_checkpointing()

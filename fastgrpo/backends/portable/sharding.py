@@ -17,9 +17,9 @@ from torch.distributed.fsdp import fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fastgrpo.backends import targets
-from fastgrpo.backends.base import MicroBatch
 from fastgrpo.backends.portable.backend import PortableBackend
 from fastgrpo.backends.portable.update import SharedUpdate
+from fastgrpo.backends.predictions import MicroBatch, Wanted
 from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.config import Config
 from fastgrpo.core import RunError, UserError, ranks
@@ -99,11 +99,11 @@ class ShardedBackend(PortableBackend):
             module.register_forward_hook(self._after_forward)
         ranks.help_with_needs(self._help)
 
-    def logprobs(self, rows: Sequence[Row], temperature: float) -> Iterator[MicroBatch]:
+    def predict(self, rows: Sequence[Row], wanted: Wanted) -> Iterator[MicroBatch]:
         if self.shares_prefixes:  # without stems, whose backward passes would come out of turn
-            yield from SharedUpdate(self, rows, temperature).separate_micro_batches()
+            yield from SharedUpdate(self, rows, wanted).separate_micro_batches()
         else:
-            yield from super().logprobs(rows, temperature)
+            yield from super().predict(rows, wanted)
         self._root.reset_iter_state()
 
     @contextmanager

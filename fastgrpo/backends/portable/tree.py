@@ -59,6 +59,7 @@ class Prefix(NamedTuple):
 
     length: int
     key_values: KeyValues
+    routing: Tensor | float = 0.0  # its tokens' sum, where an update wants the routing
 
 
 NO_PREFIX = Prefix(0, {})

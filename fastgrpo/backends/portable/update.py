@@ -7,6 +7,7 @@ Rows with a common stem depend on it only through its keys and values, KV. By th
 
 So the stem runs once, and each micro-batch reads detached copies of its KV, in which the second sum gathers.
 One backward pass then takes that sum through the stem. Stems nest: all prompts' first, then each prompt's own.
+The routing of a stem's tokens, which counts for each of its rows, is handed on like its KV.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,16 +16,18 @@ from itertools import chain, pairwise
 
 import torch
 
-from fastgrpo.backends.base import Backend, MicroBatch
+from fastgrpo.backends.base import Backend
+from fastgrpo.backends.head import take
 from fastgrpo.backends.portable.tree import NO_PREFIX, Prefix, Tree, pack, shared_stem
+from fastgrpo.backends.predictions import MicroBatch, Predictions, Wanted
 from fastgrpo.core.records import Row, Tokens, common_length
 
 
 class SharedUpdate:
-    def __init__(self, backend: Backend, rows: Sequence[Row], temperature: float) -> None:
+    def __init__(self, backend: Backend, rows: Sequence[Row], wanted: Wanted) -> None:
         self._backend = backend
         self._rows = rows
-        self._temperature = temperature
+        self._wanted = wanted
 
     def micro_batches(self) -> Iterator[MicroBatch]:
         if self._rows:
@@ -34,7 +37,7 @@ class SharedUpdate:
         """Share tokens only within a micro-batch, so that each forward pass has its backward pass right after it."""
         if self._rows:
             for part in self._joined([[index] for index in self._sorted()], NO_PREFIX):
-                yield part, self._logprobs(part, NO_PREFIX)
+                yield part, self._predict(part, NO_PREFIX)
 
     def _sorted(self) -> list[int]:
         keys = [(row.prompt, row.ids, row.mask) for row in self._rows]
@@ -44,7 +47,7 @@ class SharedUpdate:
         """Run the rows as one tree if they fit. If not, compute their common stem and visit its branches."""
         budget = self._backend.micro_batch_tokens
         if self._size(batch, prefix) <= budget or len({self._rows[index] for index in batch}) == 1:
-            yield batch, self._logprobs(batch, prefix)
+            yield batch, self._predict(batch, prefix)
             return
         prompts = [self._rows[index].prompt for index in batch]
         with self._extended(prefix, prompts[0][: shared_stem(prompts)]) as stem:
@@ -80,15 +83,20 @@ class SharedUpdate:
         inputs = sorted(self._rows[index].inputs[prefix.length :] for index in batch)
         return sum(map(len, inputs)) - sum(common_length(*pair) for pair in pairwise(inputs))
 
-    def _logprobs(self, batch: list[int], prefix: Prefix) -> torch.Tensor:
+    def _predict(self, batch: list[int], prefix: Prefix) -> Predictions:
+        backend = self._backend
         rows = [self._rows[index] for index in batch]
         tree = Tree([row.inputs for row in rows], prefix)
-        with self._backend.autocast():
-            hidden = tree.run(self._backend.decoder, self._backend.vision)
+        with backend.autocast(), backend.routers.recording(self._wanted.routing) as passes:
+            hidden = tree.run(backend.decoder, backend.vision)
         sources = []
         for row, path in zip(rows, tree.paths, strict=True):
             sources.append([path[source - prefix.length] for source in row.sources])
-        return self._backend.head.logprobs(hidden, sources, [row.targets for row in rows], self._temperature)
+        found = backend.head.predict(hidden, sources, [row.targets for row in rows], self._wanted)
+        if not self._wanted.routing:
+            return found
+        sums = [take(passes[0], backend.tensor(path)).sum(0) for path in tree.paths]
+        return found._replace(routing=torch.stack(sums) + prefix.routing)
 
     @contextmanager
     def _extended(self, prefix: Prefix, tokens: Tokens) -> Iterator[Prefix]:
@@ -97,12 +105,18 @@ class SharedUpdate:
             yield prefix
             return
         tree = Tree([tokens], prefix)
-        with self._backend.autocast():
+        with self._backend.autocast(), self._backend.routers.recording(self._wanted.routing) as passes:
             tree.run(self._backend.decoder, self._backend.vision, keep_key_values=True)
         leaves = {layer: (_leaf(key), _leaf(value)) for layer, (key, value) in tree.key_values.items()}
-        yield Prefix(len(tokens), leaves)
+        stem = Prefix(len(tokens), leaves)
+        pairs = list(zip(chain(*tree.key_values.values()), chain(*leaves.values()), strict=True))
+        if self._wanted.routing:
+            routing = passes[0].sum(0) + prefix.routing
+            pairs.append((routing, _leaf(routing)))
+            stem = stem._replace(routing=pairs[-1][1])
+        yield stem
         outputs, gradients = [], []
-        for computed, leaf in zip(chain(*tree.key_values.values()), chain(*leaves.values()), strict=True):
+        for computed, leaf in pairs:
             if leaf.grad is not None:
                 outputs.append(computed)
                 gradients.append(leaf.grad)
