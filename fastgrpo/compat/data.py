@@ -25,6 +25,10 @@ def to_problem(row: Mapping[str, Any], has_environment: bool) -> Problem:
         raise UserError(f"The dataset has no 'prompt' column, only: {', '.join(row):.200}.")
     prompt = row.get("prompt", [{"role": "user", "content": ""}])
     images = row.get("images") or ([] if row.get("image") is None else [row["image"]])
+    if not isinstance(prompt, str | list | tuple):
+        raise UserError(f"A prompt of the dataset should be text or a list of messages, not {prompt!r:.60}.")
+    if not isinstance(images, list | tuple):
+        raise UserError("The dataset's 'images' should hold lists. Name a column of single pictures 'image'.")
     if isinstance(prompt, str):
         if images:
             raise UserError("The dataset has pictures, so as in TRL its prompts must be messages, and not text.")

@@ -278,6 +278,7 @@ def test_a_push_holds_the_model_and_none_of_the_data(model, tmp_path, hub):  # n
         ({"train_dataset": dataset().rename_column("prompt", "text")}, "no 'prompt' column"),
         ({"train_dataset": dataset().select([0])}, "has 1 rows"),
         ({"train_dataset": [{"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}]}, "only text and images"),
+        ({"train_dataset": [{"prompt": None}]}, "text or a list of messages"),
         ({"train_dataset": {"train": dataset()}}, "several splits"),
         ({"peft_config": PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)}, "learns a prompt"),
         ({"tools": [json.dumps]}, "lists of messages"),

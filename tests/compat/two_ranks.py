@@ -8,7 +8,7 @@ import pytest
 import torch
 import trl
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fastgrpo
 from fastgrpo.core import ranks
@@ -17,6 +17,7 @@ from tests.compat.scripts import arbitrary, dataset, length, make, record_turns,
 from tests.compat.test_against_trl import compare
 from tests.compat.test_rollouts import EVALUATED, compare_scripted, sometimes
 from tests.compat.test_trainer import noisy, timeless
+from tests.tiny import real_template
 
 
 def noting(completions, log_metric, log_extra, **kwargs):
@@ -43,7 +44,7 @@ AS_TRL = {
         **{"max_steps": -1, "num_train_epochs": 1.5, "learning_rate": 0.02},
         "multi_objective_aggregation": "normalize_then_sum",
     },
-    "stream": {"trainer": {"train_dataset": dataset().to_iterable_dataset()}},
+    "stream": {"trainer": {"train_dataset": dataset().to_iterable_dataset()}, "per_device_train_batch_size": 4},
 }
 
 
@@ -128,7 +129,8 @@ def environments(model, folder):
         def get_reward(self):
             return 0.5
 
-    given = {"environment_factory": Guess, "train_dataset": None, "reward_funcs": None}
+    tokenizer = AutoTokenizer.from_pretrained(model, chat_template=real_template("qwen2_5"))
+    given = {"environment_factory": Guess, "train_dataset": None, "reward_funcs": None, "processing_class": tokenizer}
     make(model, folder, trainer=given, per_device_train_batch_size=6, max_steps=1).train()
     puzzles = [line["messages"][0]["content"] for line in read_records(folder / "rollouts.jsonl")]
     assert len(set(puzzles)) == 3 and puzzles == [each for each in puzzles[::4] for _ in range(4)]

@@ -75,6 +75,22 @@ def test_the_same_weights_and_reward_arguments_as_stock_trl(vlm, name, tmp_path,
     assert seen[:2] == seen[2:]
 
 
+def test_a_rollout_func_keeps_the_pictures(vlm, tmp_path):
+    def rollout(prompts, trainer):
+        prompt_ids, images, fields = trainer._tokenize_prompts(prompts)
+        ids, logprobs = trainer._generate_single_turn(prompt_ids, images, fields, trainer.num_generations)
+        return {"prompt_ids": prompt_ids, "completion_ids": ids, "logprobs": logprobs}
+
+    ours = script(vlm(), tmp_path / "ours", trainer={"rollout_func": rollout}, repetition_penalty=1.5)
+    start, calls = weights(ours), record_turns(ours)
+    ours.train()
+    assert max(line["sampler_gap"] for line in read_records(tmp_path / "ours" / "metrics.jsonl")) < 1e-4
+    kind = stock(calls, ours.model.config.image_token_id, ours.backend.head.barred)
+    theirs = script(vlm(), tmp_path / "theirs", kind, trainer={"rollout_func": rollout})
+    theirs.train()
+    assert relative_error(weights(ours) - start, weights(theirs) - start) < 2e-3
+
+
 def test_a_script_resumes_with_waiting_batches_and_its_run_answers(vlm, tmp_path):
     more = {"steps_per_generation": 2, "max_steps": 4, "save_steps": 1, "save_strategy": "steps"}
     whole = script(vlm(), tmp_path / "whole", **more)
@@ -93,9 +109,12 @@ def test_a_script_resumes_with_waiting_batches_and_its_run_answers(vlm, tmp_path
 def test_what_a_script_cannot_mean_is_refused(vlm, tiny, tmp_path):
     with pytest.raises(UserError, match="must be messages"):
         script(vlm(), tmp_path, trainer={"train_dataset": dataset(prompt=["What?"] * 8)})
-    broken = dataset(image=[b"GIF89a" if row == 5 else None for row in range(8)]).cast_column("image", datasets.Image())
-    with pytest.raises(UserError, match=r"train_dataset\[5\]"):
-        script(vlm(), tmp_path, trainer={"train_dataset": broken})
+    for bad in (0, 5):
+        broken = dataset(image=[b"GIF89a" if row == bad else None for row in range(8)])
+        with pytest.raises(UserError, match=rf"train_dataset\[{bad}\]"):
+            script(vlm(), tmp_path, trainer={"train_dataset": broken.cast_column("image", datasets.Image())})
+    with pytest.raises(UserError, match="should hold lists"):
+        script(vlm(), tmp_path, trainer={"train_dataset": dataset().rename_column("image", "images")})
     with pytest.raises(UserError, match="have pictures"):
         make(tiny(), tmp_path, trainer={"train_dataset": dataset()}).train()
 
