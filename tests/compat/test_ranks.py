@@ -34,7 +34,7 @@ def test_under_accelerate_launch_a_failure_on_one_rank_ends_both_and_is_saved(mo
     command += ["--main_process_ip=127.0.0.1", f"--main_process_port={port}"]
     command += ["-m", "tests.compat.two_ranks", model, tmp_path, "failing"]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True)  # noqa: PLW1510
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True)
     assert done.returncode and "ZeroDivisionError" in done.stderr, done.stderr[-6000:]
     assert len(read_records(tmp_path / "failing" / "rollouts.jsonl")) == 2 * 16
     assert [path.name for path in (tmp_path / "failing").glob("checkpoint-*")] == ["checkpoint-2"]

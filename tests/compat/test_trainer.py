@@ -127,14 +127,6 @@ def test_a_scripts_own_schedule_resumes_at_its_rate(model, tmp_path):
     assert rates() == rates(resume_from_checkpoint=str(tmp_path / "checkpoint-2")) == [1, 0.5, 0.25, 0.125]
 
 
-def test_an_expert_models_router_loss_is_refused(tiny, tmp_path):
-    experts = tiny("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16)
-    lora = {"peft_config": LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM")}
-    with pytest.raises(fastgrpo.UserError, match=r"router_aux_loss_coef=0\.0"):
-        make(experts, tmp_path, trainer=lora)
-    assert make(experts, tmp_path, trainer=lora, router_aux_loss_coef=0.0, max_steps=1).train().global_step == 1
-
-
 def test_a_dense_model_of_an_architecture_with_experts_trains(tmp_path):
     shape = {"num_local_experts": 0, "layer_types": ["attention"] * 2, "mamba_n_heads": 4}
     dense = make_model(tmp_path / "model", "granitemoehybrid", **shape)

@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from fastgrpo import RunError
 from fastgrpo.backends import room
@@ -208,6 +209,21 @@ def test_logprobs_are_over_the_whole_vocabulary_however_it_is_cut(backend, cut):
     groups = backend.sample(PROMPTS, replace(sampling(backend), is_corrected=True, **cut))
     assert groups != backend.sample(PROMPTS, sampling(backend))
     assert sampler_gap(backend, groups) < ROUNDING
+
+
+def test_a_repetition_penalty_is_transformers_own_and_is_in_the_logprobs(backend):
+    groups = backend.sample(PROMPTS, replace(sampling(backend), repetition_penalty=0.2))
+    assert sampler_gap(backend, groups) > 4 * ROUNDING
+    penalise = RepetitionPenaltyLogitsProcessor(0.2)
+    gaps = []
+    for prompt, [completion, *_] in zip(PROMPTS, groups, strict=True):
+        ids = torch.tensor([prompt + completion.ids], device=backend.device)
+        with torch.no_grad(), backend.autocast():
+            logits = backend.head.logits(backend.hidden_states(ids))
+        for at, logprob in enumerate(completion.logprobs, len(prompt)):
+            expected = (penalise(ids[:, :at], logits[:, at - 1]) / 0.8).log_softmax(-1)[0, ids[0, at]]
+            gaps.append(abs(logprob - float(expected)))
+    assert fmean(gaps) < ROUNDING
 
 
 def test_an_engine_that_can_only_renormalise_is_not_corrected_for(backend, monkeypatch):

@@ -53,3 +53,7 @@ def test_an_embedding_that_unsloth_keeps_on_the_host(card, tiny, tmp_path, real_
     with nullcontext() if real_gpu else TwoDevices():
         offloaded = trained(offload=True)
     assert offloaded.any() and relative_error(offloaded, trained(offload=False)) < 0.05
+    assert max(series(tmp_path / "two_turns", "sampler_gap")) < ROUNDING
+    assert min(series(tmp_path / "two_turns", "length")) > 10
+    assert max(series(tmp_path / "penalised", "entropy")) < min(series(tmp_path / "outputs", "entropy")) / 2
+    assert "sampler_gap" not in (tmp_path / "penalised" / "metrics.jsonl").read_text()

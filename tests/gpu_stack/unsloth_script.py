@@ -52,4 +52,21 @@ model.save_lora("saved_lora")
 greedy = SamplingParams(temperature=0, max_tokens=10)
 requests = (None, model.load_lora("saved_lora"))
 texts = [model.fast_generate(["1?"], greedy, lora_request=each)[0].outputs[0].text for each in requests]
+
+
+def two_turns(prompts, trainer):
+    prompt_ids = trainer._tokenize_prompts(prompts)[0]
+    _, first, first_logprobs, _ = trainer.vllm_generation.generate(prompt_ids, None, 1)
+    contexts = [prompt + turn for prompt, turn in zip(prompt_ids, first, strict=True)]
+    _, second, second_logprobs, _ = trainer.vllm_generation.generate(contexts, None, 1)
+    logprobs = [[each[0] for each in one + two] for one, two in zip(first_logprobs, second_logprobs, strict=True)]
+    completion_ids = [one + two for one, two in zip(first, second, strict=True)]
+    return {"prompt_ids": prompt_ids, "completion_ids": completion_ids, "logprobs": logprobs}
+
+
+given = {"model": model, "processing_class": tokenizer, "reward_funcs": [letters], "args": args, "train_dataset": rows}
+args.max_steps, args.output_dir = 2, "two_turns"
+GRPOTrainer(**given, rollout_func=two_turns).train()
+args.vllm_sampling_params, args.output_dir = SamplingParams(repetition_penalty=0.2), "penalised"
+GRPOTrainer(**given).train()
 Path("result.json").write_text(json.dumps({"history": trainer.state.log_history, "texts": texts}))
