@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Exit, Option
 
 from fastgrpo.cli.options import ConfigOption, ModelOption, SetOption, TaskOption, TrustOption, parsed
-from fastgrpo.core import UserError, console, ranks
+from fastgrpo.core import UserError, clock, console, ranks
 
 if TYPE_CHECKING:
     from fastgrpo.config import Config
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+@clock.timing_command()
 def train(
     config: ConfigOption = None,
     task: TaskOption = None,

@@ -35,7 +35,13 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
         "stop": [],
         "hints": False,
     },
-    "train": {"sampler_correction": False, "mask_void": False, "format_when_wrong": True, "shard": False},
+    "train": {
+        "sampler_correction": False,
+        "mask_void": False,
+        "format_when_wrong": True,
+        "shard": False,
+        "minutes": None,
+    },
     "warm_start": {"steps": 0},
     "teacher": {"model": None},
 }

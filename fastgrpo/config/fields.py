@@ -12,6 +12,17 @@ def _refuse_truth_value(value: Any) -> Any:
     return value
 
 
+def _as_share(value: Any) -> Any:
+    """Read a share, which may be typed as a percentage."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)? ?%", value):
+        if float(value[:-1]) > 100:
+            raise ValueError(f"should be at most 100%, not {value}")
+        return round(float(value[:-1]) / 100, 12)
+    if isinstance(value, int | float) and 1 < value <= 100:
+        raise ValueError(f"should be a share, not {value:g}: write {value / 100:g} or {value:g}%")
+    return value
+
+
 def _as_list(value: Any) -> Any:
     if value is None:
         return []
@@ -32,6 +43,7 @@ def _as_urls(value: Any) -> Any:
 
 Integer = Annotated[int, BeforeValidator(_refuse_truth_value)]
 Number = Annotated[float, BeforeValidator(_refuse_truth_value)]
+Share = Annotated[Number, Field(gt=0, le=1), BeforeValidator(_as_share)]
 Seed = Annotated[Integer, Field(ge=0, lt=2**32)]
 Urls = Annotated[list[str], BeforeValidator(_as_urls)]
 ONE_OR_MORE = BeforeValidator(_as_list)  # lets a key that takes a list of texts also take a single text, or null

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PrivateAttr, model_validator
 
-from fastgrpo.config.fields import ONE_OR_MORE, Integer, Number, Section, Seed, Urls
+from fastgrpo.config.fields import ONE_OR_MORE, Integer, Number, Section, Seed, Share, Urls
 from fastgrpo.config.sources import Origin
 from fastgrpo.config.task import TaskConfig
 from fastgrpo.config.tracking import HubConfig, TrackingConfig
@@ -182,6 +182,8 @@ class TrainConfig(Section):
     """GRPO's optimiser steps. With 0, a warm start runs alone."""
     epochs: Number | None = Field(default=None, gt=0)
     """Passes over the training problems. When set, it decides the steps."""
+    minutes: Number | None = Field(default=None, gt=0)
+    """Fit the whole command into this time, evaluation included. Steps or epochs that you give are then a ceiling."""
     learning_rate: Number = Field(gt=0)
     """The peak of the schedule."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -247,6 +249,8 @@ class EvalConfig(Section):
     """Steps between validations, which choose the best weights; 0 turns them off. Unset: by the run's length."""
     keep: Literal["auto", "best", "last"] = "auto"
     """The weights that a run ends with. auto takes the last, unless validation shows them clearly worse."""
+    target: Share | None = None
+    """End the run at the first validation that reaches this score, such as 0.8 or 80%, and keep those weights."""
     validation_size: Integer = Field(default=100, ge=1)
     """Problems per task for validation, apart from the final ones; never more than size."""
     suite: str | None = None
@@ -259,6 +263,10 @@ class EvalConfig(Section):
     """0 is greedy. Unset: greedy for one sample, rollout.temperature for more."""
     top_p: Number = Field(default=1.0, gt=0, le=1)
     """Sample from the likeliest tokens that hold this much probability."""
+
+    def is_reached(self, score: float) -> bool:
+        """Return whether a validation's score reaches the target. It does if the figure that is printed does."""
+        return self.target is not None and max(score, round(score, 3)) >= self.target
 
 
 class Config(Section):
@@ -308,7 +316,10 @@ class Config(Section):
         # A short run should not sample more for validation than for training.
         completions = self.rollout.prompts_per_step * self.rollout.num_generations
         cost_in_steps = min(self.eval.validation_size, self.eval.size) * self.eval.samples // completions
-        return min(50, max(math.ceil(self.train.steps / 5), cost_in_steps))
+        steps = math.ceil(self.train.steps / 5)
+        if self.eval.target:  # each step after the target is reached is wasted
+            steps = min(steps, 10)
+        return min(50, max(steps, cost_in_steps))
 
     def completion_tokens(self, prompt_tokens: int) -> int:
         """Return the most tokens that can follow a prompt."""
@@ -345,6 +356,10 @@ class Config(Section):
             raise ValueError("train.steps should be at least 1, unless warm_start.steps is")
         if self.eval.keep == "best" and not self.validation_interval:
             raise ValueError("eval.keep=best needs validation: eval.size, eval.every and train.steps above 0")
+        if self.eval.target and not self.validation_interval:
+            raise ValueError("eval.target needs validation: eval.size, eval.every and train.steps above 0")
+        if self.eval.suite and self.train.minutes:
+            raise ValueError("eval.suite cannot be fitted into train.minutes: run `fastgrpo eval --suite` afterwards")
         if self.teacher.alone and not self.teacher.distils:
             raise ValueError("teacher.alone needs teacher.model, and a teacher.weight above 0")
         if self.teacher.alone and (self.rollout.oversample > 1 or self.rollout.dynamic_sampling):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastgrpo.config import presets
+from fastgrpo.config.minutes import NO_CEILING
 from fastgrpo.config.schema import Config
 from fastgrpo.config.sources import Kind, Origin, Source, sources_of
 from fastgrpo.config.task import HARDER_SUMS, PROBLEM_KEYS, TaskConfig
@@ -58,7 +59,8 @@ def _merge(config: Config, stored: Mapping[str, Any], recipe: str | None) -> Con
                 values[name] = {**values[name], entry: value[entry]}
             sources[key] = _RUN
             # `auto` is stored as the precision that it chose, which is no news.
-            if values[name] != value and key != "model.dtype":
+            is_open_length = key == "train.steps" and values[name] == NO_CEILING  # nor is this, under train.minutes
+            if values[name] != value and key != "model.dtype" and not is_open_length:
                 kept.append(key)
     return validate(Config, content).with_origin(Origin(recipe, sources, tuple(kept)))
 

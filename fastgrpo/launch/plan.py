@@ -11,6 +11,7 @@ from fastgrpo.backends.hub import resolve_model
 from fastgrpo.backends.replicas.command import ServeCommand, serve_command
 from fastgrpo.commands.doctor.memory import count_parameters
 from fastgrpo.config import Config
+from fastgrpo.config.minutes import without_default_length
 from fastgrpo.config.sources import Kind
 from fastgrpo.core import UserError, hardware
 from fastgrpo.core.hardware import Gpu
@@ -91,6 +92,7 @@ def _survey(config: Config, folder: RunFolder, restart: bool) -> tuple[resume.St
     check_starting_adapter(config)
     if not restart:
         changes.check_unchanged(folder, config)
+    config = without_default_length(config)
     with open_mix(config) as mix:
         config = with_epochs_as_steps(config, mix)
         start = resume.find_start(folder, config, digests_of(config, mix.tasks), restart=restart)

@@ -22,7 +22,7 @@ _FREE_KEYS = {
     "rollout": ("server_timeout", "servers"),
     "train": ("keep_checkpoints", "kl_every", "micro_batch_tokens", "save_every", "save_minutes", "shard"),
 }
-_LENGTH_KEYS = ("train.steps", "train.epochs")  # `find_start` checks these, since a run may be extended
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.minutes")  # `find_start` checks these: a run may be extended
 _JUDGE = "fastgrpo.rewards.judge:Judge"
 _FREE_JUDGE_ARGS = ("api_key_env", "seconds", "retries", "concurrency")
 _TASK_PATH_KEYS = (*PROBLEM_KEYS, "eval_data", "rewards", "transform", "extract", "match", "solution_writer", "tools")

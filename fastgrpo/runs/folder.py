@@ -45,6 +45,7 @@ class RunFolder:
         self.warm_metrics = path / "warm_start.jsonl"
         self.examples = path / "examples.jsonl"
         self.prompt = path / "prompt.json"
+        self.clock = path / "clock.json"
         self.evaluation = path / "eval.json"
         self.eval_problems = path / "eval_problems.jsonl"
         self.suite = path / "suite.json"
@@ -107,7 +108,7 @@ class RunFolder:
     def own_files(self) -> list[Path]:
         """Return what exists under the names that a run writes, other than its config."""
         paths = [*self.logs, self.warm_metrics, self.examples, self.prompt, *self.checkpoints.glob("warm-*")]
-        paths += [self.evaluation, self.eval_problems, self.suite, self.report, self.best]
+        paths += [self.evaluation, self.eval_problems, self.suite, self.report, self.best, self.clock]
         for pattern in _SAVED:
             paths += sorted(self.path.glob(pattern.partition("/")[0]))
         paths += self.checkpoints.glob("checkpoint-*")

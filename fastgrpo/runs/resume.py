@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from fastgrpo.config import Config
 from fastgrpo.core import UserError
+from fastgrpo.core.textfiles import read_records
 from fastgrpo.runs.changes import check_digests, has_begun, refusal
 from fastgrpo.runs.checkpoints import Checkpoint, Checkpoints
 from fastgrpo.runs.digests import Digests
@@ -48,15 +50,18 @@ def find_start(folder: RunFolder, config: Config, digests: Digests, *, restart: 
     wanted = config.train.steps
     has_result = has_weights(folder.path)
 
-    has_ended = has_result and wanted == planned
+    has_ended = has_result and _has_ended(folder, config)
     if has_ended:
         before = folder.load_config().eval
-        if before.keep == config.eval.keep or not wanted:  # without steps, there are no other weights to keep
+        has_no_choice = not wanted or is_at_target(folder, config)  # of weights to keep
+        if before.keep == config.eval.keep or has_no_choice:
             is_same_eval = all(getattr(before, key) == getattr(config.eval, key) for key in _FINAL_EVAL_KEYS)
             is_finished = (is_same_eval and folder.evaluation.exists()) or not config.eval.size
             warm = None if is_finished else _warm_checkpoint(folder, config, is_over=True)
             return Start(folder.path, warm=warm, is_trained=True, is_finished=is_finished)
 
+    if folder.stored()["train"].get("minutes"):  # its train.steps was only a ceiling
+        planned = folder.last_step or 0
     # Fewer steps than were planned can only end an unfinished run at its last checkpoint.
     is_shortened = wanted < planned
     checkpoint = None if is_shortened and has_result else newest_whole(Checkpoints(folder).newest_first())
@@ -66,12 +71,35 @@ def find_start(folder: RunFolder, config: Config, digests: Digests, *, restart: 
         raise refusal(f"{problem}\nGive --steps {planned} or more{ending}")
     if checkpoint:
         return Start(checkpoint.path, checkpoint, _warm_checkpoint(folder, config, is_over=True), has_ended=has_ended)
-    if planned and has_result:
+    if folder.last_step and has_result:
         raise UserError(
             f"The finished run in {folder.path} has no checkpoint left to extend. To train its weights "
             "further, name it as model.adapter (model.name for a whole model) and choose another --output."
         )
     return Start(warm=_warm_checkpoint(folder, config, is_over=has_result))
+
+
+def is_at_target(folder: RunFolder, config: Config) -> bool:
+    """Return whether the run's last step has been validated, and reaches `eval.target`."""
+    records = read_records(folder.validation) if config.eval.target else []
+    if not records or records[-1]["step"] != (folder.last_step or 0):
+        return False
+    return config.eval.is_reached(records[-1]["score"])
+
+
+def _has_ended(folder: RunFolder, config: Config) -> bool:
+    """Return whether a run that has its final weights would take no further step under `config`."""
+    before = folder.load_config()
+    wanted = config.train.steps
+    done = folder.last_step or 0
+    if is_at_target(folder, config):
+        return wanted >= done
+    if is_at_target(folder, before) and done < wanted:  # the target has been raised or removed
+        return False
+    if before.train.minutes and wanted == done:
+        return True
+    has_more_time = (config.train.minutes or math.inf) > (before.train.minutes or math.inf)
+    return wanted == before.train.steps and not has_more_time
 
 
 def newest_whole(newest_first: list[Checkpoint]) -> Checkpoint | None:
@@ -133,10 +161,10 @@ def begin(folder: RunFolder, config: Config, start: Start, revision: str | None,
     recipe = folder.provenance().get("recipe") if is_resumed else config.origin.recipe
     provenance: dict[str, Any] = {"recipe": recipe, "model_revision": revision}
     if start.weights or start.warm:
-        step = config.train.steps if start.is_trained else start.step
+        step = (folder.last_step or 0) if start.is_trained else start.step
         provenance["reward_changes"] = _reward_changes(folder, digests, step)
     if start.checkpoint:
-        log.info("Resuming from step %d of %d.", start.step, config.train.steps)
+        log.info("Resuming from step %d%s.", start.step, "" if config.train.minutes else f" of {config.train.steps}")
         best_step = Weights(folder.best).step or 0
         if start.step == config.train.steps and best_step > start.step:  # or the rewind would drop them for good
             log.warning("The weights of step %d validated best. They are set aside, under checkpoints/best.", best_step)

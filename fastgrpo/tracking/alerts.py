@@ -1,10 +1,10 @@
-"""Turns a run's metrics into alerts. It reads nothing else, so replaying metrics.jsonl restores its state."""
+"""Turns a run's metrics and validations into alerts. It reads nothing else, so replaying them restores its state."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
-from typing import Literal
+from typing import Any, Literal
 
 from fastgrpo.config import Config
 from fastgrpo.core.records import FAILURES
@@ -14,6 +14,7 @@ Level = Literal["info", "warning", "error"]
 
 _MILESTONES = (0.25, 0.5, 0.75, 0.9, 1, 2, 5, 10, 20, 50, 100)
 _CLEAR = 3  # standard errors
+_VISIBLE = 1  # standard errors of validation. A rise that the user can see is enough to hold back "no gain"
 # An alert is left out while that of an earlier rule, which says the same, is ongoing.
 _COVERED_BY = {"reward_stuck": "no_signal", "truncation": "no_signal", "high_kl_with_gain": "high_kl"}
 _LIMITS = {
@@ -36,28 +37,61 @@ class Alert:
 
 
 class AlertRules:
-    """Checks the rules at each step. A rule alerts once, and again only after it was quiet for two long windows."""
+    """Checks the rules at each step. A rule alerts once, and again only after it was quiet for two long windows.
+
+    In a run that validates, the rules that judge its progress are checked after each validation instead.
+    """
 
     def __init__(self, config: Config) -> None:
         self._config = config
         self._history = History(config.rollout.prompts_drawn)
         self._last_held: dict[str, int] = {}
+        self._held_at_validation: set[str] = set()  # at the last one, however long ago that was
         self._best_reward = -math.inf
 
     def observe(self, step: int, metrics: Mapping[str, float | None]) -> list[Alert]:
-        self._history.add(metrics)
-        alerts = self._milestone(step)
-        for check in (_no_signal, _silent_faults, _stuck_low, _unfinished_rollouts, _large_updates, _bad_trends):
-            for found in check(self._history, self._config):
-                if self._is_ongoing(_COVERED_BY.get(found.kind, "")):
-                    continue
-                if not self._is_ongoing(found.kind):
-                    alerts.append(replace(found, step=step))
-                self._last_held[found.kind] = len(self._history.batches)
+        self._history.add({**metrics, "step": step})
+        validates = self._config.validation_interval and self._history.validations
+        found = self._check(_STEP_RULES if validates else (*_STEP_RULES, *_PROGRESS_RULES))
+        return self._milestone(step) + self._new(found, step)
+
+    def validated(self, record: Mapping[str, Any]) -> list[Alert]:
+        """Take a line of validation.jsonl, which comes after the metrics of its step."""
+        self._history.add_validation(record)
+        found = self._check(_PROGRESS_RULES)
+        alerts = self._new(found, record["step"])
+        self._held_at_validation = {alert.kind for alert in found}
+        return alerts
+
+    def replay(self, step: int, metrics: Sequence[Mapping[str, Any]], validations: Sequence[Mapping[str, Any]]) -> None:
+        """Go through a run's logs up to `step`, so that no alert comes a second time."""
+        lines = [(line, False) for line in metrics]
+        if self._config.validation_interval:
+            lines += [(line, True) for line in validations]
+        for line, is_validation in sorted(lines, key=lambda pair: pair[0]["step"]):
+            if line["step"] > step:
+                break
+            if is_validation:
+                self.validated(line)
+            else:
+                self.observe(line["step"], line)
+
+    def _check(self, rules: Sequence[Callable[[History, Config], Iterator[Alert]]]) -> list[Alert]:
+        return [alert for rule in rules for alert in rule(self._history, self._config)]
+
+    def _new(self, found: Sequence[Alert], step: int) -> list[Alert]:
+        alerts = []
+        for alert in found:
+            if self._is_ongoing(_COVERED_BY.get(alert.kind, "")):
+                continue
+            if not self._is_ongoing(alert.kind):
+                alerts.append(replace(alert, step=step))
+            self._last_held[alert.kind] = len(self._history.batches)
         return alerts
 
     def _is_ongoing(self, kind: str) -> bool:
-        return len(self._history.batches) - self._last_held.get(kind, -math.inf) <= 2 * self._history.long
+        is_recent = len(self._history.batches) - self._last_held.get(kind, -math.inf) <= 2 * self._history.long
+        return is_recent or kind in self._held_at_validation
 
     def _milestone(self, step: int) -> list[Alert]:
         history = self._history
@@ -81,7 +115,7 @@ def _no_signal(history: History, config: Config) -> Iterator[Alert]:
         groups = len(window) * config.rollout.prompts_drawn
         text = (
             f"Rewards differ within {round(signal * groups)} of the last {groups} groups, "
-            f"and GRPO learns from nothing else. {diagnose(window, config)}"
+            f"and GRPO learns from nothing else. {diagnose(window, config, history.validated_accuracy)}"
         )
         yield Alert("no_signal", "No signal", text)
 
@@ -131,10 +165,10 @@ def _stuck_low(history: History, config: Config) -> Iterator[Alert]:
     key = _success_key(window)
     is_low = mean(window, key) <= (0.05 if key == "accuracy" else 0.1)
     has_risen = rise(history.first(history.short), window[-history.long // 2 :], key) > _CLEAR
-    if is_low and not has_risen:
+    if is_low and not (has_risen or history.validation_rise() > _VISIBLE):
         text = (
             f"The mean reward is {mean(window, 'reward'):.2f} over {len(window)} batches, "
-            f"and {key} has not risen since the start. {diagnose(window, config)}"
+            f"and {key} has not risen since the start. {diagnose(window, config, history.validated_accuracy)}"
         )
         yield Alert("reward_stuck", "Reward stuck low", text)
 
@@ -164,19 +198,31 @@ def _unfinished_rollouts(history: History, config: Config) -> Iterator[Alert]:
             yield Alert("episodes_cut_short", "Episodes cut short", text)
 
 
-def _large_updates(history: History, config: Config) -> Iterator[Alert]:
-    if history.kl > 0.5:
-        distance = f"The policy is {history.kl:.2f} nats a token from its start"
-        since = history.batches[history.short :][-history.long :]
-        # Learning a task with short answers moves each token far, so with a gain this is a note and not a warning.
-        if rise(history.first(history.short), since, "reward") > 2:
-            advice = "If the model must keep its other skills, raise train.beta."
-            text = f"{distance}, and the reward has risen with it. {advice}"
-            yield Alert("high_kl_with_gain", "KL above 0.5", text, level="info")
-        else:
-            text = f"{distance}, with no clear gain in reward. Lower train.learning_rate, or raise train.beta."
-            yield Alert("high_kl", "KL above 0.5", text)
+def _high_kl(history: History, config: Config) -> Iterator[Alert]:
+    if history.kl <= 0.5:
+        return
+    distance = f"The policy is {history.kl:.2f} nats a token from its start"
+    remedy = "Lower train.learning_rate, or raise train.beta."
+    since = history.batches[history.short :][-history.long :]
+    has_validation_risen = history.validation_rise() > _VISIBLE
+    if history.validation_rise() < -2:
+        yield Alert("high_kl", "KL above 0.5", f"{distance}, and validation has fallen. {remedy}")
+    # Learning a task with short answers moves each token far, so with a gain this is a note and not a warning.
+    elif has_validation_risen or rise(history.first(history.short), since, "reward") > 2 or _has_paid(history):
+        advice = "If the model must keep its other skills, raise train.beta."
+        text = f"{distance}, and {'validation' if has_validation_risen else 'the reward'} has risen with it. {advice}"
+        yield Alert("high_kl_with_gain", "KL above 0.5", text, level="info")
+    else:
+        yield Alert("high_kl", "KL above 0.5", f"{distance}, with no clear gain in reward. {remedy}")
 
+
+def _has_paid(history: History) -> bool:
+    """Return whether validation's reward has risen by a tenth, as it does when only the format is learnt."""
+    rewards = [mean(list(record["tasks"].values()), "reward") for record in history.validations]
+    return len(rewards) > 1 and rewards[-1] - rewards[0] > max(0.1, abs(rewards[0]) / 10)
+
+
+def _loss_spike(history: History, config: Config) -> Iterator[Alert]:
     *before, loss = history.losses or [0.0]  # none may be logged yet
     sizes = [abs(earlier) for earlier in before if math.isfinite(earlier)]
     remedy = "Lower train.learning_rate or train.updates_per_batch"
@@ -195,9 +241,9 @@ def _large_updates(history: History, config: Config) -> Iterator[Alert]:
 def _bad_trends(history: History, config: Config) -> Iterator[Alert]:
     window = history.last(history.long)
     start, now = mean(history.first(history.short), "entropy"), mean(window, "entropy")
-    is_solved = mean(window, "accuracy") >= 0.9
+    is_solved = mean(window, "accuracy") >= 0.9 or history.validated_accuracy >= 0.9
     # A model that learns a short format grows sure of itself too. That harms once groups stop differing.
-    if now < start / 10 and mean(window, "signal") < 0.1 and not is_solved:
+    if now < start / 10 and mean(window, "signal") < 0.1 and not (is_solved or _has_validated_better(history, window)):
         text = (
             f"Entropy fell from {start:.2f} to {now:.3f} nats a token, so the samples of a problem are alike. "
             f"{EXPLORE}, lower train.learning_rate, or raise train.beta."
@@ -208,7 +254,7 @@ def _bad_trends(history: History, config: Config) -> Iterator[Alert]:
     key = _success_key(window)
     shorter = next((w for w in history.earlier() if mean(w, "length") <= min(length / 2, length - 16)), [])
     has_gained = rise(shorter, window, key) > 1
-    if shorter and not has_gained:
+    if shorter and not (has_gained or _has_validated_better(history, shorter)):
         text = (
             f"Completions grew from {mean(shorter, 'length'):.0f} to {length:.0f} tokens with no gain in {key}. "
             "Read rollouts.jsonl for repetition, and try train.algorithm=dr_grpo or a higher train.beta."
@@ -216,7 +262,8 @@ def _bad_trends(history: History, config: Config) -> Iterator[Alert]:
         yield Alert("length_blow_up", "Length blow-up", text)
 
     for before in history.earlier():
-        if rise(before, window, "accuracy") < -_CLEAR and rise(before, window, "reward") > _CLEAR:
+        have_parted = rise(before, window, "accuracy") < -_CLEAR and rise(before, window, "reward") > _CLEAR
+        if have_parted and not _has_validated_better(history, before):
             text = (
                 f"The reward went from {mean(before, 'reward'):.2f} to {mean(window, 'reward'):.2f}, and "
                 f"accuracy from {mean(before, 'accuracy'):.0%} to {mean(window, 'accuracy'):.0%}: something "
@@ -226,5 +273,13 @@ def _bad_trends(history: History, config: Config) -> Iterator[Alert]:
             yield Alert("reward_hacking", "Reward rises while accuracy falls", text)
 
 
+def _has_validated_better(history: History, since: Window) -> bool:
+    return history.validation_rise(since[0]["step"]) > _VISIBLE
+
+
 def _success_key(window: Window) -> str:
     return "reward" if math.isnan(mean(window, "accuracy")) else "accuracy"
+
+
+_STEP_RULES = (_no_signal, _silent_faults, _unfinished_rollouts, _loss_spike)
+_PROGRESS_RULES = (_stuck_low, _high_kl, _bad_trends)

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from fastgrpo.config import Config, algorithms
 
@@ -27,6 +28,7 @@ class History:
         self.batches: list[Metrics] = []  # the steps that sampled: a later update says nothing new about rollouts
         self.losses: deque[float] = deque(maxlen=21)
         self.kl = 0.0  # the latest measurement
+        self.validations: list[Mapping[str, Any]] = []  # the lines of validation.jsonl that can be compared
         self._level_since = 0
 
     def add(self, metrics: Mapping[str, float | None]) -> None:
@@ -38,6 +40,22 @@ class History:
             if self.batches and _levels(finite) != _levels(self.batches[-1]):
                 self._level_since = len(self.batches)
             self.batches.append(finite)
+
+    def add_validation(self, record: Mapping[str, Any]) -> None:
+        self.validations = [*(each for each in self.validations if each.get("method") == record.get("method")), record]
+
+    def validation_rise(self, since: float = 0) -> float:
+        """Return how far the score has risen since that step, in standard errors, or NaN without two validations."""
+        if len(self.validations) < 2:
+            return math.nan
+        *earlier, last = self.validations
+        first = next((each for each in reversed(earlier) if each["step"] <= since), earlier[0])
+        return (last["score"] - first["score"]) / max(math.hypot(first.get("error", 0), last.get("error", 0)), 1e-9)
+
+    @property
+    def validated_accuracy(self) -> float:
+        """The share of answers that counted as right in the last validation, or NaN."""
+        return mean(list(self.validations[-1]["tasks"].values()), "accuracy") if self.validations else math.nan
 
     def first(self, size: int) -> Window:
         """Return the first `size` batches, or none until there are that many."""
@@ -80,11 +98,21 @@ def values(window: Window, key: str) -> list[float]:
     return [metrics[key] for metrics in window if key in metrics]
 
 
-def diagnose(window: Window, config: Config) -> str:
-    """Explain why a window of rollouts teaches nothing, and which setting to change."""
+def diagnose(window: Window, config: Config, validated: float = math.nan) -> str:
+    """Explain why a window of rollouts teaches nothing, and which setting to change. `validated` is an accuracy."""
     accuracy, truncated = mean(window, "accuracy"), mean(window, "truncated")
     is_table = all(part.data for part in config.task.parts)
     problems = "task.data" if is_table else "task.params, or task.curriculum=true"
+    if accuracy >= 0.9 and validated < 0.7:
+        return (
+            f"Training answers are {accuracy:.0%} right, but the last validation's were {validated:.0%}. "
+            f"If that gap stays, train on more or harder problems: {problems}."
+        )
+    if accuracy <= 0.1 and validated > 0.25 and truncated < 0.5:
+        return (
+            f"The last validation was {validated:.0%} right, but sampled answers are {accuracy:.0%}. "
+            "Read rollouts.jsonl, and try a lower rollout.temperature."
+        )
     if accuracy >= 0.9:
         return f"Answers are all right, or nearly ({accuracy:.0%}). Take harder problems: {problems}."
     if accuracy > 0.1:

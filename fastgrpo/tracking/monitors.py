@@ -34,7 +34,7 @@ class Monitor:
         """Called after each step. `groups` are those that it sampled: none if it reused a batch."""
 
     def log_validation(self, step: int, tasks: Mapping[str, Metrics]) -> None:
-        """Called when the weights of `step` have been validated."""
+        """Called when the weights of `step` have been validated. That of step 0 comes before `begin`."""
 
     def log_checkpoint(self, step: int) -> None:
         """Called when the checkpoint of `step` is on disk."""
@@ -77,6 +77,7 @@ class ProgressBar(Monitor):
             self._bar.set_postfix_str(", ".join(fields), refresh=False)
         elif "tokens" in metrics:  # a supervised step, whose loss does tell
             self._bar.set_postfix_str(f"loss {metrics['loss']:.3f}", refresh=False)
+        self._bar.total = int(metrics.get("planned_steps", self._steps))
         self._bar.update(step - self._bar.n)
 
     def close(self) -> None:

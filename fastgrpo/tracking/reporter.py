@@ -27,6 +27,7 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
         self._folder = folder
         self._step = 0
         self._has_begun = False
+        self._is_training = False
         self.configure(config)
 
     def configure(self, config: Config) -> None:
@@ -42,15 +43,17 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
         self._tracker.close(failed=error is not None)
 
     def begin(self, step: int) -> None:
+        if self._is_training:  # a run calls this ahead of its first validation, and the loop calls it again
+            return
+        self._is_training = True
         if self._repository:
             self._repository.create()
         self._open(step)
-        for metrics in read_records(self._folder.metrics):  # replayed, so that no alert comes a second time
-            if metrics["step"] <= step:
-                self._rules.observe(metrics["step"], metrics)
+        self._rules.replay(step, read_records(self._folder.metrics), read_records(self._folder.validation))
         if not any(alert["kind"] == "start" for alert in read_records(self._folder.alerts)):
             config = self._config
-            text = f"{config.model.name} on {config.task.title}, for {config.train.steps} steps."
+            length = f"{config.train.minutes:g} minutes" if config.train.minutes else f"{config.train.steps} steps"
+            text = f"{config.model.name} on {config.task.title}, for {length}."
             self._announce(Alert("start", "Training started", text, level="info"))
 
     def log_step(self, step: int, metrics: Metrics, groups: Sequence[Group] = ()) -> None:
@@ -68,7 +71,11 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
         self._tracker.log(before_grpo, {f"warm_start/{key}": metrics[key] for key in shown})
 
     def log_validation(self, step: int, tasks: Mapping[str, Metrics]) -> None:
+        self._open(step)
         self._tracker.log(step, _flatten("validation", tasks))
+        record = next(each for each in reversed(read_records(self._folder.validation)) if each["step"] == step)
+        for alert in self._rules.validated(record):
+            self._announce(alert)
 
     def log_checkpoint(self, step: int) -> None:
         if self._repository and self._config.hub.checkpoints:

@@ -3,7 +3,6 @@
 import json
 import logging
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, fields, is_dataclass, replace
@@ -17,7 +16,7 @@ from pydantic import TypeAdapter
 from torch.optim.lr_scheduler import LambdaLR
 from transformers.trainer_callback import ExportableState
 
-from fastgrpo.core import DivergedError, ranks
+from fastgrpo.core import DivergedError, clock, ranks
 from fastgrpo.core.limits import Terminated
 from fastgrpo.core.pictures import Picture, pictures_of, relinked
 from fastgrpo.core.records import Published, Row
@@ -83,7 +82,7 @@ class Saver(Checkpointer):
 
     def __post_init__(self) -> None:
         self._saved_step = self.start.step if self.start else 0
-        self._saved_at = time.monotonic()
+        self._saved_at = clock.now()
         self._last_finished: Snapshot | None = None
         self._generators: list[dict[str, Any]] = []
 
@@ -147,7 +146,7 @@ class Saver(Checkpointer):
         settings = self.trainer.run_config.train
         step = self.trainer.state.global_step
         is_scheduled = settings.save_every > 0 and step % settings.save_every == 0
-        is_overdue = 0 < 60 * settings.save_minutes <= time.monotonic() - self._saved_at
+        is_overdue = 0 < 60 * settings.save_minutes <= clock.now() - self._saved_at
         is_final = is_last and (self.saves_last_step or self.stop.signal)
         if not any(ranks.gather(is_scheduled or is_overdue or is_final or self.trainer.control.should_save)):
             return
@@ -159,7 +158,7 @@ class Saver(Checkpointer):
                 best = self.trainer.state.best_model_checkpoint  # a script's stays, as in transformers
                 self.store.rotate(settings.keep_checkpoints, Path(best) if best else None)
         self._saved_step = step
-        self._saved_at = time.monotonic()
+        self._saved_at = clock.now()
         events.saved(step)
 
     def write_files(self, folder: Path, snapshot: Snapshot) -> None:

@@ -68,9 +68,7 @@ class Events:
     def log(self, metrics: Metrics) -> None:
         self.trainer.log(metrics)
 
-    def validated(self, step: int, score: float, tasks: Mapping[str, Metrics]) -> None:
-        for monitor in self._monitors:
-            monitor.log_validation(step, tasks)
+    def validated(self, score: float, tasks: Mapping[str, Metrics]) -> None:
         metrics = {"eval_score": score}
         for task, task_metrics in tasks.items():
             metrics |= {f"eval_{task}/{name}": value for name, value in task_metrics.items()}
@@ -86,6 +84,8 @@ class Events:
 
     def should_stop(self) -> bool:
         """Return whether a callback or a signal, on any rank, asks to stop."""
+        if self._stop.check:
+            self._stop.check(self.trainer.state.global_step)
         control = self.trainer.control
         is_requested = control.should_training_stop or control.should_epoch_stop
         requests, signals = zip(*ranks.gather((is_requested, self._stop.signal)), strict=True)

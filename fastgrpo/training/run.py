@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,16 @@ from typing import Any
 from fastgrpo import backends
 from fastgrpo.config import Config
 from fastgrpo.core import DivergedError, ranks
-from fastgrpo.core.textfiles import read_records
+from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation import harness
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import evaluate_run_suite
 from fastgrpo.rollouts import RolloutWorker
-from fastgrpo.runs import Checkpoint, Checkpoints, RunFolder, Weights
+from fastgrpo.runs import Checkpoint, Checkpoints, RunFolder, Weights, resume
 from fastgrpo.tracking.live_report import LiveReport
-from fastgrpo.tracking.monitors import Journal, ProgressBar
+from fastgrpo.tracking.monitors import Journal, Monitor, ProgressBar
 from fastgrpo.training.setup import FolderCheck, Run, load_model, open_run
 from fastgrpo.training.stopping import releasing_memory
 from fastgrpo.training.validation import Validator
@@ -43,10 +43,10 @@ def run_training(config: Config, output: Path, callbacks: Sequence[Any] = (), *,
     """
     with open_run(config, output, restart) as run:
         if not run.start.is_finished:
-            with releasing_memory():
+            with releasing_memory(), run.budget.recording() if run.budget else nullcontext():
                 _train_and_evaluate(run, callbacks)
         elif ranks.is_writer():
-            log.info("The run in %s is already finished. Raise --steps, or add --restart.", output)
+            log.info("The run in %s is already finished. %s, or add --restart.", output, _how_to_extend(run))
             run.folder.adopt(run.config)
             _publish(run)
 
@@ -62,12 +62,7 @@ def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
     with load_model(run) as backend:
         worker = RolloutWorker.for_tasks(run.live_config, run.mix.tasks, backend)  # live: with its dtype decided
 
-        warm = None
-        if run.config.warm_start.steps:
-            # Late, here and in `_train`: these import TRL, which Unsloth must patch first.
-            from fastgrpo.training.warm_start import warm_start
-
-            warm = warm_start(run, backend, worker)
+        warm = _warm_start(run, backend, worker)
 
         if not run.start.is_trained:
             step = _train_and_choose(run, backend, worker, callbacks)
@@ -79,13 +74,27 @@ def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
             _publish(run)  # before the model closes, because shutting vLLM down can take the process with it
 
 
+def _warm_start(run: Run, backend: "backends.Backend", worker: RolloutWorker) -> Checkpoint | None:
+    if not run.config.warm_start.steps:
+        return None
+    # Late, here and in `_train`: these import TRL, which Unsloth must patch first.
+    from fastgrpo.training.warm_start import warm_start
+
+    run.stop.check = run.budget.warm_step_ended if run.budget else None
+    warm = warm_start(run, backend, worker)
+    run.stop.check = None
+    return warm
+
+
 def _train_and_choose(run: Run, backend: "backends.Backend", worker: RolloutWorker, callbacks: Sequence[Any]) -> int:
     """Leave the run's final weights in the backend, the last or the best, and return their step."""
-    validator = Validator(worker, run.validation, run.folder, backend) if run.validation else None
+    folder = run.folder
+    monitors = [FolderCheck(folder), Journal(folder.metrics, folder.rollouts), run.reporter, LiveReport(folder)]
+    validator = Validator(worker, run.validation, folder, backend, monitors, run.budget) if run.validation else None
     step = run.start.step
     try:
         if step < run.config.train.steps and not run.start.has_ended:
-            step = _train(run, backend, worker, validator, callbacks)
+            step = _train(run, backend, worker, validator, monitors, callbacks)
     except DivergedError as error:
         if not validator or not validator.best_step() or run.config.eval.keep == "last":
             raise
@@ -96,31 +105,41 @@ def _train_and_choose(run: Run, backend: "backends.Backend", worker: RolloutWork
 
 @releasing_memory()  # the optimiser's state, which would crowd the evaluation
 def _train(
-    run: Run, backend: "backends.Backend", worker: RolloutWorker, validator: Validator | None, callbacks: Sequence[Any]
+    run: Run,
+    backend: "backends.Backend",
+    worker: RolloutWorker,
+    validator: Validator | None,
+    monitors: Sequence[Monitor],
+    callbacks: Sequence[Any],
 ) -> int:
     """Take GRPO's remaining steps, and return the last one."""
     from fastgrpo.training.checkpointing import Saver
     from fastgrpo.training.events import Events
     from fastgrpo.training.loss import policy_loss
     from fastgrpo.training.options.assembly import open_batches
+    from fastgrpo.training.pacing import Pacer, start_budget
     from fastgrpo.training.trainer import GRPOTrainer
     from fastgrpo.training.trl_setup import declare_validation
 
-    config, folder = run.live_config, run.folder
+    config, folder, budget = run.live_config, run.folder, run.budget
+    ranks.from_writer(lambda: run.reporter.begin(run.start.step))
     if validator:
         validator.begin(run.start.step)  # step 0 is validated too: a run may never be better than there
+        if validator.is_at_target(run.start.step):
+            return run.start.step
+    if budget:
+        start_budget(run, budget, worker)
+        callbacks = [Pacer(budget, config.train), *callbacks]
 
     # The batches are `RolloutBatches`, wrapped in the options that the config turns on.
     with (
         open_batches(config, run.mix, run.solutions, worker, backend.tokenizer) as batches,
-        closing(ProgressBar(config.train.steps)) as progress,
+        closing(ProgressBar(budget.last_step if budget else config.train.steps)) as progress,
     ):
         trainer = GRPOTrainer(config, backend, folder.checkpoints, callbacks, loss=policy_loss)
         if validator:
             declare_validation(trainer, config.validation_interval, validator.best_score)
-        journal = Journal(folder.metrics, folder.rollouts)
-        monitors = [FolderCheck(folder), progress, journal, run.reporter, LiveReport(folder)]
-        events = Events(trainer, monitors, run.stop)
+        events = Events(trainer, [*monitors, progress], run.stop)
         checkpointer = Saver(trainer, batches, run.mix, Checkpoints(folder), run.start.checkpoint, run.stop)
         trainer.train(batches, events, checkpointer, validator)
     return trainer.state.global_step
@@ -142,6 +161,8 @@ def _evaluate(run: Run, backend: "backends.Backend", worker: RolloutWorker, warm
 
     folder.report.unlink(missing_ok=True)  # the eval settings may have changed since these were written
     folder.eval_problems.unlink(missing_ok=True)
+    if run.base_answers:
+        append_records(folder.eval_problems, run.base_answers)  # the harness goes on from what it finds there
     training_prompts = TrainingPrompts.of_run(folder, run.mix.tasks)
     set_seed(run.config.train.seed)  # a reward that draws numbers gets the same ones after a restart
     harness.evaluate(policies(), run.eval_sets, folder, Weights(folder.path), training_prompts)
@@ -152,6 +173,13 @@ def _publish(run: Run) -> None:
     write_report([run.folder], run.folder.report)
     run.reporter.publish()
     run.folder.remove_leftovers()  # not earlier: a checkpoint may still be uploading from among them
+
+
+def _how_to_extend(run: Run) -> str:
+    if resume.is_at_target(run.folder, run.config):
+        return "It reached eval.target. Raise that or set it to null"
+    is_out_of_time = run.config.train.minutes and (run.folder.last_step or 0) < run.config.train.steps
+    return "Raise train.minutes" if is_out_of_time else "Raise --steps"
 
 
 def _read_result(folder: RunFolder) -> TrainResult:

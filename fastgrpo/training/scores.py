@@ -20,6 +20,19 @@ def score(tasks: Mapping[str, Metrics]) -> float:
     return fmean(map(_skill, tasks.values()))
 
 
+def describe(tasks: Mapping[str, Metrics]) -> str:
+    """Return the score in words, first of all, and then what else tells two validations apart."""
+    if not all("accuracy" in metrics for metrics in tasks.values()):
+        text = f"score {score(tasks):.3f}"
+    else:
+        strict = fmean(metrics["accuracy"] for metrics in tasks.values())
+        in_format = f" ({strict:.1%} in the format)" if strict != score(tasks) else ""
+        text = f"{score(tasks):.1%} right{in_format}, reward {mean_reward(tasks):.2f}"
+    if len(tasks) > 1:
+        text += "; " + ", ".join(f"{name} {_skill(metrics):.3f}" for name, metrics in tasks.items())
+    return text
+
+
 def standard_error(results: Results) -> float:
     skills = [_skill(metrics) for metrics in chain(*results.values())]
     return stdev(skills) / sqrt(len(skills)) if len(skills) > 1 else 0.0
@@ -44,7 +57,7 @@ def is_better(new: Mapping[str, Metrics], best: Mapping[str, Metrics], problems:
     skill = score(new)
     best_skill = score(best)
     if not all("accuracy" in metrics for metrics in best.values()):
-        return (skill, _mean_reward(new)) > (best_skill, _mean_reward(best))
+        return (skill, mean_reward(new)) > (best_skill, mean_reward(best))
 
     def error(rate: float) -> float:
         return sqrt(rate * (1 - rate) / problems)
@@ -53,10 +66,10 @@ def is_better(new: Mapping[str, Metrics], best: Mapping[str, Metrics], problems:
     highest = max(highest, best_skill)
     if skill < highest - error(highest):
         return False
-    return skill > best_skill + error(best_skill) or _mean_reward(new) > _mean_reward(best)
+    return skill > best_skill + error(best_skill) or mean_reward(new) > mean_reward(best)
 
 
-def _mean_reward(tasks: Mapping[str, Metrics]) -> float:
+def mean_reward(tasks: Mapping[str, Metrics]) -> float:
     return fmean(map(_reward, tasks.values()))
 
 

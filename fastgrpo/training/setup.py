@@ -10,7 +10,8 @@ from typing import Any
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import resolve_model
 from fastgrpo.config import Config
-from fastgrpo.core import ranks
+from fastgrpo.config.minutes import without_default_length
+from fastgrpo.core import UserError, clock, ranks
 from fastgrpo.core.records import Group, Metrics, Problem
 from fastgrpo.evaluation.provenance import digests_of
 from fastgrpo.evaluation.suites import load_suite
@@ -24,6 +25,7 @@ from fastgrpo.runs import Digests, RunFolder, changes, check_starting_adapter, l
 from fastgrpo.runs.folder import in_stored_precision
 from fastgrpo.runs.lock import check_in_place
 from fastgrpo.tracking.monitors import Monitor
+from fastgrpo.training.budget import Budget
 from fastgrpo.training.options.difficulty import with_room_to_learn
 from fastgrpo.training.stopping import StopRequest, explaining_failures
 
@@ -42,15 +44,20 @@ class Run:
     solutions: Mapping[str, Solutions]
     stop: StopRequest
     reporter: tracking.Reporter
+    budget: Budget | None  # under train.minutes
     # `load_model` fills these in.
     eval_sets: list[EvalSet] = field(default_factory=list)
     validation: dict[str, list[Problem]] = field(default_factory=dict)
     first_place: dict[str, Any] = field(default_factory=dict)  # in the problems, before any was drawn
+    base_answers: list[dict[str, Any]] = field(default_factory=list)  # if its evaluation comes before training
 
     @property
     def live_config(self) -> Config:
-        """The config with `model.dtype` decided."""
-        return in_stored_precision(self.config)
+        """The config with `model.dtype` decided, and checkpoints so close that a kill costs little of a budget."""
+        config = in_stored_precision(self.config)
+        if config.train.minutes:
+            return config.updated("train", save_minutes=min(config.train.save_minutes, config.train.minutes / 10))
+        return config
 
 
 @dataclass(frozen=True)
@@ -66,6 +73,8 @@ class FolderCheck(Monitor):
 @contextmanager
 def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
     """Refuse all that can be refused without a model, and keep other processes out of the folder."""
+    started = clock.command_started()
+    config = without_default_length(config)
     folder = RunFolder(output)
     if ranks.is_writer():
         folder.check_available()
@@ -91,7 +100,8 @@ def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
         digests = ranks.from_writer(lambda: digests_of(config, mix.tasks))
         start = ranks.from_writer(lambda: resume.find_start(folder, config, digests, restart=restart))
         reporter = stack.enter_context(tracking.Reporter(config, folder))
-        yield Run(config, folder, start, digests, mix, solutions, stop, reporter)
+        budget = Budget(config, folder, started, start) if config.train.minutes and not start.is_trained else None
+        yield Run(config, folder, start, digests, mix, solutions, stop, reporter, budget)
 
 
 @contextmanager
@@ -128,6 +138,8 @@ def load_model(run: Run) -> Iterator["backends.Backend"]:
             _hold_out(run)
             _check_prompts(run, backend.tokenizer)
             run.reporter.configure(run.config)
+        if run.budget and not start.step:
+            run.budget.require()
         ranks.from_writer(lambda: resume.begin(run.folder, run.config, start, revision, run.digests))
         ranks.from_writer(lambda: save_frames(run.mix.tasks.values(), run.folder.prompt))
         yield backend
@@ -145,6 +157,8 @@ def _hold_out(run: Run) -> None:
         problems = task.held_out("validation", min(settings.validation_size, settings.size))
         if problems:  # a small table may have none
             run.validation[name] = problems
+    if settings.target and not run.validation:
+        raise UserError("eval.target needs validation, and the data has too few rows for that. Add rows, or unset it.")
 
 
 def _check_prompts(run: Run, tokenizer: "backends.Tokenizer") -> None:

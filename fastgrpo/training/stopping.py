@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -29,6 +29,7 @@ class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
         self.is_changing_weights = False  # nothing could be saved then, so a second Ctrl-C has to wait too
+        self.check: Callable[[int], None] | None = None  # every rank calls it after each step; it stops by raising
         self._is_saving = False
         self._deadline: float | None = None  # until when SIGTERM waits for the step
         self._extra_interrupts = 0

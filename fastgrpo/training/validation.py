@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import TYPE_CHECKING
 
 from fastgrpo.core import derive_seed, ranks
@@ -12,7 +13,9 @@ from fastgrpo.evaluation.harness import eval_sampling
 from fastgrpo.evaluation.summary import problem_metrics
 from fastgrpo.rollouts import RolloutWorker, means
 from fastgrpo.runs import Checkpoints, RunFolder, Weights
+from fastgrpo.tracking.monitors import Monitor
 from fastgrpo.training import scores
+from fastgrpo.training.budget import Budget
 from fastgrpo.training.scores import Results
 
 if TYPE_CHECKING:
@@ -24,8 +27,16 @@ log = logging.getLogger(__name__)
 
 class Validator:
     def __init__(
-        self, worker: RolloutWorker, problems: Mapping[str, Sequence[Problem]], folder: RunFolder, backend: "Backend"
+        self,
+        worker: RolloutWorker,
+        problems: Mapping[str, Sequence[Problem]],
+        folder: RunFolder,
+        backend: "Backend",
+        monitors: Sequence[Monitor] = (),
+        budget: Budget | None = None,
     ) -> None:
+        self._monitors = monitors
+        self._budget = budget
         self._worker = worker
         self._prompts = {task: worker.renderer.render_fitting(each) for task, each in problems.items()}
         self._folder = folder
@@ -43,24 +54,37 @@ class Validator:
     def best_score(self) -> float | None:
         return max((record["score"] for record in self._records), default=None)
 
+    @property
+    def last_step(self) -> int | None:
+        return self._records[-1]["step"] if self._records else None
+
+    def is_at_target(self, step: int) -> bool:
+        return self.last_step == step and self._config.eval.is_reached(self._records[-1]["score"])
+
     def best_step(self) -> int | None:
         return ranks.from_writer(lambda: Weights(self._folder.best).step)
 
     def begin(self, step: int) -> None:
         """Validate the step that training starts from, if that is due and was not done, or failed."""
         self._remeasure_best()
-        if self.is_due(step):
+        if not step or self.is_due(step):
             self._validate_once(step)
 
     def is_due(self, step: int) -> bool:
+        if self._budget and self._config.eval.every is None:
+            return self._budget.wants_validation(step)
         return step % self._config.validation_interval == 0 or step == self._config.train.steps
 
     def run(self, step: int, events: "Events") -> None:
         tasks = self.validate(step)
-        events.validated(step, scores.score(tasks), tasks)
+        events.validated(scores.score(tasks), tasks)
+        if self.is_at_target(step):
+            events.trainer.control.should_training_stop = True
 
     def validate(self, step: int) -> dict[str, Metrics]:
-        """Return each task's metrics. They go to validation.jsonl, and a new best is saved."""
+        """Return each task's metrics. They are shown and logged, and a new best is saved."""
+        if self._budget:
+            self._budget.lap()
         self._results[step] = self._measure()
         tasks = _means(self._results[step])
         score = scores.score(tasks)
@@ -83,6 +107,12 @@ class Validator:
             ranks.from_writer(lambda: Checkpoints(self._folder).add_best(step, self._backend.save))
         if ranks.is_writer():
             append_records(self._folder.validation, [record])
+            note = " The best so far." if is_best and step else ""
+            log.info("Validation at step %d, on %d problems: %s.%s", step, problems, scores.describe(tasks), note)
+            for monitor in self._monitors:
+                monitor.log_validation(step, tasks)
+        if self._budget:
+            self._budget.validated(step, fmean(metrics.get("truncated", 0) for metrics in tasks.values()))
         return tasks
 
     def choose_weights(self, last_step: int) -> int:
@@ -91,24 +121,31 @@ class Validator:
         self._validate_once(last_step)  # a callback may have ended the run between validations
         choice = self._config.eval.keep
         best_step = self.best_step()
+        if self.is_at_target(last_step):
+            return self._keep(last_step, "which reached eval.target")
         if choice == "last" or best_step is None or best_step == last_step:
-            return last_step
+            return self._keep(last_step, "the last")
         if choice == "auto":
             last = self._results.get(last_step) or self._measure()
             best = self._results.get(best_step) or self._measure_best()
             if not scores.is_clearly_worse(last, best):
-                return last_step
+                return self._keep(last_step, f"the last, which is not clearly worse than step {best_step}")
         return self.load_best()
 
     def load_best(self) -> int:
         step = self.best_step() or 0
         self._backend.load(self._folder.best)
+        return self._keep(step, "which validated best, in place of the last")
+
+    def _keep(self, step: int, reason: str) -> int:
+        """Say which weights the run ends with, and return their step."""
+        figures = [scores.describe(record["tasks"]) for record in self._records if record["step"] == step]
         if ranks.is_writer():
-            log.info("Keeping the weights of step %d, which validated best, in place of the last.", step)
+            log.info("Keeping the weights of step %d, %s.", step, ": ".join([reason, *figures[-1:]]))
         return step
 
     def _validate_once(self, step: int) -> None:
-        if not self._records or self._records[-1]["step"] != step:
+        if self.last_step != step:
             self.validate(step)
 
     def _remeasure_best(self) -> None:

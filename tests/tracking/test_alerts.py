@@ -208,3 +208,57 @@ def test_a_silent_fault_is_named_once_and_early(changes, kind, words):
 )
 def test_their_harmless_neighbours_raise_nothing(rows):
     assert warnings_of(rows) == []
+
+
+def validation(step, score, error=0.04):
+    return {"step": step, "score": score, "error": error, "tasks": {"task": {"accuracy": score, "reward": score}}}
+
+
+def validated_alerts(rows, score_at, every=12, resumed_after=0):
+    """The alerts of a run that validates. With `resumed_after`, those of the command that resumes there."""
+    lines = [row | {"step": step} for step, row in enumerate(rows, 1)]
+    records = [validation(step, score_at(step)) for step in range(0, len(rows) + 1, every)]
+    rules = AlertRules(CONFIG)
+    rules.replay(resumed_after, lines, records)
+    alerts = []
+    for line in lines[resumed_after:]:
+        alerts += rules.observe(line["step"], line)
+        if line["step"] % every == 0:
+            alerts += rules.validated(records[line["step"] // every])
+    return [alert for alert in alerts if alert.kind != "milestone"]
+
+
+GLOOMY = {
+    "high_kl": steps(9) + steps(63, kl=0.9),
+    "reward_stuck": steps(72, accuracy=0.02, reward=0.2),
+    "entropy_collapse": steps(8) + steps(64, entropy=0.01, signal=0.05),
+    "length_blow_up": steps(30) + steps(42, length=200.0),
+    "reward_hacking": steps(30) + steps(42, accuracy=0.2, reward=1.5),
+}
+
+
+@pytest.mark.parametrize("kind", GLOOMY)
+@pytest.mark.parametrize("resumed_after", [0, 11])
+def test_no_warning_denies_a_gain_that_validation_shows(kind, resumed_after):
+    flat = validated_alerts(GLOOMY[kind], lambda _: 0.2, resumed_after=resumed_after)
+    assert [(alert.kind, alert.step % 12) for alert in flat] == [(kind, 0)]
+    rising = validated_alerts(GLOOMY[kind], lambda step: 0.2 + step / 110, resumed_after=resumed_after)
+    assert [alert for alert in rising if alert.level != "info"] == []
+
+
+def test_an_alert_comes_once_however_rare_validation_is_and_not_again_after_a_resume():
+    rows = steps(200, kl=0.9)
+    assert [alert.step for alert in validated_alerts(rows, lambda _: 0.2, every=50)] == [50]
+    assert validated_alerts(rows, lambda _: 0.2, every=50, resumed_after=70) == []
+
+
+def test_no_note_claims_a_gain_while_validation_falls():
+    [alert] = validated_alerts(steps(4) + steps(8, reward=1.0, kl=0.9), lambda step: 0.6 - step / 40)
+    assert (alert.kind, "validation has fallen" in alert.text) == ("high_kl", True)
+
+
+@pytest.mark.parametrize(("sampled", "validated"), [(0.0, 0.54), (1.0, 0.4)])
+def test_a_diagnosis_owns_up_to_a_validation_that_differs(sampled, validated):
+    [alert] = validated_alerts(steps(8, accuracy=sampled, signal=0.0), lambda _: validated)
+    assert f"{validated:.0%}" in alert.text
+    assert "Answers are all" not in alert.text

@@ -14,6 +14,7 @@ from tabulate import tabulate
 from fastgrpo import backends, tracking
 from fastgrpo.backends.hub import locate_model, resolve_model
 from fastgrpo.config import Config, yaml_files
+from fastgrpo.config.minutes import without_default_length
 from fastgrpo.config.sources import sources_of
 from fastgrpo.core import RunError, UserError
 from fastgrpo.core.records import Problem
@@ -35,6 +36,7 @@ def describe_run(config: Config, output: Path, *, restart: bool = False, cards: 
 
     `cards` describes several, in place of the estimate for one.
     """
+    config = without_default_length(config)
     folder = RunFolder(output)
     folder.check_available()
     check_starting_adapter(config)
