@@ -25,7 +25,7 @@ _SPARE_SHARE = 0.02  # of the whole time
 _CAUTION = 1.2  # on the estimate of all that follows the last step
 _FINISHING = 3  # roughly what a cut-off completion adds, in whole ones, when the evaluation lets it finish
 _TRAINING_PER_VALIDATION = 3  # at least, in seconds for each of its seconds
-_RECENT_BATCHES = 6
+_WINDOW = 3  # steps, at least
 
 
 @dataclass
@@ -57,6 +57,9 @@ class Budget:
         self._has_recorded = False
         self._warm_steps: list[float] = []
         records = ranks.from_writer(lambda: read_records(folder.validation))
+        # Some steps sample for several, so a window holds whole rounds of them.
+        round_size = algorithms.resolve(config.train).updates_per_batch * config.rollout.steps_ahead
+        self._window = round_size * ceil(_WINDOW / round_size)
         self._validated_step = max((record["step"] for record in records if record["step"] <= start.step), default=0)
         self._evaluation_size = 0.0  # in validations
         self._evaluations_left = (3 if config.warm_start.steps else 2) if config.eval.size else 0
@@ -85,13 +88,9 @@ class Budget:
         self._evaluation_size = held_out / validation if validation else 0
 
     def step_ended(self) -> None:
-        config = self._config
-        # Some steps sample for several, so the window holds whole rounds of them.
-        round_size = algorithms.resolve(config.train).updates_per_batch * config.rollout.steps_ahead
-        window = round_size * ceil(_RECENT_BATCHES / round_size)
         costs = self._costs
-        costs.steps = [*costs.steps, self.lap()][-window:]
-        if not costs.validated_at_pace and len(costs.steps) == window:
+        costs.steps = [*costs.steps, self.lap()][-2 * self._window :]
+        if not costs.validated_at_pace and len(costs.steps) == 2 * self._window:
             costs.validated_at_pace = self._pace
 
     def saved(self) -> None:
@@ -160,8 +159,9 @@ class Budget:
 
     @property
     def _pace(self) -> float:
-        """The seconds of a step. Before the first, this is a guess."""
-        return max(fmean(self._costs.steps or [self._costs.validation]), 1e-3)
+        """The seconds of a step, over the last window or two, whichever is slower. Before the first, it is a guess."""
+        steps = self._costs.steps or [self._costs.validation]
+        return max(fmean(steps), fmean(steps[-self._window :]), 1e-3)
 
     @property
     def _slowdown(self) -> float:

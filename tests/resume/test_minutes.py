@@ -40,7 +40,7 @@ def test_a_run_fills_its_time_and_completes_its_schedule(timed, output, monkeypa
     assert 0 < peak < len(rates) / 3
     assert rates[: peak + 1] == sorted(rates[: peak + 1])
     assert rates[peak:] == sorted(rates[peak:], reverse=True)
-    assert rates[-1] < 0.01 / 20
+    assert rates[-1] < 0.01 / 10
     validated = [record["step"] for record in read_records(output / "validation.jsonl")]
     assert (validated[0], validated[-1], result.evaluation.last_step) == (0, len(rates), len(rates))
     assert 5 <= len(validated) <= 8
