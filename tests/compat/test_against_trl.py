@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass, fields, replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -109,36 +110,32 @@ class PlainHead:
         return logprobs.gather(1, labels[:, None])[:, 0], -(logprobs.exp() * logprobs).sum(1), None, None, None
 
 
-@pytest.fixture
-def compare_change(tmp_path, monkeypatch):
+def compare_change(model, tmp_path, change, common, prepare=lambda trainer: None):
     """Compare a run under `change` with TRL's, and see that it ends far from a run without the change."""
-    monkeypatch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", PlainHead)
 
-    def run(model, change, common=(), prepare=lambda trainer: None):
-        def build(name, kind=None, **more):
-            trainer = make(model, tmp_path / name, kind, **SGD | dict(common) | more)
-            prepare(trainer)
-            return trainer
+    def build(name, kind=None, **more):
+        trainer = make(model, tmp_path / name, kind, **SGD | dict(common) | more)
+        prepare(trainer)
+        return trainer
 
-        def build_theirs(kind):
-            del kind._get_per_token_logps_and_entropies
-            return build("theirs", kind, **change)
+    def build_theirs(kind):
+        del kind._get_per_token_logps_and_entropies
+        return build("theirs", kind, **change)
 
-        plain = build("plain")
-        plain.train()
-        ours = build("ours", **change)
-        ours.backend.micro_batch_tokens = 40  # ours then cut across TRL's, and share stems
-        start = weights(ours)
-        has_entropies = ours.algorithm.entropy_coef is not None or ours.algorithm.top_entropy_share < 1
-        is_exact = has_entropies and ours.args.gradient_accumulation_steps == 1
+    plain = build("plain")
+    plain.train()
+    ours = build("ours", **change)
+    ours.backend.micro_batch_tokens = 40  # ours then cut across TRL's, and share stems
+    start = weights(ours)
+    has_entropies = ours.algorithm.entropy_coef is not None or ours.algorithm.top_entropy_share < 1
+    is_exact = has_entropies and ours.args.gradient_accumulation_steps == 1
+    with patch.object(trl.trainer.utils, "_ChunkedLogProbFunction", PlainHead):
         assert_same_run(ours, build_theirs, OWN_VALUES[1:] if is_exact else OWN_VALUES)
-        assert relative_error(weights(plain) - start, weights(ours) - start) > 0.02
-        return ours
-
-    return run
+    assert relative_error(weights(plain) - start, weights(ours) - start) > 0.02
+    return ours
 
 
-# The rollouts of these runs do not depend on the change: all are sampled before the first step.
+# A change cannot alter these runs' rollouts: they are sampled before it has any effect.
 ACCUMULATED = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 1}
 OFF_POLICY = ACCUMULATED | {"steps_per_generation": 4, "num_iterations": 2, "max_steps": 4}
 SEQUENCE = {"importance_sampling_level": "sequence", "loss_type": "grpo"}
@@ -166,29 +163,33 @@ CHANGES = {
     ),
     "synced reference": (
         {"sync_ref_model": True, "ref_model_sync_steps": 3, "ref_model_mixup_alpha": 0.8},
-        OFF_POLICY | WHOLE | {"beta": 2.0, "max_steps": 8},  # its second call samples after the first sync
+        OFF_POLICY | WHOLE | {"beta": 2.0, "max_steps": 6},  # the sync comes while a batch waits, and before a call
     ),
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_each_change_to_the_loss(model, compare_change, name):
-    compare_change(model, *CHANGES[name])
+def test_each_change_to_the_loss(model, tmp_path, name):
+    compare_change(model, tmp_path, *CHANGES[name])
 
 
-def test_the_adaptive_bonus_rises_below_its_target_and_falls_above_it(model, compare_change):
+def test_the_adaptive_bonus_rises_below_its_target_and_falls_above_it(model, tmp_path):
     change = ADAPTIVE | {"entropy_target": 5.25}
     common = OFF_POLICY | {"num_iterations": 3, "max_steps": 6, "top_entropy_quantile": 0.8}
-    ours = compare_change(model, change, common)
+    ours = compare_change(model, tmp_path, change, common)
     coefficients = [line["entropy_coef"] for line in ours.state.log_history[:-1]]
     assert coefficients == pytest.approx([0.5, 1.0, 1.2, 0.7, 0.2, 0.1])
 
 
-@pytest.mark.parametrize("path", ["shared", "plain", "checkpointed", "whole"])
-def test_the_router_loss_that_trl_adds_by_default(tmp_path, model, compare_change, path):
+def make_experts(folder, model):
     shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "router_aux_loss_coef": 2.0}
-    experts = make_model(tmp_path / "experts", "qwen3_moe", **shape)
-    GenerationConfig.from_pretrained(model).save_pretrained(experts)
+    GenerationConfig.from_pretrained(model).save_pretrained(make_model(folder, "qwen3_moe", **shape))
+    return folder
+
+
+@pytest.mark.parametrize("path", ["shared", "plain", "checkpointed", "whole"])
+def test_the_router_loss_that_trl_adds_by_default(model, tmp_path, path):
+    experts = make_experts(tmp_path / "experts", model)
     common = ACCUMULATED | {"router_aux_loss_coef": 0.0, "mask_truncated_completions": True}
     common |= {"trainer": {"peft_config": LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")}}
     if path == "plain":
@@ -200,7 +201,8 @@ def test_the_router_loss_that_trl_adds_by_default(tmp_path, model, compare_chang
         if path == "checkpointed" and hasattr(trainer, "backend"):
             assert trainer.backend.start_checkpointing()
 
-    ours = compare_change(experts, {"router_aux_loss_coef": 3.0 if path == "whole" else None}, common, prepare)
+    change = {"router_aux_loss_coef": 3.0 if path == "whole" else None}
+    ours = compare_change(experts, tmp_path, change, common, prepare)
     assert ours.backend.shares_prefixes == (path != "plain")
 
 
@@ -212,7 +214,7 @@ def test_the_router_loss_that_trl_adds_by_default(tmp_path, model, compare_chang
     ],
     ids=["vespo", "one ratio"],
 )
-def test_with_a_sampler_whose_log_probs_are_off(model, compare_change, monkeypatch, common):
+def test_with_a_sampler_whose_log_probs_are_off(model, tmp_path, monkeypatch, common):
     add, algorithm, sampled = Request.add, settings.algorithm, {}
 
     def add_with_errors(self, tokens, logprobs, version):
@@ -234,7 +236,7 @@ def test_with_a_sampler_whose_log_probs_are_off(model, compare_change, monkeypat
     monkeypatch.setattr(Request, "add", add_with_errors)
     monkeypatch.setattr(settings, "algorithm", lambda trainer: replace(algorithm(trainer), **vllm))
     common = ACCUMULATED | common | {"vllm_importance_sampling_clip_max": 1.3}
-    compare_change(model, {"off_policy_mask_threshold": 0.01}, common, as_with_vllm)
+    compare_change(model, tmp_path, {"off_policy_mask_threshold": 0.01}, common, as_with_vllm)
 
 
 def test_a_reward_model(model, tmp_path):

@@ -8,7 +8,9 @@ import fastgrpo
 from fastgrpo.backends.head import Head
 from fastgrpo.compat import fields
 from tests.compat.scripts import arguments, make, weights
+from tests.compat.test_against_trl import make_experts
 from tests.gradients import relative_error
+from tests.torchrun import torchrun
 from tests.two_devices import TwoDevices
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -28,6 +30,11 @@ def test_the_adaptive_bonus_and_the_synced_reference_survive_a_resume(model, tmp
 
     whole = trained("whole")
     assert torch.equal(trained("resumed", resume_from_checkpoint=str(tmp_path / "whole" / "checkpoint-2")), whole)
+
+
+@pytest.mark.slow
+def test_the_statistics_are_trls_on_two_ranks(model, tmp_path):
+    torchrun(2, "tests.compat.loss_ranks", make_experts(tmp_path / "experts", model), tmp_path)
 
 
 def test_what_trl_refuses_is_refused(model, tmp_path):

@@ -6,6 +6,9 @@ import sys
 from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
+
+from fastgrpo import UserError
 from tests.compat import scripts
 from tests.gpu_stack import runs
 from tests.gpu_stack.runs import ROUNDING, series
@@ -43,6 +46,8 @@ def test_an_embedding_that_unsloth_keeps_on_the_host(card, tiny, tmp_path, real_
         given = {"processing_class": tokenizer, "peft_config": None}
         shape = {"max_steps": 2, "max_completion_length": 4, "num_iterations": 2, "use_cpu": not real_gpu}
         loss = {"beta": 0.1, "delta": 1.5, "entropy_coef": 0.1, "top_entropy_quantile": 0.5, "bf16": True}
+        with pytest.raises(UserError, match="sync_ref_model needs"):  # so Unsloth has not lost the setting
+            scripts.make(model, tmp_path, trainer=given, sync_ref_model=True, **shape | loss)
         trainer = scripts.make(model, tmp_path / str(offload), trainer=given, **shape | loss)
         start = scripts.weights(trainer)
         trainer.train()
