@@ -72,8 +72,7 @@ class ScriptBatches(BatchSource):
         tokens = sum(sum(each.mask) for each in trajectories)
         first.groups = groups
         # vLLM's log-probs include a repetition penalty, so their gap to the trainer's would look like a fault.
-        penalty = generation.filters(generation.settings(args))["repetition_penalty"]
-        if penalty == 1 or not trainer.backend.engine:
+        if not (trainer.backend.engine and generation.has_penalty(args)):
             first.policy_version = trainer.learner.version
         first.metrics = training_metrics(groups) | {
             "tokens": tokens,

@@ -43,6 +43,10 @@ def filters(given: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def has_penalty(args: Any) -> bool:
+    return filters(settings(args))["repetition_penalty"] != 1
+
+
 def _unsloths(args: Any) -> dict[str, Any]:
     """Return what a script has set in `vllm_sampling_params`, as Unsloth reads it."""
     params = getattr(args, "vllm_sampling_params", None)

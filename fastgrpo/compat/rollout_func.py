@@ -90,7 +90,8 @@ def _read_logprobs(trainer: Any, values: Any, count: int, number: int) -> list[f
         return missing
     is_whole = isinstance(values, list) and len(values) == count
     is_whole = is_whole and all(each is None or isinstance(each, Real) for each in values)
-    is_in_loss = trainer.algorithm.sampler_correction or trainer.args.off_policy_mask_threshold is not None
+    algorithm = trainer.algorithm
+    is_in_loss = algorithm.sampler_correction or algorithm.max_drift is not None
     if not (is_in_loss or (is_whole and any(values))):  # TRL would not read them, so scripts return zeros or []
         return missing
     if not is_whole:

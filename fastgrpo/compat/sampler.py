@@ -49,9 +49,9 @@ class ScriptSampler:
 
     def single_turn(self, prompts: Sequence[Any], images: Any) -> tuple[list[list[int]], list[list[float]]]:
         """Return ids and log-probs. Without `use_vllm`, TRL takes the settings from `trainer.generation_config`."""
-        config = self._trainer.generation_config
         if self._trainer.use_vllm or self._trainer.backend.engine:
             return self._complete(prompts, images, self._settings(self, self.max_completion_length))
+        config = self._trainer.generation_config
         settings = self._settings(config, config.max_new_tokens or self.max_completion_length)
         if not config.do_sample:
             settings["temperature"] = 0.0

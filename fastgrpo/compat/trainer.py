@@ -131,6 +131,11 @@ class ScriptTrainer(GRPOTrainer):
             raise UserError("Give reward_funcs, or an environment_factory whose environment has get_reward.")
         if args.use_vllm and not config.model.vllm:
             log.warning("use_vllm: fastgrpo samples with vLLM only where Unsloth loaded the model with fast_inference.")
+        if config.model.vllm and args.vllm_importance_sampling_correction and generation.has_penalty(args):
+            log.warning(
+                "vLLM's log-probs include repetition_penalty, so as in TRL the correction reweights rows by it, and "
+                "may leave long ones no gradient. vllm_importance_sampling_correction=False turns that off."
+            )
 
     @property
     def algorithm(self) -> Algorithm:  # type: ignore[override]

@@ -153,22 +153,10 @@ def compare_scripted(model, tmp_path, options, **more):
         if kind and more.get("use_vllm"):  # as if its engine, which this function never asks, were up to date
             trainer.use_vllm, trainer._last_loaded_step = True, -1
             trainer.vllm_generation = type("Idle", (), {"sync_weights": lambda self: None})()
-            trainer.log = without_sampling_logs(trainer)
         return trainer
 
     assert_same_run(build(), build)
     assert functions[0].seen == functions[1].seen
-
-
-def without_sampling_logs(trainer):
-    log = trainer.log
-
-    def filtered(*arguments):
-        for name in [name for name in trainer._metrics["train"] if name.startswith("sampling/")]:
-            del trainer._metrics["train"][name]
-        log(*arguments)
-
-    return filtered
 
 
 @pytest.mark.parametrize(
@@ -179,8 +167,9 @@ def without_sampling_logs(trainer):
         ({"logprobs": "zeros"}, {"loss_type": "dr_grpo", "mask_truncated_completions": True}),
         ({}, {"use_vllm": True}),
         ({}, {"use_vllm": True, "vllm_importance_sampling_mode": "token_truncate", "steps_per_generation": 2}),
+        ({}, {"off_policy_mask_threshold": 0.05}),
     ],
-    ids=["chat", "no log-probs", "dummy log-probs", "corrected rows", "corrected tokens"],
+    ids=["chat", "no log-probs", "dummy log-probs", "corrected rows", "corrected tokens", "off-policy mask"],
 )
 def test_a_rollout_func(model, tmp_path, options, more):
     compare_scripted(model, tmp_path, options, **more)
