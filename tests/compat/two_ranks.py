@@ -8,7 +8,7 @@ import pytest
 import torch
 import trl
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 import fastgrpo
 from fastgrpo.core import ranks
@@ -17,7 +17,7 @@ from tests.compat.scripts import arbitrary, dataset, length, make, record_turns,
 from tests.compat.test_against_trl import SGD, PlainHead, assert_same_run, compare
 from tests.compat.test_rollouts import EVALUATED, compare_scripted, sometimes
 from tests.compat.test_trainer import noisy, timeless
-from tests.tiny import make_model, real_template
+from tests.tiny import make_model
 
 
 def noting(completions, log_metric, log_extra, **kwargs):
@@ -148,9 +148,9 @@ def environments(model, folder):
         def get_reward(self):
             return 0.5
 
-    tokenizer = AutoTokenizer.from_pretrained(model, chat_template=real_template("qwen2_5"))
-    given = {"environment_factory": Guess, "train_dataset": None, "reward_funcs": None, "processing_class": tokenizer}
-    make(model, folder, trainer=given, per_device_train_batch_size=6, max_steps=1).train()
+    plain = ranks.from_writer(lambda: make_model(folder / "model"))  # `model` would end a tool call at its many stops
+    given = {"environment_factory": Guess, "train_dataset": None, "reward_funcs": None}
+    make(plain, folder, trainer=given, per_device_train_batch_size=6, max_steps=1).train()
     puzzles = [line["messages"][0]["content"] for line in read_records(folder / "rollouts.jsonl")]
     assert len(set(puzzles)) == 3 and puzzles == [each for each in puzzles[::4] for _ in range(4)]
 
