@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 from fastgrpo.core import RunError, UserError
 
 if TYPE_CHECKING:
-    from fastgrpo.api import Chat, EvalResult, TrainResult, chat, evaluate, generate, train
+    from fastgrpo.api import BenchmarkResult, Chat, EvalResult, TrainResult, chat, evaluate, generate, lm_eval, train
     from fastgrpo.compat import GRPOConfig, GRPOTrainer
 
 __all__ = ["Chat", "EvalResult", "RunError", "TrainResult", "UserError", "chat", "evaluate", "generate", "train"]
+__all__ += ["BenchmarkResult", "lm_eval"]
 __all__ += ["GRPOConfig", "GRPOTrainer"]  # for TRL scripts
 
 

@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from fastgrpo.commands.benchmarks.plan import plan_benchmarks
+from fastgrpo.commands.benchmarks.results import BenchmarkResult
+from fastgrpo.commands.benchmarks.run import run_benchmarks
 from fastgrpo.commands.inference.chat import Chat
 from fastgrpo.commands.inference.generate import generate_rows
 from fastgrpo.commands.inference.model import plan_inference
@@ -22,7 +25,7 @@ from fastgrpo.runs.naming import default_folder
 from fastgrpo.runs.signatures import code_of
 from fastgrpo.training.run import TrainResult, run_training
 
-__all__ = ["Chat", "EvalResult", "TrainResult", "chat", "evaluate", "generate", "train"]
+__all__ = ["BenchmarkResult", "Chat", "EvalResult", "TrainResult", "chat", "evaluate", "generate", "lm_eval", "train"]
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +77,26 @@ def evaluate(
     with console.logs_on_stderr():
         plan = plan_eval(adapter, model, task, suite, size, samples, settings, trust_remote_code)
         return run_evaluation(plan, Path(output).expanduser() if output else None)
+
+
+def lm_eval(
+    tasks: str | Sequence[str | Path],
+    adapter: str | Path | None = None,
+    *,
+    model: str | Path | None = None,
+    size: int | None = None,
+    shots: int | None = None,
+    chat_template: bool = False,
+    output: str | Path | None = None,
+    settings: Mapping[str, Any] | None = None,
+    trust_remote_code: bool = False,
+) -> BenchmarkResult:
+    """Evaluate an `adapter` against its base model, or a bare `model`, on lm-evaluation-harness's `tasks`."""
+    if adapter is None and model is None:
+        raise UserError("Give --adapter or --model.")
+    with console.logs_on_stderr():
+        plan = plan_benchmarks(tasks, adapter, model, size, shots, chat_template, settings or {}, trust_remote_code)
+        return run_benchmarks(plan, Path(output).expanduser() if output else None)
 
 
 def generate(

@@ -32,6 +32,10 @@ def read_settings(adapter: Path) -> dict[str, Any]:
     return {key: sorted(value) if isinstance(value, set) else value for key, value in saved.items()}
 
 
+def learns_a_prompt(adapter: Path) -> bool:
+    return bool({"num_virtual_tokens", "adapter_len"} & read_settings(adapter).keys())
+
+
 def read_weights(adapter: Path) -> dict[str, torch.Tensor]:
     try:
         return load_peft_weights(str(adapter), device="cpu")

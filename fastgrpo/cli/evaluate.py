@@ -23,6 +23,9 @@ def evaluate(
     model: ModelOption = None,
     task: TaskOption = None,
     suite: Annotated[str | None, Option(metavar="NAME|FILE", help="A suite in eval/, or a YAML file.")] = None,
+    lm_eval: Annotated[str | None, Option(metavar="TASKS", help="Tasks of lm-evaluation-harness, with commas.")] = None,
+    shots: Annotated[int | None, Option(metavar="N", help="With --lm-eval: examples in each prompt.")] = None,
+    chat_template: Annotated[bool, Option("--chat-template", help="With --lm-eval: prompt as a chat.")] = False,
     size: Annotated[int | None, Option(metavar="N", help="Problems per task.")] = None,
     samples: Annotated[int | None, Option(metavar="K", help="Samples per problem, for pass@k.")] = None,
     output: Annotated[Path | None, Option(metavar="DIR", help="Where results go. [default: RUN/evals]")] = None,
@@ -32,15 +35,43 @@ def evaluate(
     trust: TrustOption = False,
 ) -> None:
     """Evaluate an adapter against its base model, or a bare model."""
-    from fastgrpo.api import plan_eval
+    from fastgrpo import api
+    from fastgrpo.commands.benchmarks.plan import plan_benchmarks
+    from fastgrpo.commands.benchmarks.run import load_tasks
     from fastgrpo.evaluation.run import run_evaluation
 
-    plan = plan_eval(adapter, model, task, suite, size, samples, parsed(assignments), trust, dry_run)
-    if dry_run:
-        _print_counts(plan.counts(), as_json)
+    settings = parsed(assignments)
+    if lm_eval is None and (shots is not None or chat_template):
+        raise UserError("--shots and --chat-template go with --lm-eval. For other tasks, set the prompt keys.")
+    if lm_eval is not None and (task, suite, samples) != (None, None, None):
+        raise UserError("--lm-eval has its own problems and sampling. Leave out --task, --suite and --samples.")
+
+    result: api.EvalResult | api.BenchmarkResult
+    if lm_eval is None:
+        plan = api.plan_eval(adapter, model, task, suite, size, samples, settings, trust, dry_run)
+        if dry_run:
+            _print_counts(plan.counts(), as_json)
+            return
+        with console.stdout_to_stderr():
+            result = run_evaluation(plan, output.expanduser() if output else None)
+    elif dry_run:
+        with console.stdout_to_stderr():
+            tasks = load_tasks(plan_benchmarks(lm_eval, adapter, model, size, shots, chat_template, settings, trust))
+        _print_counts({name: (None, count) for name, count in tasks.counts(size).items()}, as_json)
         return
-    with console.stdout_to_stderr():
-        result = run_evaluation(plan, output.expanduser() if output else None)
+    else:
+        with console.stdout_to_stderr():
+            result = api.lm_eval(
+                lm_eval,
+                adapter,
+                model=model,
+                size=size,
+                shots=shots,
+                chat_template=chat_template,
+                output=output,
+                settings=settings,
+                trust_remote_code=trust,
+            )
     print(result.to_json() if as_json else console.printable(result))
 
 
@@ -53,7 +84,7 @@ def _print_counts(counts: dict[str, tuple[str | None, int]], as_json: bool) -> N
         return
     rows = [(name, *count) for name, count in counts.items()]
     rows.append(("total", "", sum(size for _, size in counts.values())))
-    print(tabulate(rows, ["task", "category", "problems"]))
+    print(console.printable(tabulate(rows, ["task", "category", "problems"])))
 
 
 def report(

@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 class Trained:
     """The trained model, its tokenizer, and the logits that its export must reproduce."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, base: Any = None) -> None:
+        """`base` is the adapter's base model, on the CPU, if the caller has loaded it already."""
         self.plan = plan
-        if plan.adapter and {"num_virtual_tokens", "adapter_len"} & adapters.read_settings(plan.adapter).keys():
+        if plan.adapter and adapters.learns_a_prompt(plan.adapter):
             raise UserError(f"The adapter in {plan.adapter} learns a prompt, which no export holds. Load it with PEFT.")
         name, _ = hub.resolve_model(plan.model, plan.revision if plan.adapter else None)
         self.location = hub.loadable(name)
@@ -34,15 +35,13 @@ class Trained:
         self.becomes_llama = plan.format == "gguf" and granite.is_dense(self._shape)
         if plan.format != "merged":
             self._check_fit_for_gguf()
-        # float16 keeps three more bits of a small update, but some other families overflow in it.
-        fits_f16 = self._shape.model_type in (*layout.ARCHITECTURES, "idefics3") or self.becomes_llama
-        self.precision = plan.precision or ("f16" if fits_f16 else "bf16")
+        self.precision = plan.precision or ("f16" if fits_f16(self._shape) or self.becomes_llama else "bf16")
         self.dtype = torch.bfloat16 if self.precision == "bf16" else torch.float16
 
         log.info("Loading %s.", plan.model)
         ids = self.tokenizer.pretrained(PROBE)["input_ids"]
         before = None if plan.adapter else self._initial_logits(ids)
-        self._model = self._load_base()
+        self._model = self._load_base() if base is None else base
         if plan.adapter:
             adapters.fit_embeddings(self._model, plan.adapter)
             check_vocabulary(self.tokenizer, len(self._model.get_input_embeddings().weight))
@@ -111,6 +110,11 @@ class Trained:
         if stored:  # saving would try to undo the unpacking of the stored weights, and cannot
             model._weight_conversions = None
         return model
+
+
+def fits_f16(shape: Any) -> bool:
+    """Return whether the family is known not to overflow in float16, which keeps three more bits of a small update."""
+    return shape.model_type in (*layout.ARCHITECTURES, "idefics3")
 
 
 def _merge(adapted: Any) -> Any:

@@ -72,6 +72,7 @@ def test_no_command_runs_a_strangers_code_unasked(project, stranger, cli):
     for command in (
         ["eval", "--adapter", run],
         ["eval", "--adapter", run / "checkpoints/checkpoint-1", "--suite", "quick", "--dry-run"],
+        ["eval", "--adapter", run, "--lm-eval", "gsm8k"],
         ["chat", "--adapter", project],
         ["generate", data, "--adapter", run],
         ["export", run, "--format", "merged", "--output", project / "merged"],
