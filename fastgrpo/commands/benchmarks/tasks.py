@@ -42,7 +42,8 @@ class Tasks:
             if name not in self.manager.task_index:
                 hint = suggest(name, self.manager.all_tasks)
                 raise UserError(f"--lm-eval: the harness has no task {name}. {hint} `lm_eval ls tasks` lists them.")
-        for item in (*self.names, *local.values()):
+        items: list[str | TaskConfig] = [*self.names, *local.values()]
+        for item in items:
             _check_safe(self._configs(item))
         members = [_name(config) for group in groups.values() for config in islice(self._configs(group), 1, None)]
         # A folder holds a group beside its members, and the harness refuses a task that is named twice.
