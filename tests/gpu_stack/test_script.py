@@ -28,6 +28,10 @@ def test_it_trains_on_its_own_engine_and_can_use_the_model_afterwards(card_envir
     assert result["history"][3]["kl"] > runs.KL_FAR / 4
     assert len(set(result["texts"])) == 2
     assert (tmp_path / "outputs" / "checkpoint-4" / "adapter_model.safetensors").is_file()
+    assert max(series(tmp_path / "two_turns", "sampler_gap")) < ROUNDING
+    assert min(series(tmp_path / "two_turns", "length")) > 10
+    assert max(series(tmp_path / "penalised", "entropy")) < min(series(tmp_path / "outputs", "entropy")) / 2
+    assert "sampler_gap" not in (tmp_path / "penalised" / "metrics.jsonl").read_text()
 
 
 @runs.on("l4")
@@ -58,7 +62,3 @@ def test_an_embedding_that_unsloth_keeps_on_the_host(card, tiny, tmp_path, real_
     with nullcontext() if real_gpu else TwoDevices():
         offloaded = trained(offload=True)
     assert offloaded.any() and relative_error(offloaded, trained(offload=False)) < 0.05
-    assert max(series(tmp_path / "two_turns", "sampler_gap")) < ROUNDING
-    assert min(series(tmp_path / "two_turns", "length")) > 10
-    assert max(series(tmp_path / "penalised", "entropy")) < min(series(tmp_path / "outputs", "entropy")) / 2
-    assert "sampler_gap" not in (tmp_path / "penalised" / "metrics.jsonl").read_text()
