@@ -4,6 +4,7 @@ import logging
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ if TYPE_CHECKING:  # for annotations alone: these import transformers, which Uns
     from fastgrpo.backends.tokenizer import Tokenizer as Tokenizer
 
 log = logging.getLogger(__name__)
+
+Loader = Callable[[Config, "Tokenizer", Path | None, bool, Path | None], "Backend"]
 
 
 def uses_unsloth(model: ModelConfig) -> bool:
@@ -62,15 +65,14 @@ def load_backend(
     trainable: bool = False,
     checkpoint: Path | None = None,
     shared: Path | None = None,
+    load: Loader | None = None,
 ) -> "Backend":
     """Load the model with `adapter`, or else with a new one if it is `trainable`. A run goes on from `checkpoint`.
 
     Replicas read their weights from the folder `shared`, which is made and deleted, or else from a temporary one.
+    `load` replaces the backend's own way to load, as that of a `KeptModel` does.
     """
-    if uses_unsloth(config.model):
-        from fastgrpo.backends.unsloth import load
-    else:
-        from fastgrpo.backends.portable.building import load
+    load = load or _loader(config.model)
     from fastgrpo.backends import adapters
     from fastgrpo.backends.samplers import choose_sampler, replicas
 
@@ -95,6 +97,29 @@ def load_backend(
             remote.offer_weights()
         on_failure.pop_all()
     return backend
+
+
+def _loader(model: ModelConfig) -> Loader:
+    if uses_unsloth(model):
+        from fastgrpo.backends import unsloth
+
+        return unsloth.load
+    from fastgrpo.backends.portable import building
+
+    return building.load
+
+
+def check_new_adapter(config: Config) -> None:
+    """Refuse `lora` settings that do not fit the model, without loading its weights."""
+    import_libraries(config.model)
+    if uses_unsloth(config.model):  # it cannot patch an architecture that has been built before
+        from fastgrpo.backends.vllm_engine import check_lora
+
+        check_lora(config, None, True, "Set model.backend=portable")
+    else:
+        from fastgrpo.backends.portable import loading
+
+        loading.add_new_adapter(loading.load_skeleton(config.model), config)
 
 
 def adopt_backend(config: Config, tokenizer: "Tokenizer", model: Any, precision: str | None) -> "Backend":

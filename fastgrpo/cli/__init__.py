@@ -21,6 +21,7 @@ from fastgrpo.cli.options import (
     parsed,
 )
 from fastgrpo.cli.probe import probe
+from fastgrpo.cli.sweep import sweep
 from fastgrpo.cli.train import train
 from fastgrpo.core import RunError, UserError, console, hardware
 from fastgrpo.core.disk import check_writable
@@ -55,6 +56,7 @@ def _options(version: Annotated[bool, Option("--version", help="Print the versio
 
 
 app.command()(train)
+app.command()(sweep)
 app.command()(probe)
 app.command("eval")(evaluate)
 app.command()(report)

@@ -91,6 +91,12 @@ def check_digests(folder: RunFolder, config: Config, digests: Digests) -> None:
         raise refusal(f"{change}, so its results are those of the old code. Undo the change")
 
 
+def is_free(key: str) -> bool:
+    """Return whether a run may go on with another value of this dotted key."""
+    section, _, name = key.partition(".")
+    return section in _FREE_SECTIONS or name in _FREE_KEYS.get(section, ())
+
+
 def _data_of(config: Config, title: str) -> str | None:
     return next(part.data for part in config.task.parts if part.title == title)
 

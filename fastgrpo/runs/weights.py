@@ -16,6 +16,7 @@ from fastgrpo.core.disk import PARTIAL
 from fastgrpo.core.textfiles import read_records, read_text
 from fastgrpo.runs.digests import base_digest, files_digest
 from fastgrpo.runs.folder import MARKERS, PUBLISHED, SET_ASIDE, STEP, RunFolder, has_weights
+from fastgrpo.runs.sweeps import winner_of
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +31,15 @@ class Weights:
 
     @classmethod
     def find(cls, path: Path) -> Self:
-        """Return `path` if it holds an adapter or a model, or else the newest weights of the newest run below it."""
+        """Return `path` if it holds an adapter or a model, or else a sweep's winner, or the newest run's weights."""
         if not path.is_dir():
             raise UserError(f"There is no adapter folder {path}.")
         if has_weights(path):
             return cls(path)
+        winner = winner_of(path)
+        if winner:
+            log.info("Using the sweep's winner, %s.", winner)
+            return cls.find(winner)
         run = _newest_run(path)
         found = [cls(folder) for folder in _folders_with(MARKERS, run.path if run else path)]
         if run:

@@ -20,7 +20,7 @@ from fastgrpo.rollouts import RolloutWorker
 from fastgrpo.runs import Checkpoint, Checkpoints, RunFolder, Weights, resume
 from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Journal, Monitor, ProgressBar
-from fastgrpo.training.setup import FolderCheck, Run, load_model, open_run
+from fastgrpo.training.setup import FolderCheck, Run, Shared, load_model, open_run
 from fastgrpo.training.stopping import releasing_memory
 from fastgrpo.training.validation import Validator
 
@@ -35,13 +35,15 @@ class TrainResult:
     suite: EvalResult | None = None  # the same on eval.suite, if that is set
 
 
-def run_training(config: Config, output: Path, callbacks: Sequence[Any] = (), *, restart: bool = False) -> TrainResult:
+def run_training(
+    config: Config, output: Path, callbacks: Sequence[Any] = (), *, restart: bool = False, shared: Shared | None = None
+) -> TrainResult:
     """Do whatever the run in `output` still lacks: all of it, the rest of it, or nothing.
 
     With `restart`, a run that is there is set aside, once the new one's model has loaded.
     Under torchrun every rank calls this, and only the first, the writer, writes files.
     """
-    with open_run(config, output, restart) as run:
+    with open_run(config, output, restart, shared) as run:
         if not run.start.is_finished:
             with releasing_memory(), run.budget.recording() if run.budget else nullcontext():
                 _train_and_evaluate(run, callbacks)
@@ -56,6 +58,32 @@ def run_training(config: Config, output: Path, callbacks: Sequence[Any] = (), *,
             if is_new:
                 _publish(run)
         return ranks.from_writer(lambda: _read_result(run.folder))
+
+
+@releasing_memory()
+def train_until(config: Config, output: Path, step: int, shared: Shared) -> None:
+    """Take a run as far as `step`, which it must validate, and pause it there. It meets no held-out problem.
+
+    At its last step it saves its final weights. `run_training` then only evaluates them.
+    """
+    with open_run(config, output, False, shared) as run:
+        if run.start.is_trained:
+            return
+        with load_model(run) as backend:
+            from fastgrpo.training.pausing import Pause
+
+            worker = RolloutWorker.for_tasks(run.live_config, run.mix.tasks, backend)
+            _warm_start(run, backend, worker)
+            monitors, validator = _watchers(run, backend, worker)
+            assert validator
+            if run.start.step < step:
+                _train(run, backend, worker, validator, monitors, [Pause(step)])
+            else:
+                validator.begin(run.start.step)  # it may have failed after the step was saved
+            if step == run.config.train.steps:
+                run.folder.save_weights(backend.save, validator.choose_weights(step))
+            else:
+                write_report([run.folder], run.folder.report)  # as one that is no longer running
 
 
 def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
@@ -88,9 +116,7 @@ def _warm_start(run: Run, backend: "backends.Backend", worker: RolloutWorker) ->
 
 def _train_and_choose(run: Run, backend: "backends.Backend", worker: RolloutWorker, callbacks: Sequence[Any]) -> int:
     """Leave the run's final weights in the backend, the last or the best, and return their step."""
-    folder = run.folder
-    monitors = [FolderCheck(folder), Journal(folder.metrics, folder.rollouts), run.reporter, LiveReport(folder)]
-    validator = Validator(worker, run.validation, folder, backend, monitors, run.budget) if run.validation else None
+    monitors, validator = _watchers(run, backend, worker)
     step = run.start.step
     try:
         if step < run.config.train.steps and not run.start.has_ended:
@@ -101,6 +127,15 @@ def _train_and_choose(run: Run, backend: "backends.Backend", worker: RolloutWork
         log.warning("Training ends early. %s", error)
         return validator.load_best()
     return validator.choose_weights(step) if validator else step
+
+
+def _watchers(run: Run, backend: "backends.Backend", worker: RolloutWorker) -> tuple[list[Monitor], Validator | None]:
+    folder = run.folder
+    monitors = [FolderCheck(folder), Journal(folder.metrics, folder.rollouts), run.reporter, LiveReport(folder)]
+    if not run.validation:
+        return monitors, None
+    firsts = run.shared.first_validations
+    return monitors, Validator(worker, run.validation, folder, backend, monitors, run.budget, firsts)
 
 
 @releasing_memory()  # the optimiser's state, which would crowd the evaluation

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastgrpo import backends, tracking
@@ -27,11 +28,20 @@ from fastgrpo.runs.lock import check_in_place
 from fastgrpo.tracking.monitors import Monitor
 from fastgrpo.training.budget import Budget
 from fastgrpo.training.options.difficulty import with_room_to_learn
+from fastgrpo.training.scores import Results
 from fastgrpo.training.stopping import StopRequest, explaining_failures
 
 log = logging.getLogger(__name__)
 
 _PREVIEW = 16  # training problems per task whose length is checked before the model loads
+
+
+@dataclass
+class Shared:
+    """What the runs of a sweep have in common. A run on its own has a new one."""
+
+    load: backends.Loader | None = None
+    first_validations: dict[str, Results] = field(default_factory=dict)
 
 
 @dataclass
@@ -45,6 +55,7 @@ class Run:
     stop: StopRequest
     reporter: tracking.Reporter
     budget: Budget | None  # under train.minutes
+    shared: Shared
     # `load_model` fills these in.
     eval_sets: list[EvalSet] = field(default_factory=list)
     validation: dict[str, list[Problem]] = field(default_factory=dict)
@@ -71,7 +82,7 @@ class FolderCheck(Monitor):
 
 
 @contextmanager
-def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
+def open_run(config: Config, output: Path, restart: bool, shared: Shared | None = None) -> Iterator[Run]:
     """Refuse all that can be refused without a model, and keep other processes out of the folder."""
     started = clock.command_started()
     config = without_default_length(config)
@@ -101,7 +112,7 @@ def open_run(config: Config, output: Path, restart: bool) -> Iterator[Run]:
         start = ranks.from_writer(lambda: resume.find_start(folder, config, digests, restart=restart))
         reporter = stack.enter_context(tracking.Reporter(config, folder))
         budget = Budget(config, folder, started, start) if config.train.minutes and not start.is_trained else None
-        yield Run(config, folder, start, digests, mix, solutions, stop, reporter, budget)
+        yield Run(config, folder, start, digests, mix, solutions, stop, reporter, budget, shared or Shared())
 
 
 @contextmanager
@@ -114,18 +125,20 @@ def load_model(run: Run) -> Iterator["backends.Backend"]:
         run.mix.restore(checkpoint.mix_state())
     name, revision = resolve_model(config.model.name, resume.base_revision(run.folder, config, start))
     pinned = run.live_config.updated("model", name=name)
-    tokenizer = backends.load_tokenizer(pinned.model)
-    _hold_out(run)
-    _check_prompts(run, tokenizer)
-    if config.teacher.model:
-        load_teacher_tokenizer(config, tokenizer)
+    tokenizer = _prepare_prompts(run, pinned)
 
     if ranks.is_writer():
         log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, run.folder.path)
     adapter = Path(config.model.adapter) if config.model.adapter else None
     weights = start.warm.path if start.warm else start.weights  # the warm ones first: they are the KL's reference
     backend = backends.load_backend(
-        pinned, tokenizer, adapter=adapter, trainable=True, checkpoint=weights, shared=run.folder.published
+        pinned,
+        tokenizer,
+        adapter=adapter,
+        trainable=True,
+        checkpoint=weights,
+        shared=run.folder.published,
+        load=run.shared.load,
     )
     backend.name_base(config.model.name)
 
@@ -143,6 +156,25 @@ def load_model(run: Run) -> Iterator["backends.Backend"]:
         ranks.from_writer(lambda: resume.begin(run.folder, run.config, start, revision, run.digests))
         ranks.from_writer(lambda: save_frames(run.mix.tasks.values(), run.folder.prompt))
         yield backend
+
+
+def check_run(config: Config) -> Config:
+    """Refuse what a new run would before it loads weights, or one that cannot validate. Return its config."""
+    with TemporaryDirectory(prefix="fastgrpo-") as scratch, open_run(config, Path(scratch, "run"), False) as run:
+        name, _ = resolve_model(config.model.name, resume.base_revision(run.folder, config, run.start))
+        _prepare_prompts(run, run.live_config.updated("model", name=name))
+        if not run.validation:
+            raise UserError("The data has too few rows for validation. Add rows.")
+        return run.config
+
+
+def _prepare_prompts(run: Run, pinned: Config) -> "backends.Tokenizer":
+    tokenizer = backends.load_tokenizer(pinned.model)
+    _hold_out(run)
+    _check_prompts(run, tokenizer)
+    if run.config.teacher.model:
+        load_teacher_tokenizer(run.config, tokenizer)
+    return tokenizer
 
 
 def _hold_out(run: Run) -> None:

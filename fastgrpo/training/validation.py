@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+# Keys of `rollout`. Where validation takes the temperature too, a sweep does not vary it.
+_ONLY_IN_TRAINING = {"prompts_per_step", "num_generations", "temperature", "max_lag", "steps_ahead", "oversample"}
+
 
 class Validator:
     def __init__(
@@ -34,7 +37,9 @@ class Validator:
         backend: "Backend",
         monitors: Sequence[Monitor] = (),
         budget: Budget | None = None,
+        first_validations: dict[str, Results] | None = None,
     ) -> None:
+        self._first_validations = {} if first_validations is None else first_validations
         self._monitors = monitors
         self._budget = budget
         self._worker = worker
@@ -85,7 +90,7 @@ class Validator:
         """Return each task's metrics. They are shown and logged, and a new best is saved."""
         if self._budget:
             self._budget.lap()
-        self._results[step] = self._measure()
+        self._results[step] = self._measure() if step else self._measure_start()
         tasks = _means(self._results[step])
         score = scores.score(tasks)
         earlier = [record["score"] for record in self._records if record.get("method") == self._method]
@@ -154,6 +159,18 @@ class Validator:
         if self._best is None and step is not None and self._records:
             self._results[step] = self._measure_best()
             self._best = _means(self._results[step])
+
+    def _measure_start(self) -> Results:
+        """Measure step 0, unless another run has. A new adapter changes nothing, whatever its shape."""
+        config = self._config
+        if config.warm_start.steps:
+            return self._measure()
+        may_draw_numbers = config.has_episodes or any(part.rewards for part in config.task.parts)
+        rollout = config.rollout.model_dump(exclude=_ONLY_IN_TRAINING)
+        key = repr([config.task, config.prompt, rollout, may_draw_numbers and config.train.seed, self._method])
+        if key not in self._first_validations:
+            self._first_validations[key] = self._measure()
+        return self._first_validations[key]
 
     def _measure_best(self) -> Results:
         """Measure the best weights, and then return to the current ones, which the newest checkpoint must hold."""

@@ -1,6 +1,7 @@
 """Makes a portable backend: from a config, or around a script's model."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,12 @@ log = logging.getLogger(__name__)
 
 
 def load(
-    config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
+    config: Config,
+    tokenizer: Tokenizer,
+    adapter: Path | None,
+    trainable: bool,
+    checkpoint: Path | None,
+    load_model: Callable[..., Any] | None = None,
 ) -> Backend:
     on_gpu = torch.cuda.is_available()
     if hardware.has_nvidia_gpu() and not on_gpu:
@@ -33,7 +39,8 @@ def load(
     if only_checks:
         config = config.updated("model", attention="sdpa", liger=False)
     # Weights that are trained stay in float32: 16 bits would round small updates away.
-    model = loading.load_model(config, place, torch.float32 if trains_all else dtype, adapter)
+    load_model = load_model or loading.load_model
+    model = load_model(config, place, torch.float32 if trains_all else dtype, adapter)
     embeddings = set(adapters.saved_embeddings(model, adapter) if adapter else ())
     if adapter:
         model = loading.add_saved_adapter(model, adapter, trainable)

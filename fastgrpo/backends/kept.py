@@ -1,0 +1,49 @@
+"""Keeps one base model loaded for several runs in turn, each of which gets it with a new adapter."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from copy import copy, deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fastgrpo.backends import uses_unsloth
+from fastgrpo.config import Config
+
+if TYPE_CHECKING:
+    from fastgrpo.backends import Backend, Tokenizer
+    from fastgrpo.backends.kept_unsloth import UnslothBase
+
+
+class KeptModel:
+    def __init__(self, configs: Sequence[Config]) -> None:
+        """`configs` are those of all the runs. Their `model` sections must be the same."""
+        self._configs = configs
+        self._portable: Any = None
+        self._unsloth: UnslothBase | None = None
+        self._cleanup = ExitStack()
+
+    def load(
+        self, config: Config, tokenizer: "Tokenizer", adapter: Path | None, trainable: bool, checkpoint: Path | None
+    ) -> "Backend":
+        """Return what a backend's own `load` would. The backend before it must have been closed."""
+        if not uses_unsloth(config.model):
+            from fastgrpo.backends.portable import building
+
+            return building.load(config, tokenizer, adapter, trainable, checkpoint, self._portable_copy)
+        from fastgrpo.backends.kept_unsloth import UnslothBase
+
+        self._unsloth = self._unsloth or UnslothBase(config, self._configs, tokenizer, adapter, self._cleanup)
+        return self._unsloth.backend(config, tokenizer, adapter, checkpoint)
+
+    def close(self) -> None:
+        self._portable = self._unsloth = None
+        self._cleanup.close()
+
+    def _portable_copy(self, config: Config, *arguments: Any) -> Any:
+        """Return new modules, which a run may change as it likes, around the same frozen tensors."""
+        from fastgrpo.backends.portable.loading import load_model
+
+        if self._portable is None:
+            self._portable = load_model(config, *arguments)
+        frozen = [] if config.model.full_finetuning else self._portable.parameters()
+        return deepcopy(self._portable, {id(parameter): copy(parameter) for parameter in frozen})
