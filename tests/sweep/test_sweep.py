@@ -32,7 +32,7 @@ REWARDS = """
 import os, signal
 
 def kill(completions, trainer_state=None, **_):
-    if trainer_state and trainer_state.global_step >= int(os.environ.get("KILL_AFTER", 99)):
+    if trainer_state and str(trainer_state.global_step) == os.environ.get("KILL_AFTER"):
         os.kill(os.getpid(), signal.SIGKILL)
     return [len(text) / 100 for text in completions]
 
@@ -156,9 +156,9 @@ def test_a_trial_that_diverges_is_dropped_even_from_the_lead(project, cli, tmp_p
 def test_a_killed_sweep_ends_as_an_undisturbed_one_and_shows_no_secret(project, cli, tmp_path, monkeypatch):
     secret = "sk-" + "a1B2" * 8
     reward = json.dumps([{"function": f"{project}/rewards.py:make", "args": {"api_key": secret}}])
-    given = [f"task.rewards={reward}", *LISTS, "model.dtype=float32", "rollout.max_lag=1"]
+    given = [f"task.rewards={reward}", *LISTS, "model.dtype=float32", "rollout.max_lag=2"]
     command = [sys.executable, "-m", "fastgrpo", *arguments(project, tmp_path / "killed", *given)]
-    killed = subprocess.run(command, env=os.environ | {"KILL_AFTER": "4"}, capture_output=True, check=False)
+    killed = subprocess.run(command, env=os.environ | {"KILL_AFTER": "3"}, capture_output=True, check=False)
     assert killed.returncode == -signal.SIGKILL
     with pytest.raises(fastgrpo.UserError, match="no winner yet"):
         Weights.find(tmp_path / "killed")
