@@ -89,8 +89,8 @@ def summarise(sweep: Sweep, ranking: Sequence[Setting], kept: Trial) -> SweepRes
         outcome = "winner" if setting is ranking[0] else "dropped"
         if set(names) & set(sweep.ledger.diverged):
             outcome = "diverged"
-        step, figures = max(curve(setting.trials).items(), default=(None, (None, None)))
-        standings.append(Standing(setting.values, outcome, step, *figures, names))
+        step, (score, reward) = max(curve(setting.trials).items(), default=(None, (None, None)))
+        standings.append(Standing(setting.values, outcome, step, score, reward, names))
     evaluations = {trial.name: EvalResult.load(trial.folder.evaluation) for trial in ranking[0].trials}
     return SweepResult(sweep.output, standings, is_share, kept.folder.path, evaluations, sweep.command(kept))
 
