@@ -178,6 +178,8 @@ class RunFolder:
         ours = {STEP}.union(*(manifest.unchanged(self.path, checksums) for checksums in checkpoints))
         for file in saved & {self.path / name for name in ours}:
             discard(file)
+        if is_report(self.report):  # of the run so far, which will write it again
+            files.remove(self.report)
         self.keep([file for file in files if file.exists()])
 
     def withdraw_evaluation(self) -> None:
@@ -237,6 +239,10 @@ def in_stored_precision(config: Config) -> Config:
 
 def has_weights(path: Path) -> bool:
     return any((path / marker).is_file() for marker in MARKERS)
+
+
+def is_report(path: Path) -> bool:
+    return path.is_file() and b" &middot; fastgrpo</title>" in path.read_bytes()
 
 
 def _is_marker(file: Path) -> bool:

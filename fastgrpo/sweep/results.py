@@ -9,9 +9,10 @@ from tabulate import tabulate
 
 from fastgrpo.core import console, secrets
 from fastgrpo.core.disk import staged
-from fastgrpo.evaluation.report import is_report, write_report
+from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.runs import RunFolder
+from fastgrpo.runs.folder import is_report
 from fastgrpo.sweep.ledger import PLOT
 from fastgrpo.sweep.plan import Setting, Sweep, Trial
 from fastgrpo.sweep.standings import curve, validations

@@ -87,6 +87,7 @@ def test_the_laggards_are_dropped_early_on_one_loaded_model(swept):
     for each in swept.settings:
         assert [RunFolder(swept.output / name).last_step for name in each["trials"]] == [each["step"]] * 2
     assert swept.loads == 1
+    assert not list(swept.output.rglob("set-aside-*"))
     assert (swept.output / "sweep.png").read_bytes().startswith(b"\x89PNG")
     assert all(name in (swept.output / "report.html").read_text() for name in swept.settings[-1]["trials"])
 
