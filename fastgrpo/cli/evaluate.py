@@ -94,7 +94,8 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page about a run, or comparing several, and print its path."""
-    from fastgrpo.evaluation.report import find_runs, is_report, is_running, write_report
+    from fastgrpo.evaluation.report import find_runs, is_running, write_report
+    from fastgrpo.runs.folder import is_report
 
     runs = [run for folder in folders for run in find_runs(folder.expanduser())]
     default = runs[0].report if len(runs) == 1 else Path("report.html")

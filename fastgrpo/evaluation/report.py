@@ -165,10 +165,6 @@ def _public_values(values: Sequence[str]) -> list[str]:
     return [without_paths(value, parts=2) for value in redacted(values)]
 
 
-def is_report(path: Path) -> bool:
-    return path.is_file() and b" &middot; fastgrpo</title>" in path.read_bytes()
-
-
 def is_running(run: RunFolder) -> bool:
     """Return whether a process, on any machine, keeps renewing its lock on the folder."""
     with suppress(OSError):

@@ -18,6 +18,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback
 
 import fastgrpo
+from fastgrpo.tracking.live_report import LiveReport
 from tests.resume.rig import table_settings
 
 KILLS = 20
@@ -57,7 +58,11 @@ def main(model, folder):
         fastgrpo.train(output=output, settings=table_settings(model, **more), callbacks=callbacks)
 
     def train_until(path):
-        sys.addaudithook(lambda event, details: event == "os.rename" and str(details[1]) == str(path) and die())
+        def is_last_write(target):
+            is_live_page = path.name == "report.html" and not (output / "eval.json").exists()
+            return not is_live_page and str(target) == str(path)
+
+        sys.addaudithook(lambda event, details: event == "os.rename" and is_last_write(details[1]) and die())
         train(output)
 
     def attempt(work):
@@ -70,6 +75,8 @@ def main(model, folder):
     # tqdm's own lock is shared with forked children, so one that died holding it would block the next.
     tqdm.set_lock(threading.RLock())
     tqdm.monitor_interval = 0
+    # The page's writes follow the clock, and would draw the kills away from the saves.
+    LiveReport.begin = LiveReport.log_step = LiveReport.log_validation = lambda *_: None
     output = folder / "killed"
     train(folder / "alone")
     gc.freeze()
