@@ -135,8 +135,8 @@ def to_batches(trajectories: Sequence[Trajectory], trainer: Any, micro_batch: in
 
     The trajectories are those of all ranks, which take a micro-batch of them in turn.
     """
-    loss_type = trainer.args.loss_type
-    lengths = [trained_tokens(each, trainer.args.mask_truncated_completions) for each in trajectories]
+    loss_type, masks_truncated = trainer.args.loss_type, trainer.args.mask_truncated_completions
+    lengths = [trained_tokens(each, masks_truncated) for each in trajectories]
     size = min(micro_batch * accumulation * ranks.count(), len(trajectories))
 
     # BNPO averages within each micro-batch, and the others over the whole sampling call. LUSPO ignores length.
@@ -157,8 +157,9 @@ def to_batches(trajectories: Sequence[Trajectory], trainer: Any, micro_batch: in
             number, rank = divmod((at - start) // micro_batch, ranks.count())
             if rank == ranks.index():
                 row = to_row(trajectory, weights[at])
-                if not lengths[at]:  # TRL hides a masked completion from the model, but not its prompt
-                    row = Row(row.prompt, (False,) * len(row.prompt))
+                if masks_truncated and trajectory.truncated:  # TRL hides it from the model, but not its prompt
+                    prompt = trajectory.ids[: len(trajectory.ids) - len(trajectory.completion_ids)]
+                    row = Row(prompt, (False,) * len(prompt))
                 rows.append(replace(row, micro_batch=(number, rank), is_read_whole=bool(algorithm.router_coef)))
         batches.append(Batch(rows, tokens))
     return batches

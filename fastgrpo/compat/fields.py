@@ -4,9 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
+import torch
+
+from fastgrpo.backends.predictions import Wanted
 from fastgrpo.compat import generation
 from fastgrpo.compat.settings import AVERAGES
 from fastgrpo.core import UserError
+from fastgrpo.core.records import Row
 from fastgrpo.core.secrets import withheld
 
 
@@ -100,6 +104,7 @@ _NEVER_CALLED = _names(
     "_generate _generate_single_turn _generate_and_score_completions _get_per_token_logps_and_entropies",
     "_tokenize_prompts _tool_call_loop get_train_dataloader get_eval_dataloader _get_train_sampler",
     "_get_eval_sampler _maybe_log_save_evaluate _save_checkpoint _load_best_model",
+    "get_high_entropy_mask get_off_policy_mask get_gamma_weights",
 )
 
 
@@ -130,6 +135,13 @@ def check_model(trainer: Any) -> None:
         raise UserError("sync_ref_model needs a model that is trained whole, as in TRL. Unset it, or drop the adapter.")
     if getattr(getattr(trainer.model, "active_peft_config", None), "is_prompt_learning", False):
         raise UserError("peft_config: an adapter that learns a prompt is not supported. Take a LoRA.")
+
+
+def check_routers(trainer: Any) -> None:
+    """Try the router loss on one token, since only a pass shows whether the model reports its routing."""
+    if trainer.algorithm.router_coef:
+        with torch.no_grad():
+            list(trainer.backend.predict([Row((0, 0), (False, True))], Wanted(1.0, routing=True)))
 
 
 def chosen(args: Any) -> dict[str, Any]:

@@ -123,6 +123,7 @@ class ScriptTrainer(GRPOTrainer):
         config = self.run_config
         tokenizer = LoadedTokenizer(self._tokenizer, self.model, self.processing_class)
         self.backend = backends.adopt_backend(config, tokenizer, self.model, launchers.precision(args))
+        fields.check_routers(self)
         self.vllm_generation = ScriptSampler(self)
         self.environment = Environment(config.task, {}) if config.has_episodes else None
         self.script_log = ScriptLog(self)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import trl
 from peft import LoraConfig
 
 import fastgrpo
@@ -44,6 +45,20 @@ def test_what_trl_refuses_is_refused(model, tmp_path):
         make(model, tmp_path, sync_ref_model=True, beta=0.1)
     with pytest.raises(fastgrpo.UserError, match="vllm_importance_sampling_mode='sequence_mask'"):
         fields.check(arguments(tmp_path, loss_type="vespo", use_vllm=True))
+
+
+def test_a_model_that_does_not_report_its_routing_is_refused_before_it_samples(tiny, tmp_path):
+    granite = tiny("granitemoe", num_local_experts=4, num_experts_per_tok=2)
+    with pytest.raises(fastgrpo.UserError, match=r"router_aux_loss_coef=0\.0"):
+        make(granite, tmp_path, trainer=ON_ATTENTION)
+    assert make(granite, tmp_path, trainer=ON_ATTENTION, router_aux_loss_coef=0.0, max_steps=1).train().global_step == 1
+
+
+@pytest.mark.parametrize("name", ["get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights"])
+def test_a_subclass_with_its_own_mask_or_weights_is_refused(tmp_path, name):
+    own = type("Own", (fastgrpo.GRPOTrainer,), {name: getattr(trl.GRPOTrainer, name)})
+    with pytest.raises(fastgrpo.UserError, match=f"overrides {name}"):
+        make("no/model", tmp_path, own)
 
 
 def test_without_a_setting_that_needs_them_there_are_no_entropies_and_no_further_pass(model, tmp_path, monkeypatch):

@@ -3,9 +3,11 @@
 import random
 from dataclasses import dataclass, replace
 from statistics import fmean
+from unittest.mock import patch
 
 import pytest
 import torch
+import trl
 from transformers import RepetitionPenaltyLogitsProcessor
 
 import fastgrpo
@@ -15,7 +17,8 @@ from fastgrpo.backends.samplers import DecodeSampler, GenerateSampler, decode
 from fastgrpo.compat import generation
 from fastgrpo.core.textfiles import read_records
 from tests.compat.scripts import arbitrary, arguments, dataset, length, make, record_turns, weights
-from tests.compat.test_against_trl import SGD, assert_same_run, compare, unshuffled  # noqa: F401
+from tests.compat.test_against_trl import SGD, PlainHead, assert_same_run, compare, make_experts, unshuffled  # noqa: F401
+from tests.compat.test_loss_settings import ON_ATTENTION
 from tests.core.test_sampling import SAMPLING, load, make_prompts
 
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 2}
@@ -146,7 +149,8 @@ def compare_scripted(model, tmp_path, options, **more):
     functions = []
 
     def build(kind=None):
-        functions.append(function := Scripted(**options))
+        function = Scripted(**options)
+        functions.append(function)
         given = {"rollout_func": function, "reward_funcs": function.reward, "eval_dataset": dataset().select([1] * 8)}
         settings = SGD | more | {"use_vllm": False} if kind else SGD | more
         trainer = make(model, tmp_path / str(bool(kind)), kind, trainer=given, **settings)
@@ -175,6 +179,22 @@ def test_a_rollout_func(model, tmp_path, options, more):
     compare_scripted(model, tmp_path, options, **more)
     for line in read_records(tmp_path / "False" / "metrics.jsonl"):
         assert line.get("entropy", 5) > 4  # a random model's, whatever stood in for the log-probs
+
+
+@pytest.mark.parametrize("mask_truncated", [False, True])
+def test_the_router_loss_counts_an_environments_tokens_unless_their_row_is_masked(model, tmp_path, mask_truncated):
+    experts = make_experts(tmp_path / "experts", model)
+
+    def build(kind=None):
+        if kind:
+            del kind._get_per_token_logps_and_entropies
+        function = Scripted()
+        given = ON_ATTENTION | {"rollout_func": function, "reward_funcs": function.reward}
+        settings = SGD | {"mask_truncated_completions": mask_truncated, "learning_rate": 0.2}
+        return make(experts, tmp_path / str(bool(kind)), kind, trainer=given, **settings)
+
+    with patch.object(trl.trainer.utils, "_ChunkedLogProbFunction", PlainHead):
+        assert_same_run(build(), build)
 
 
 def with_generate(prompts, trainer):

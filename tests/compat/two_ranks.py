@@ -8,13 +8,13 @@ import pytest
 import torch
 import trl
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, GenerationConfig
+from transformers import AutoModelForCausalLM
 
 import fastgrpo
 from fastgrpo.core import ranks
 from fastgrpo.core.textfiles import read_records
 from tests.compat.scripts import arbitrary, dataset, length, make, record_turns, weights
-from tests.compat.test_against_trl import SGD, PlainHead, assert_same_run, compare
+from tests.compat.test_against_trl import compare
 from tests.compat.test_rollouts import EVALUATED, compare_scripted, sometimes
 from tests.compat.test_trainer import noisy, timeless
 from tests.tiny import make_model
@@ -62,25 +62,6 @@ def as_trl(model, folder):
             compare(model, folder / name, **settings)
         compare_scripted(model, folder / "corrected", {}, per_device_train_batch_size=6, use_vllm=True)
         compare_scripted(model, folder / "rollout_func", {}, per_device_eval_batch_size=4, **EVALUATED)
-        patch.setattr(trl.trainer.utils, "_ChunkedLogProbFunction", PlainHead)
-        terms_over_micro_batches(model, folder / "terms")
-
-
-def terms_over_micro_batches(model, folder):
-    """TRL takes the entropy's quantile over all processes, and the bonus and the router loss within each."""
-    shape = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
-    experts = ranks.from_writer(lambda: make_model(folder / "experts", "qwen3_moe", **shape))
-    ranks.from_writer(lambda: GenerationConfig.from_pretrained(model).save_pretrained(experts))
-    settings = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "max_steps": 2}
-    settings |= {"top_entropy_quantile": 0.5, "entropy_coef": 0.3, "router_aux_loss_coef": 2.0}
-
-    def build(kind=None):
-        if kind:
-            del kind._get_per_token_logps_and_entropies
-        given = {"peft_config": LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")}
-        return make(experts, folder / str(bool(kind)), kind, trainer=given, **SGD | settings)
-
-    assert_same_run(build(), build)
 
 
 def resuming(model, folder):

@@ -30,7 +30,8 @@ def test_it_trains_on_its_own_engine_and_can_use_the_model_afterwards(card_envir
     assert (tmp_path / "outputs" / "checkpoint-4" / "adapter_model.safetensors").is_file()
     assert max(series(tmp_path / "two_turns", "sampler_gap")) < ROUNDING
     assert min(series(tmp_path / "two_turns", "length")) > 10
-    assert max(series(tmp_path / "penalised", "entropy")) < min(series(tmp_path / "outputs", "entropy")) / 2
+    [plain], [penalised] = (series(tmp_path / name, "entropy") for name in ("plain", "penalised"))
+    assert plain > 3 and penalised < plain / 2  # on the same weights, a penalty below 1 favours the tokens so far
     assert "sampler_gap" not in (tmp_path / "penalised" / "metrics.jsonl").read_text()
 
 

@@ -67,6 +67,11 @@ def two_turns(prompts, trainer):
 given = {"model": model, "processing_class": tokenizer, "reward_funcs": [letters], "args": args, "train_dataset": rows}
 args.max_steps, args.output_dir = 2, "two_turns"
 GRPOTrainer(**given, rollout_func=two_turns).train()
-args.vllm_sampling_params, args.output_dir = SamplingParams(repetition_penalty=0.2), "penalised"
-GRPOTrainer(**given).train()
+for folder, penalty in (("plain", 1.0), ("penalised", 0.2)):
+    for name, weight in model.named_parameters():
+        if "lora_B" in name:  # training has left too little entropy for a penalty to lower
+            weight.data.zero_()
+    args.max_steps, args.output_dir = 1, folder
+    args.vllm_sampling_params = SamplingParams(repetition_penalty=penalty)
+    GRPOTrainer(**given).train()
 Path("result.json").write_text(json.dumps({"history": trainer.state.log_history, "texts": texts}))
