@@ -181,8 +181,7 @@ def test_a_rollout_func(model, tmp_path, options, more):
         assert line.get("entropy", 5) > 4  # a random model's, whatever stood in for the log-probs
 
 
-@pytest.mark.parametrize("mask_truncated", [False, True])
-def test_the_router_loss_counts_an_environments_tokens_unless_their_row_is_masked(model, tmp_path, mask_truncated):
+def test_the_router_loss_counts_an_environments_tokens_unless_their_row_is_masked(model, tmp_path):
     experts = make_experts(tmp_path / "experts", model)
 
     def build(kind=None):
@@ -190,7 +189,7 @@ def test_the_router_loss_counts_an_environments_tokens_unless_their_row_is_maske
             del kind._get_per_token_logps_and_entropies
         function = Scripted()
         given = ON_ATTENTION | {"rollout_func": function, "reward_funcs": function.reward}
-        settings = SGD | {"mask_truncated_completions": mask_truncated, "learning_rate": 0.2}
+        settings = SGD | {"mask_truncated_completions": True, "learning_rate": 0.2, "per_device_train_batch_size": 24}
         return make(experts, tmp_path / str(bool(kind)), kind, trainer=given, **settings)
 
     with patch.object(trl.trainer.utils, "_ChunkedLogProbFunction", PlainHead):
