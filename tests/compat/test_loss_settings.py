@@ -83,13 +83,15 @@ def test_without_a_setting_that_needs_them_there_are_no_entropies_and_no_further
 def test_running_out_of_memory_in_either_pass_changes_nothing(tiny, tmp_path, monkeypatch):
     experts = tiny("qwen3_moe", **EXPERTS)
 
-    def trained():
+    def trained(head):
         trainer = make(experts, tmp_path, trainer=ON_ATTENTION, optim="sgd", max_steps=1, **ALL_TERMS)
         start = weights(trainer)
+        monkeypatch.setattr(Head, "predict", head)
         trainer.train()
         return weights(trainer) - start
 
-    expected, predict, untried = trained(), Head.predict, {True, False}
+    predict, untried = Head.predict, {True, False}
+    expected = trained(predict)
 
     def failing_once_each(*given):
         if torch.is_grad_enabled() in untried:
@@ -97,8 +99,7 @@ def test_running_out_of_memory_in_either_pass_changes_nothing(tiny, tmp_path, mo
             raise torch.OutOfMemoryError
         return predict(*given)
 
-    monkeypatch.setattr(Head, "predict", failing_once_each)
-    assert relative_error(trained(), expected) < 1e-3 and not untried
+    assert relative_error(trained(failing_once_each), expected) < 1e-3 and not untried
 
 
 @pytest.mark.parametrize("loss_type", ["sapo", "vespo"])
