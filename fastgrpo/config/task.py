@@ -86,17 +86,19 @@ class TaskConfig(Section):
     skip_bad_rows: bool = False
     """Leave out and count a few rows whose prompt or answer cannot be read, instead of refusing the data."""
     prompt_column: str | None = None
-    """Holds text or chat messages. Unset: one with a usual name, such as prompt or question, or the only column."""
+    """Holds text or chat messages. Unset: one with a usual name, such as prompt, or the texts beside labels."""
     prompt_template: str | None = None
     """Makes the prompt from several columns, in Jinja: '{{ Body }} {{ Question }}'."""
     image_column: str | None = None
     """Holds each prompt's pictures, as paths or bytes. An empty text shows none. Unset: images, image or file_name."""
     answer_column: str | None = None
-    """Holds the right answers. Unset: answer, or the column that names the right option."""
+    """Holds the right answers. Unset: answer, or the column that names the right option, or that holds labels."""
+    labels: bool | None = None
+    """Whether the answers are classes, which the prompt lists and a warm start teaches. Unset: as the data shows."""
     answer_pattern: str | None = None
     """Picks the answer out of its cell: boxed, or a regular expression with a group, such as '#### (.+)'."""
     solution_column: str | None = None
-    """Holds worked solutions, for a warm start, hints and shots. Unset: a conversation's final assistant turn."""
+    """Holds worked solutions, for a warm start, hints and shots. Unset: a final assistant turn, or the label."""
     solution_writer: str | None = None
     """file.py:name, a function from a problem's columns to its worked solution."""
     tests_column: str | None = None
@@ -173,6 +175,12 @@ class TaskConfig(Section):
     def has_old_reader(self) -> bool:
         """Whether the data is read as earlier releases read it, so that their runs keep their problems and rewards."""
         return self.reader_version < READER_VERSION
+
+    @property
+    def may_have_labels(self) -> bool:
+        """Whether answers that are a few classes are taken for labels."""
+        is_plain = self.match in ("auto", "exact", "caseless") and not (self.has_old_reader or self.has_episodes)
+        return is_plain if self.labels is None else self.labels
 
     @property
     def reads_pictures(self) -> bool:
@@ -299,6 +307,8 @@ class TaskConfig(Section):
             if is_set and not self.mix:  # a mix holds any key, for its parts to inherit
                 owners = "reasoning-gym's tasks, not for data" if key in GYM_KEYS else "tasks with data"
                 raise ValueError(f"{key} is for {owners}")
+        if self.labels and not (self.data or self.mix):
+            raise ValueError("labels is for tasks with data")
         if self.prompt_column and self.prompt_template:
             raise ValueError("give prompt_column or prompt_template, not both")
         titles = [part.title for part in self.mix]

@@ -38,6 +38,8 @@ class Problem:
     seed: int | None = None  # the seed from which an environment made the problem
     recording: Chat = field(default=(), repr=False, compare=False)  # the turns that answered it, if the data has them
     pictures: tuple[Picture, ...] = field(default=(), repr=False, compare=False)  # those whose marks its text holds
+    labels: tuple[str, ...] = field(default=(), repr=False, compare=False)  # all its task's classes, if it has any
+    listing: str = field(default="", repr=False, compare=False)  # names them to the model, unless the prompt does
 
     @property
     def chat(self) -> Chat:

@@ -1,5 +1,6 @@
 """What a run trained on: digests that show a later change, and the prompts that an evaluation must not repeat."""
 
+import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,6 +15,9 @@ from fastgrpo.rewards.loading import loaded_digest, loaded_digests
 from fastgrpo.runs import Digests, RunFolder, Weights
 from fastgrpo.runs.digests import base_digest
 
+log = logging.getLogger(__name__)
+
+_NAMED = 3  # overlapping problems
 _PROMPT_KEYS = ("prompt_column", "prompt_template", "transform")
 
 
@@ -37,11 +41,11 @@ class TrainingPrompts:
         self.is_complete = is_complete
         self.starts_from_adapter = False
         self.reworded: set[str] = set()  # tasks whose rows were trained on in other words, so a comparison misses them
-        self._texts: set[str] = set()
+        self._texts: dict[str, str] = {}  # by their words
         self._by_answer: dict[str | None, set[tuple[str | None, str]]] = defaultdict(set)
         for task, prompt, answer in {(each.get("task"), each["prompt"], each.get("answer")) for each in rollouts}:
             words = _words(prompt)
-            self._texts.add(words)
+            self._texts[words] = prompt or words
             self._by_answer[answer].add((task, words))
 
     @classmethod
@@ -59,20 +63,23 @@ class TrainingPrompts:
 
     def overlap(self, problems: Sequence[Problem]) -> int | None:
         """Count the problems that were trained on. Return None if none is known to have been, but some may have."""
-        count = sum(map(self._contains, problems))
+        twins = {problem.question: twin for problem in problems if (twin := self._twin(problem))}
+        count = sum(problem.question in twins for problem in problems)
+        for question, twin in list(twins.items())[:_NAMED]:
+            log.info("Held out: %.120r. Trained on: %.120r.", question, twin)
         is_sure = self.is_complete and not any(problem.task in self.reworded for problem in problems)
         return count if count or is_sure else None
 
-    def _contains(self, problem: Problem) -> bool:
-        """Return whether a prompt was this question, or had its answer and differed only by a hint."""
+    def _twin(self, problem: Problem) -> str | None:
+        """Return a prompt that was this question, or had its answer and differed only by a hint."""
         words = _words(problem.question)
         if words in self._texts:
-            return True
+            return self._texts[words]
         for task, other in self._by_answer.get(problem.answer, ()):
             may_be_twin = problem.answer is not None or task != problem.task
             if may_be_twin and (_adds_words(words, other) or _adds_words(other, words)):
-                return True
-        return False
+                return self._texts[other]
+        return None
 
 
 def _lineage(run: RunFolder) -> Iterator[RunFolder | None]:

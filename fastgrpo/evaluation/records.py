@@ -23,7 +23,7 @@ def to_record(group: Group, policy: str) -> dict[str, Any]:
         "policy": policy,
         "question": without_known(group.problem.question),
         "answer": without_known(group.problem.answer),
-        "samples": redacted_rollouts([_to_sample(trajectory) for trajectory in group.trajectories]),
+        "samples": redacted_rollouts([_to_sample(each, group.problem) for each in group.trajectories]),
         **thumbnails_record(group.problem),
     }
 
@@ -78,10 +78,12 @@ def check_same_problems(groups: Sequence[Group], prompts: Sequence[Prompt], save
         raise UserError(f"{saved} holds other problems than this evaluation's. {_START_AGAIN}")
 
 
-def _to_sample(trajectory: Trajectory) -> dict[str, Any]:
+def _to_sample(trajectory: Trajectory, problem: Problem) -> dict[str, Any]:
     sample = {"completion": trajectory.text, "truncated": trajectory.truncated}
     sample |= {key: getattr(trajectory.score, key) for key in _SCORE_KEYS}
     sample |= episode_record(trajectory)
+    if problem.labels:
+        sample["extracted"] = trajectory.score.answer
     if trajectory.longer_text is not None:
         sample |= {"continued": trajectory.longer_text, "out_of_room": trajectory.is_out_of_room}
     return sample

@@ -24,6 +24,8 @@ _STRICT_NOTE = "strict accuracy also needs the run's layout and token limit, so 
 _MISHAPS = ("ended/", "tool_failures/", "void")  # these get a row only if they happened
 _UNKNOWN_OVERLAP = "There is no record of all that the model trained on, so it may have seen these problems."
 _INHERITED_GAIN = "The run started from an earlier adapter. base is without it, so the gain includes that adapter's."
+_CLASSES = 20  # rows in a terminal
+_CONFUSIONS = 8
 _TEMPLATES = Environment(
     loader=PackageLoader("fastgrpo.evaluation"),
     autoescape=True,
@@ -65,6 +67,20 @@ class Gain:
 
 
 @dataclass(frozen=True)
+class ClassResult:
+    n: int
+    skill: dict[str, float]  # by policy
+
+
+@dataclass(frozen=True)
+class Confusion:
+    label: str  # the right one
+    said: str
+    count: int  # completions
+    is_label: bool  # whether what was said is one
+
+
+@dataclass(frozen=True)
 class TaskResult:
     n: int  # problems evaluated
     base: Metrics
@@ -81,6 +97,10 @@ class TaskResult:
     starts_from_adapter: bool = False
     held_out_by_seed: bool = False  # an environment made the problems, so only their seeds are known to be new
     out_of_room: int = 0  # completions that were still going when their room to finish ran out
+    # For labelled data. The last two are of the trained model, or of a bare one.
+    classes: dict[str, ClassResult] = field(default_factory=dict)
+    confusions: list[Confusion] = field(default_factory=list)  # the commonest first
+    without_label: float | None = None  # the share of completions that name none of the labels
 
     def __post_init__(self) -> None:
         if not (self.base and self.policies.keys() <= self.ci95.keys()):
@@ -138,6 +158,29 @@ class TaskResult:
         rows = [[Cell(self.label(metric)), *self.cells(metric)] for metric in self.shown_metrics]
         return Table(["", *self.columns], rows)
 
+    def class_tables(self, most: int | None = None) -> dict[str, Table]:
+        """Return the `most` weakest classes and the commonest confusions, each under its title."""
+        if not self.classes:
+            return {}
+        *_, last = self.policies
+        weakest = sorted(self.classes, key=lambda name: self.classes[name].skill[last])[:most]
+        classes = Table(["class", "n", *self.policies])
+        for name in weakest:
+            own = self.classes[name]
+            classes.add_row(name, str(own.n), *(f"{own.skill[policy]:.0%}" for policy in self.policies))
+        are_all = len(weakest) == len(self.classes)
+        title = "Skill by class" if are_all else f"The {most} weakest of {len(self.classes)} classes (--json has all)"
+        tables = {title: classes}
+
+        mistakes = Table(["right label", "said", "times"])
+        for each in self.confusions[:_CONFUSIONS]:
+            mistakes.add_row(each.label, each.said if each.is_label else f'no label: "{each.said}"', str(each.count))
+        if self.confusions:
+            tables[f"The {last} model's commonest mistakes; {self.without_label:.1%} of answers are no label"] = (
+                mistakes
+            )
+        return tables
+
     def notes(self) -> list[str]:
         lines = []
         if self.headline == SKILL:
@@ -150,6 +193,8 @@ class TaskResult:
             lines.append(f"Always guessing the commonest answer scores {self.commonest_answer_rate:.1%}.")
         if self.training_overlap is not None:
             what = "seeds. A small game can make the same puzzle from others" if self.held_out_by_seed else "problems"
+            if self.training_overlap and not self.held_out_by_seed:
+                what += ", or on the same with words added or dropped at either end"
             lines.append(f"The run trained on {self.training_overlap or 'none'} of these {what}.")
         elif self.trained is not None:
             lines.append(_UNKNOWN_OVERLAP)
@@ -185,6 +230,8 @@ class EvalResult:
             for optional in ("warm", "gain_over_warm", "starts_from_adapter", "held_out_by_seed", "out_of_room"):
                 if not task[optional]:
                     del task[optional]
+            if not task["classes"]:
+                del task["classes"], task["confusions"], task["without_label"]
         return json.dumps({key: value for key, value in content.items() if value is not None})
 
     def save(self, path: Path) -> None:
@@ -198,6 +245,7 @@ class EvalResult:
             for name, task in self.tasks.items():
                 heading = f"{name}: {task.n} problems, 95% intervals in brackets"
                 blocks.append("\n".join([heading, str(task.table()), *task.notes()]))
+                blocks += [f"{title}\n{table}" for title, table in task.class_tables(_CLASSES).items()]
         return ("\n\n".join(blocks) + f"\n{self.step_note()}").rstrip()
 
     def _repr_html_(self) -> str:

@@ -5,12 +5,13 @@ The problem is always the unit of an interval, because samples of one problem ar
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from fastgrpo.core.records import Group, Metrics, Problem
+from fastgrpo.evaluation.classes import class_results, confusions, share_without_label
 from fastgrpo.evaluation.provenance import TrainingPrompts
 from fastgrpo.evaluation.results import SKILL, EvalResult, Gain, TaskResult, is_rate
 from fastgrpo.evaluation.statistics import Interval, paired_interval, pass_at_k, wilson_interval
@@ -81,7 +82,7 @@ def _task_result(
     problems = [group.problem for group in policies["base"]]
     answers = Counter(problem.answer for problem in problems if problem.answer is not None)
     samples = [each for group in chain(*policies.values()) for each in group.trajectories]
-    return TaskResult(
+    result = TaskResult(
         n=len(problems),
         base=means(rows["base"]),
         trained=means(rows["trained"]) if "trained" in rows else None,
@@ -97,6 +98,16 @@ def _task_result(
         starts_from_adapter=bool(training and training.starts_from_adapter),
         held_out_by_seed=eval_set.problems[0].seed is not None,
         out_of_room=sum(each.is_out_of_room for each in samples),
+    )
+    labels = eval_set.problems[0].labels
+    if not labels:
+        return result
+    *_, last = policies.values()
+    return replace(
+        result,
+        classes=class_results(policies, labels),
+        confusions=confusions(last, labels),
+        without_label=share_without_label(last, labels),
     )
 
 

@@ -38,7 +38,7 @@ class RunPrompt:
             frames = load_frames(run.prompt)
         else:
             frames = [_read_frame(part, config) for part in parts]
-        records = [replace(frame, has_options=None).record() for frame in frames]
+        records = [replace(frame, has_options=None, text_column=None).record() for frame in frames]
         prompts = [(record, part.prompt_template) for record, part in zip(records, parts, strict=False)]
         if any(each != prompts[0] for each in prompts):
             log.warning(
@@ -65,7 +65,8 @@ class RunPrompt:
         """Return the question as the run's task would pose it."""
         text = question.join(self.around_question)
         messages = (*self.frame.system, {"role": "user", "content": text})
-        return Problem("", text, None, messages=messages, shots=self.frame.shots, tools=self.frame.tools)
+        frame = self.frame
+        return Problem("", text, None, messages=messages, shots=frame.shots, tools=frame.tools, listing=frame.listing)
 
 
 def _read_frame(part: TaskConfig, config: Config) -> Frame:

@@ -96,7 +96,7 @@ def _messages(run: RunPrompt, renderer: Renderer, takes_system: bool) -> str:
     values = {
         "role": system["role"],
         "system": system["content"],
-        "instructions": renderer.instructions or "",
+        "instructions": renderer.instructions(run.problem(SLOT)),
         "instructions_role": run.config.prompt.role,
         "shots": shot_turns(run.frame.shots),
         "around_question": run.around_question,

@@ -42,6 +42,8 @@ def check(task: Task, config: Config, steps: int) -> None:
     doubts = []
     if isinstance(task, TableTask):
         log.info("%s: %s", task.name, task.describe())
+        if task.labels.names:
+            log.info("%s: %s", task.name, task.labels.describe())
         unseen = task.rows.unseen_columns
         if unseen and not (task.config.transform or task.config.environment_factory):
             log.info("%s: the model does not see the columns %.300s.", task.name, ", ".join(unseen))

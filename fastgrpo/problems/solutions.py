@@ -40,11 +40,14 @@ class Solutions:
             self._writer = load_function(task.config.solution_writer, "solution_writer")
         elif not (task.config.data or task.config.is_seeded):
             self._writer = WRITERS.get(task.config.name)
-        self.exist = self._writer is not None or (isinstance(task, TableTask) and task.has_solutions)
+        are_worked = self._writer is not None or (isinstance(task, TableTask) and task.has_solutions)
+        self.are_labels = not are_worked and isinstance(task, TableTask) and bool(task.labels.names)
+        self.exist = are_worked or self.are_labels
         self.are_episodes = task.environment is not None
         self.come_from_data = self._writer is None
         source = config.warm_start.source
-        self.come_from_teacher = source == "teacher" or (source == "auto" and not self.exist)  # in a warm start
+        prefers_teacher = not are_worked if config.teacher.model else not self.exist
+        self.come_from_teacher = source == "teacher" or (source == "auto" and prefers_teacher)  # in a warm start
         # In free text the user's rewards set the layout, and any right answer is read out of prose.
         self.are_free_text = self._is_bare and (task.reads_prose or not task.has_verdicts)
 
@@ -196,12 +199,12 @@ def open_solutions(tasks: Mapping[str, Task], config: Config) -> dict[str, Solut
             raise UserError(f"{name} has no worked solutions for a warm start. Set {keys}, or teacher.model.")
         if config.warm_start.steps and asks_teacher and not can_be_checked:
             raise UserError(f"{name} has no right answers to check the teacher's examples by. Set {keys}.")
-        if config.rollout.hints and not (solutions.exist and can_be_checked):
+        if config.rollout.hints and (solutions.are_labels or not (solutions.exist and can_be_checked)):
             raise UserError(f"rollout.hints needs right answers and worked solutions for {name}. Set {keys}.")
         if not (solutions.have_room_for_working or task.environment):
             cause = f"prompt.style={config.prompt.style} leaves room for the answer alone"
             if config.rollout.hints:
                 raise UserError(f"rollout.hints: {cause}. Set prompt.style=think.")
-            if not solutions.are_free_text:
+            if not (solutions.are_free_text or task.example().labels):
                 log.warning("%s: %s, so the warm start shows no working. prompt.style=think would.", name, cause)
     return found

@@ -21,18 +21,17 @@ from fastgrpo.core import UserError, derive_seed
 from fastgrpo.core.console import progress
 from fastgrpo.core.records import Problem
 from fastgrpo.gym import Gym, Verdict
+from fastgrpo.problems.labels import Labels
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.problems.task import HeldOut, Task
 from fastgrpo.rewards.code import extract_code, run_tests
 from fastgrpo.rewards.extraction import lenient_answer
 from fastgrpo.rewards.matching import Matcher
 from fastgrpo.rewards.reading import example_completion, read_answer
-from fastgrpo.rewards.statements import is_name
 
 log = logging.getLogger(__name__)
 
 _MOST_HELD_OUT = 1000
-_MOST_LABELS = 100
 
 
 class TableTask(Task):
@@ -57,10 +56,17 @@ class TableTask(Task):
             "eval": (self._test.rows, self._test.order) if self._test else (rows, final),
             "validation": (rows, validation),
         }
-        shown = list(islice(filter(rows.solution, training), prompt.shots))
+        self.labels = Labels(rows, config)
+        self._listing = self.labels.listing(prompt, self._data.order)
+        solved = filter(self._solution, training)
+        shown = list(
+            islice(self.labels.in_turns(solved) if self.labels.names and prompt.shots else solved, prompt.shots)
+        )
         if 0 < len(shown) < prompt.shots:
             raise UserError(f"prompt.shots: {self.name} has only {len(shown)} training prompts with a solution.")
-        self.shots = tuple(self._shot(rows.problem(row), prompt.style) for row in shown)
+        self.shots = tuple(
+            self._shot(replace(rows.problem(row), solution=self._solution(row)), prompt.style) for row in shown
+        )
         self._training = self._data.with_copies(row for row in training if row not in shown)[: config.size]
         self.epoch_size: int = len(self._training)
         self._taken = 0
@@ -68,18 +74,12 @@ class TableTask(Task):
 
     @property
     def has_solutions(self) -> bool:
+        """Whether the data has worked solutions, beyond its labels."""
         return any(self.rows.solution(row) or self.rows.recording(row) for row in self._training)
 
     @cached_property
-    def labels(self) -> list[str]:
-        """The answers of data that sorts its rows into a few named classes. It may be sorted, so all rows count."""
-        labels: dict[str, None] = {}
-        for answer in chain.from_iterable(map(self.rows.answers, self.rows.questions)):
-            labels[answer] = None
-            is_common_in_prose = len(answer) < 2 or answer.lower() in ("yes", "no")
-            if len(labels) > _MOST_LABELS or is_common_in_prose or not is_name(answer.removesuffix("?")):
-                return []
-        return list(labels) if 1 < len(labels) <= len(self.rows.questions) / 2 else []
+    def named_answers(self) -> list[str]:
+        return self.labels.found_in_prose()
 
     def describe(self) -> str:
         """Say how the rows are divided."""
@@ -197,7 +197,12 @@ class TableTask(Task):
         return replace(problem, solution=example_completion(problem.answer, style, self.config.extract, working))
 
     def _problem(self, source: Rows, row: int) -> Problem:
-        return self.with_tools(replace(source.problem(row), shots=self.shots))
+        problem = replace(source.problem(row), shots=self.shots, labels=self.labels.names, listing=self._listing)
+        return self.with_tools(replace(problem, solution=self._solution(row)) if source is self.rows else problem)
+
+    def _solution(self, row: int) -> str | None:
+        """Return the row's worked solution. A label needs no working, and is its own."""
+        return self.rows.solution(row) or (None if self.rows.recording(row) else self.labels.of(row))
 
 
 class _DistinctPrompts:

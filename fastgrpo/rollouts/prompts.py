@@ -42,7 +42,7 @@ class Renderer:
         if config.has_episodes and not has_template:
             tokenizer.pretrained.chat_template = shipped_template("turns")
         is_chat = config.prompt.chat_template and (has_template or config.has_episodes)
-        self.instructions = _instructions(config, has_tools)
+        self._instructions = _instructions(config, has_tools)
         source = str(tokenizer.pretrained.chat_template) if is_chat else ""
         unread = [name for name in config.prompt.template_args if not re.search(rf"\b{re.escape(name)}\b", source)]
         if unread:
@@ -260,20 +260,24 @@ class Renderer:
         stop_texts = self.config.stop_texts + self._tokenizer.stop_texts
         return Sampling(samples, max_tokens, temperature, seed, self._tokenizer.stop_ids, stop_texts)
 
+    def instructions(self, problem: Problem) -> str:
+        return "\n\n".join(filter(None, [problem.listing, self._instructions]))
+
     def messages(self, problem: Problem) -> list[Message]:
         """Return the conversation that poses the problem, with the instructions and the worked examples."""
         system, turns = _split_system(problem)
         messages = [*system, *shot_turns(problem.shots), *turns]
-        if not self.instructions:
+        instructions = self.instructions(problem)
+        if not instructions:
             return messages
         role = self.config.prompt.role
         if role == "user":
             first = next(message for message in messages if message["role"] == "user")
-            first["content"] = f"{self.instructions.strip()}\n\n{first['content']}"
+            first["content"] = f"{instructions.strip()}\n\n{first['content']}"
         elif messages[0]["role"] in SYSTEM_ROLES:  # many templates take only one
-            messages[0]["content"] += f"\n\n{self.instructions}"
+            messages[0]["content"] += f"\n\n{instructions}"
         else:
-            messages.insert(0, {"role": role, "content": self.instructions})
+            messages.insert(0, {"role": role, "content": instructions})
         return messages
 
     def _apply_template(self, template: ChatTemplate, messages: list[Message], problem: Problem) -> str:
@@ -284,7 +288,7 @@ class Renderer:
         if most_calls > 1 and not self.takes_several_calls:
             messages = one_call_a_turn(messages)
         text = template.apply(messages, problem.tools)
-        if self.instructions and self.instructions.strip() not in text:
+        if self._without_image_tokens(self.instructions(problem)).strip() not in text:
             role = messages[0]["role"]
             raise UserError(f"The model's chat template drops {role} messages. Try another prompt.role, such as user.")
         return text

@@ -95,7 +95,7 @@ def _judge(task: Task, problems: Sequence[Problem], texts: Sequence[str], answer
     if task.config.tests_column:
         return scores
     # The lenient verdict: a text may state the right answer where the strict reading does not look.
-    labels = task.labels if isinstance(task, TableTask) else []
+    labels = task.named_answers if isinstance(task, TableTask) else []
     unjudged = []
     for problem, text, score in zip(problems, texts, scores, strict=True):
         stated = None if score.correct else lenient_answer(text, problem.answer, labels, problem.question)

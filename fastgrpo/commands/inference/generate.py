@@ -97,7 +97,7 @@ def _read_rows(table: Table, task: TaskConfig, prompter: Prompter) -> Rows:
     """Read the rows as the run read its own or, if they lack its columns, as finished prompts."""
     has_options = prompter.frame.has_options
     try:
-        return Rows(table, task, needs_answers=False, has_options=has_options)
+        return Rows(table, task, needs_answers=False, has_options=has_options, text_column=prompter.frame.text_column)
     except UserError as error:
         plain = task.model_copy(update=dict.fromkeys(["prompt_column", "prompt_template", "transform"]))
         try:

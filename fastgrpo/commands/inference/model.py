@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -101,7 +101,9 @@ class Prompter:
             chat = chat[1:]
         elif chat[0]["role"] != "system":
             chat = (*self.frame.system, *chat)
-        problem = replace(problem, task=self.task.title, messages=chat, shots=self.frame.shots)
+        problem = replace(
+            problem, task=self.task.title, messages=chat, shots=self.frame.shots, listing=self.frame.listing
+        )
         return self.environment.with_tools(problem) if self.environment else problem
 
     def score(self, groups: Sequence[Group], trainer_state: Any) -> list[Group]:
@@ -162,6 +164,9 @@ def _read_frame(task: TaskConfig, config: Config, run: RunFolder | None) -> Fram
     plain = task.model_copy(update={"tools": [], "environment_factory": None})
     try:
         with Gym() as gym:
+            if task.may_have_labels and not task.tests_column:
+                with suppress(UserError):  # the data need not have answers
+                    return Frame.of(open_task(plain, config, gym))
             return Frame.of(open_task(plain, config, gym, needs_answers=bool(config.prompt.shots)))
     except UserError as error:
         if config.prompt.shots:

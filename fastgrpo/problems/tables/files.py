@@ -21,7 +21,7 @@ from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
 from fastgrpo.core.textfiles import MAX_BYTES, decode, read_bytes, unfenced
 from fastgrpo.problems.tables.grids import read_delimited
-from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, Table, check_rows, from_records, plain
+from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, Table, check_rows, class_names_of, from_records, plain
 from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.problems.tables.workbooks import read_workbook
 
@@ -31,8 +31,8 @@ _NAME_THE_ENCODING = (
     "Save it as UTF-8 (in Excel, CSV UTF-8), or set task.encoding to its code page: "
     "cp1252 for Western Europe, cp1250 for Central Europe, cp1251 for Cyrillic, gbk, shift_jis"
 )
-_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
-_RARER_PROMPT_COLUMNS = ("instruction", "question_stem", "ctx")
+_FIRST_PROMPT_COLUMNS = ("prompt", "question", "problem", "messages", "conversations")
+PROMPT_COLUMNS = (*_FIRST_PROMPT_COLUMNS, "instruction", "question_stem", "ctx")
 _VALUE_START = re.compile(r"[^\s,\ufeff]")
 SPLIT_WORDS = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -43,7 +43,7 @@ SPLIT_WORDS = {
 
 def prompt_columns_of(task: TaskConfig) -> list[str]:
     """Return the columns that the task's prompts could come from, by which a header is recognised."""
-    usual = _PROMPT_COLUMNS if task.has_old_reader else _PROMPT_COLUMNS + _RARER_PROMPT_COLUMNS
+    usual = _FIRST_PROMPT_COLUMNS if task.has_old_reader else PROMPT_COLUMNS
     names = [task.prompt_column] if task.prompt_column else list(usual)
     return names + (PromptTemplate(task.prompt_template).variables if task.prompt_template else [])
 
@@ -117,9 +117,18 @@ def _read_parquet(data: bytes, origin: str) -> Table:
     try:
         with pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)) as file:
             check_rows(file.metadata.num_rows, origin)
-            return Table(origin, file.read().to_pydict(), is_typed=True)
+            names = _class_names(file.schema_arrow)
+            return Table(origin, file.read().to_pydict(), is_typed=True, class_names=names)
     except (OSError, pyarrow.ArrowException) as error:
         raise UserError(f"Cannot read {origin} as Parquet: {error}") from error
+
+
+def _class_names(schema: Any) -> dict[str, Sequence[str]]:
+    if b"ClassLabel" not in (schema.metadata or {}).get(b"huggingface", b""):  # the library is slow to import
+        return {}
+    from datasets import Features
+
+    return class_names_of(Features.from_arrow_schema(schema))
 
 
 def _read_json(text: str, origin: str, prompt_columns: list[str], shared: Sequence[str]) -> Table | dict[str, Table]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fastgrpo.core import UserError
 from fastgrpo.core.console import progress
+from fastgrpo.problems.tables.labelled import is_labelled_header
 from fastgrpo.problems.tables.table import OPTION_LISTS, UNNAMED, Table, plain
 
 log = logging.getLogger(__name__)
@@ -106,8 +107,23 @@ def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Seq
     """Choose the widest line that names the prompts, or else the widest, whose names the error will list."""
     wanted = {plain(name) for name in prompt_columns}
 
+    def is_value(header: Header, place: int) -> bool:
+        """Return whether other rows have this word in this place, as they would a label such as "question"."""
+        cells = sorted(map(plain, header.names))
+        rows = [each.names for each in candidates if each.separator == header.separator]
+        twins = [row for row in rows if row[place : place + 1] == [header.names[place]]]
+        is_first = header.line == candidates[0].line
+        return not is_first and any(len(row) == len(cells) and sorted(map(plain, row)) != cells for row in twins)
+
+    def is_regular(header: Header) -> bool:
+        """Return whether it has several names, and most lines have as many values."""
+        rows = [each.names for each in candidates if each.separator == header.separator]
+        has_names = len(header.names) > 1 and all(header.names[1:])
+        return has_names and 2 * sum(len(row) == len(header.names) for row in rows) > len(rows)
+
     def rank(header: Header) -> tuple[bool, int, int, int]:
-        has_prompts = any(plain(name) in wanted for name in header.names)
+        places = [place for place, name in enumerate(header.names) if plain(name) in wanted]
+        has_prompts = not all(is_value(header, place) for place in places) or is_labelled_header(header.names)
         width = sum(map(bool, header.names[1:]))  # the first may be an index, which has no name
         return has_prompts, width, -header.line, len(header.names)
 
@@ -117,7 +133,7 @@ def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Seq
     best = max(candidates, key=rank)
     # Commas in a row's text must not make it the header of a file with one column.
     first = max((header for header in candidates if header.line == candidates[0].line), key=rank)
-    header = best if rank(best)[0] or " " in "".join(first.names) else first
+    header = best if rank(best)[0] or (" " in "".join(first.names) and not is_regular(first)) else first
     for name in header.names:
         if name and header.names.count(name) > 1:
             raise UserError(f"{origin}, line {header.line}: two columns are named '{name}'. Rename one.")

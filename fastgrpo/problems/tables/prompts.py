@@ -12,6 +12,7 @@ from fastgrpo.core import UserError
 from fastgrpo.core.pictures import MARK
 from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
 from fastgrpo.problems.tables.files import prompt_columns_of
+from fastgrpo.problems.tables.labelled import find_text_column
 from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, UNNAMED, Table, plain, unpacked
 from fastgrpo.problems.tables.template import PromptTemplate
@@ -29,8 +30,11 @@ _MEDIA = ("audio", "video")
 _MEDIA_FILE = re.compile(r"\.(wav|mp3|flac|mp4|gif)\b|^data:", re.IGNORECASE)
 
 
-def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
-    """Read each row's text or conversation. Where they are not `required`, rows without any have blank ones."""
+def read_prompts(reader: RowReader, required: bool, *, needs_labels: bool, text_column: str | None) -> dict[int, Any]:
+    """Read each row's text or conversation. Where they are not `required`, rows without any have blank ones.
+
+    Without a column of a usual name, labelled rows have theirs in the `text_column` of rows like them, or one is found.
+    """
     config, table = reader.config, reader.table
     rows = range(len(table))
     blank = {} if required else dict.fromkeys(rows, "")
@@ -52,6 +56,9 @@ def read_prompts(reader: RowReader, required: bool) -> dict[int, Any]:
     named = [name for name in table.columns if not name.startswith(UNNAMED)]
     is_alone = required and len(named) == 1
     column = config.prompt_column or table.find(named if is_alone else prompt_columns_of(config))
+    if column is None and not config.has_old_reader:
+        column = table.find([text_column]) if text_column else None
+        column = reader.text_column = column or find_text_column(table, config.answer_column, needs_labels=needs_labels)
     first = unpacked(table.columns[column][0]) if column and column in table.columns else None
     if isinstance(first, Mapping) and "stem" in first:  # as ARC and CommonsenseQA are published
         column = f"{column}.stem"

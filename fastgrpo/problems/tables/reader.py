@@ -29,6 +29,7 @@ class RowReader:
         self.used: set[str] = set()  # the columns that the prompts, answers and solutions come from
         self.made: set[str] = set()  # the columns that `task.transform` wrote
         self.around_question: tuple[str, ...] | None = ("", "")  # texts from other columns; None if they vary
+        self.text_column: str | None = None  # that of the prompts, if only its content showed it to be that
         self._read: dict[str, Sequence[Any]] = {}
         if config.transform:
             self.table = self._transformed(table, config.transform)

@@ -10,6 +10,8 @@ from fastgrpo.core import UserError
 from fastgrpo.core.records import Chat, Problem, with_reasoning
 from fastgrpo.problems.conversations import Conversation, after_prompt, final_reply, read_messages, with_row_tools
 from fastgrpo.problems.tables.answers import Answers, keeps_accuracy
+from fastgrpo.problems.tables.files import PROMPT_COLUMNS
+from fastgrpo.problems.tables.labelled import find_label_column, names_labels
 from fastgrpo.problems.tables.pictures import place_pictures, read_picture_columns
 from fastgrpo.problems.tables.prompts import holds_conversations, read_prompts
 from fastgrpo.problems.tables.quizzes import Quiz, read_quiz
@@ -34,6 +36,7 @@ class Rows:
         needs_prompts: bool = True,
         needs_answers: bool = True,
         has_options: bool | None = None,
+        text_column: str | None = None,
     ) -> None:
         self._config = config
         self._reader = reader = RowReader(table, config)
@@ -42,7 +45,13 @@ class Rows:
         # A header such as `Theme` must reach a function's `theme`.
         self._columns = {plain(name): cells for name, cells in table.columns.items()} | dict(table.columns)
         # An environment's reset may write the whole prompt.
-        self._prompts = read_prompts(reader, needs_prompts and not config.environment_factory)
+        self._prompts = read_prompts(
+            reader,
+            needs_prompts and not config.environment_factory,
+            needs_labels=needs_answers,
+            text_column=like.text_column if like else text_column,
+        )
+        self.text_column: str | None = reader.text_column
         self.around_question = reader.around_question
         self._quiz: Quiz | None = read_quiz(
             reader, self._prompts, like._quiz if like else None, needs_answers=needs_answers, has_options=has_options
@@ -61,6 +70,7 @@ class Rows:
             self._solutions = [final_reply(self.recording(row), even_muted=even_muted) for row in range(len(table))]
 
         self._tests = self._read_tests(config.tests_column) if config.tests_column else {}
+        self.label_column: str | None = None  # that of the answers, if it was found by its few classes
         self.answer_cells = self._find_answers(like) if needs_answers else None  # None if nothing is right or wrong
         if needs_prompts and needs_answers and not config.has_old_reader:
             reader.find_damage()
@@ -80,6 +90,11 @@ class Rows:
         """The columns that no prompt, answer or solution comes from."""
         shown = ("tools", "functions") if self.problem(next(iter(self.questions))).tools else ()
         return [name for name in self.table.columns if name not in self._reader.used and plain(name) not in shown]
+
+    @property
+    def has_label_column(self) -> bool:
+        """Whether the answers' column is one of classes, even if they are numbers or letters."""
+        return bool(self.label_column) or names_labels(self._config.answer_column or "")
 
     def answers(self, row: int) -> tuple[str, ...]:
         return self._answers.texts(row) if self._answers else ()
@@ -141,13 +156,16 @@ class Rows:
         if config.tests_column or config.environment_factory:
             return None
         column = (self._quiz and self._quiz.answer_column) or table.find(["answer"])
+        if not (column or any(self._solutions) or config.has_old_reader):
+            column = self.label_column = self._find_labels(like)
         cells = table.columns[column] if column else self._solutions
         if config.rewards:
             counts = like.answer_cells if like else keeps_accuracy(config, column, cells, self.answers_name_options)
             if not counts:
                 return None
         if column:
-            return self._reader.cells(column, "answer_column")
+            cells = self._reader.cells(column, "answer_column")
+            return table.named(column) if self.label_column else cells
         if any(self._solutions):
             return self._solutions
         self._reader.check_faults()  # a prompt that cannot be read may be what hides the answers
@@ -156,6 +174,14 @@ class Rows:
             f"Nothing can judge the completions for {table.origin}. {remedy}, or set "
             f"task.answer_column to one of its columns: {', '.join(table.columns):.300}."
         )
+
+    def _find_labels(self, like: "Rows | None") -> str | None:
+        if like:
+            return like.label_column and self.table.find([like.label_column])
+        usual = self.table.find(PROMPT_COLUMNS)
+        has_rewards = bool(self._config.rewards)
+        has_questions = not self.text_column and (has_rewards or usual in self._reader.used)
+        return find_label_column(self.table, self._reader.used, has_questions=has_questions, has_rewards=has_rewards)
 
     def _final_replies(self, cells: Sequence[Any]) -> Sequence[Any]:
         """Return the final assistant turns of a column of conversations. Any other column stays as it is."""

@@ -13,7 +13,7 @@ from fastgrpo.core import UserError, suggest
 from fastgrpo.core.console import progress
 from fastgrpo.problems.tables.files import File, from_columns, prompt_columns_of, read_file
 from fastgrpo.problems.tables.folders import contents_of, split_named, splits_of_sheets
-from fastgrpo.problems.tables.table import Table, check_rows, from_records, joined
+from fastgrpo.problems.tables.table import Table, check_rows, class_names_of, from_records, joined
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class _Source:
         check_rows(len(data), origin)
         data = objects.undecoded(data) if self.task.reads_pictures else data
         folder = Path(self.name) if Path(self.name).is_dir() else None
-        return Table(origin, dict(data[:]), is_typed=True, folder=folder)
+        return Table(origin, dict(data[:]), is_typed=True, folder=folder, class_names=class_names_of(data.features))
 
     def _from_file(self, path: Path) -> Table:
         content = read_file(path, self.task)

@@ -6,7 +6,7 @@ import re
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date, time
 from numbers import Number
 from operator import itemgetter
@@ -37,6 +37,7 @@ class Table:
     shards: Sequence["Table"] = ()  # the tables that it was joined from, in order
     is_typed: bool = False  # it may have been through Arrow, which gives each object of a column the keys of all
     folder: Path | zipfile.Path | None = None  # that of its file, from which its pictures' paths start
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)  # for columns whose numbers stand for them
 
     def __post_init__(self) -> None:
         check_rows(len(self), self.origin)
@@ -89,6 +90,11 @@ class Table:
         cells = self.cells(outer) if dot else None
         parts = [_part(unpacked(cell), key) for cell in cells or ()]
         return parts if any(part is not None for part in parts) else None
+
+    def named(self, column: str) -> Sequence[Any]:
+        """Return a column with the names of its classes, if it has any, in place of their numbers."""
+        names = dict(enumerate(self.class_names.get(column, ())))
+        return [names.get(cell, cell) for cell in self.columns[column]] if names else self.columns[column]
 
     def digest(self, rows: Sequence[int]) -> str:
         """Hash these rows' values. The columns' order and spelling do not count, nor whether 4 is text."""
@@ -182,4 +188,13 @@ def joined(origin: str, shards: Sequence[Table]) -> Table:
             column += [None] * (size - len(column))
     separators = {shard.separator for shard in shards}
     separator = separators.pop() if len(separators) == 1 else None
-    return Table(origin, columns, separator=separator, shards=shards, is_typed=any(each.is_typed for each in shards))
+    is_typed = any(each.is_typed for each in shards)
+    names = (
+        shards[0].class_names if shards and all(each.class_names == shards[0].class_names for each in shards) else {}
+    )
+    return Table(origin, columns, separator=separator, shards=shards, is_typed=is_typed, class_names=names)
+
+
+def class_names_of(features: Mapping[str, Any]) -> dict[str, Sequence[str]]:
+    """Return the names in each ClassLabel among a dataset's features."""
+    return {column: feature.names for column, feature in features.items() if hasattr(feature, "int2str")}

@@ -1,0 +1,145 @@
+"""Finds the texts and the labels of a table whose columns no key names."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from fastgrpo.core import UserError
+from fastgrpo.problems.tables.table import Table, plain
+
+MOST_LABELS = 200
+_LONGEST_LABEL = 8  # words
+_SAMPLE = 200  # rows
+
+# Words in a column's name.
+_TEXT = {
+    *("text", "sentence", "utterance", "query", "message", "msg", "review", "tweet", "comment", "content", "body"),
+    *("description", "ticket", "post", "sms", "email", "input", "phrase", "feedback", "request", "complaint"),
+    *("narrative", "headline", "title"),
+}
+_HEADING = {"headline", "title"}
+_LABEL = {"label", "labels"}
+_CLASS = {
+    "class",
+    "category",
+    "intent",
+    "sentiment",
+    "polarity",
+    "emotion",
+    "topic",
+    "type",
+    "rating",
+    "stars",
+    "target",
+}
+_RECORD = {"id", "idx", "index", "uid", "uuid", "no", "unnamed", "date", "time", "timestamp", "created", "split", "url"}
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def names_labels(name: str) -> bool:
+    """Return whether a column's name says that it holds classes, even if they are numbers."""
+    return not _words(name).isdisjoint(_LABEL | _CLASS)
+
+
+def is_labelled_header(names: Sequence[str]) -> bool:
+    short = [name for name in names if len(name.split()) <= 3]  # a row's own text may have any word
+    return (
+        len(short) == len(names) > 1 and any(map(names_labels, names)) and any(_words(each) & _TEXT for each in names)
+    )
+
+
+def are_few(counts: Counter[str]) -> bool:
+    """Return whether these values, with the rows that each has, could be classes."""
+    are_short = all(len(value.split()) <= _LONGEST_LABEL for value in counts)
+    return 1 < len(counts) <= min(MOST_LABELS, counts.total() / 2) and are_short
+
+
+def find_text_column(table: Table, answer_column: str | None, *, needs_labels: bool) -> str | None:
+    """Return the one column that holds a text for each row, if another holds labels."""
+    answers = table.find([answer_column or "answer"])
+    others = [name for name in table.columns if name != answers and not _is_record(name)]
+    texts = [name for name in others if not names_labels(name) and _is_prose(table.columns[name])]
+    if needs_labels:
+        named = [answers] if answers else others
+        classes = [name for name in named if are_few(_counts(table.columns[name]))]
+        texts = [name for name in texts if name not in classes or _words(name) & _TEXT]
+        if not set(classes).difference(texts):
+            return None
+    usual = [name for name in texts if _words(name) & _TEXT]
+    bodies = [name for name in usual if not _words(name) & _HEADING]
+    found = bodies or usual or texts
+    return found[0] if len(found) == 1 else None
+
+
+def find_label_column(table: Table, used: set[str], *, has_questions: bool, has_rewards: bool) -> str | None:
+    """Return the column that sorts the rows into classes. `used` are those that the prompts come from.
+
+    Beside questions, a column such as topic may only describe them, so it counts if nothing else could be meant.
+    """
+    others = [name for name in table.columns if name not in used and not _is_record(name)]
+    counts = {name: _counts(table.columns[name]) for name in others}
+    classes = [name for name in others if are_few(counts[name])]
+    # Where one column numbers the classes and another names them, the names mean something to a model.
+    numbered = {name for name in classes if not any(map(_has_letters, counts[name]))}
+    renamed = {name: _named_twin(table, name, set(classes) - numbered) or name for name in numbered}
+
+    def having(words: set[str]) -> list[str]:
+        return [name for name in classes if _words(name) & words]
+
+    found = having(_LABEL)
+    is_all_there_is = len({renamed.get(name, name) for name in others}) == 1 and not has_rewards
+    if not found and (is_all_there_is or not has_questions):
+        found = having(_CLASS) or classes
+    found = list(dict.fromkeys(renamed.get(name, name) for name in found))
+    if len(found) > 1 and not has_rewards:
+        raise UserError(
+            f"Several columns of {table.origin} could hold its labels: {', '.join(found):.300}. "
+            "Name one as task.answer_column."
+        )
+    if len(found) != 1:
+        return None
+    if plain(found[0]) in map(plain, counts[found[0]]):
+        raise UserError(
+            f"{table.origin} seems to have no header: '{found[0]}' is a column's name, and one of its labels. "
+            "Add a first line that names the columns, such as text and label."
+        )
+    return found[0]
+
+
+def _named_twin(table: Table, name: str, others: set[str]) -> str | None:
+    """Return a column that divides the rows just as this one does."""
+    cells = table.columns[name]
+    for other in filter(others.__contains__, table.columns):
+        pairs = set(zip(cells, table.columns[other], strict=True))
+        if len(pairs) == len(set(cells)) == len(set(table.columns[other])):
+            return other
+    return None
+
+
+def _counts(cells: Sequence[Any]) -> Counter[str]:
+    """Count a column's values. It has none if they are lists or objects, or too many to be classes."""
+    counts: Counter[str] = Counter()
+    for cell in cells:
+        if len(counts) > MOST_LABELS or not isinstance(cell, str | int | float | None):
+            return Counter()
+        if cell not in (None, ""):
+            counts[str(cell).strip().casefold()] += 1
+    return counts if 2 * counts.total() > len(cells) else Counter()  # a column of a few notes is mostly empty
+
+
+def _is_prose(cells: Sequence[Any]) -> bool:
+    sample = cells[:: len(cells) // _SAMPLE + 1]
+    return 2 * sum(isinstance(cell, str) and _has_letters(cell) for cell in sample) > len(sample)
+
+
+def _has_letters(text: str) -> bool:
+    return any(map(str.isalpha, text))
+
+
+def _is_record(name: str) -> bool:
+    """Return whether the name is that of a row's number, date or the like."""
+    return bool(_words(name) & _RECORD) and not names_labels(name)
