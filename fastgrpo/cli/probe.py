@@ -28,14 +28,14 @@ def probe(
     as_json: JsonOption = False,
     trust: TrustOption = False,
 ) -> None:
-    """Say whether a run would learn, and with which settings, from a few of the model's samples."""
-    from fastgrpo.commands.probe import plan_probe, run_probe
+    """Try a few of the model's samples and the settings that might help, and print the command to train with."""
+    from fastgrpo.probe import Request, plan_probe, run_probe
     from fastgrpo.runs.trust import check_sources
 
-    settings = parsed(assignments, {"model.name": model})
-    resolved = plan_probe(config, task, settings)
+    request = plan_probe(Request(config, task, model, assignments or [], trust))
     if not trust:
-        check_sources([config, task, resolved.model.adapter], resolved, settings)
+        resolved = request.plan()
+        check_sources([config, task, resolved.model.adapter], resolved, parsed(assignments, {"model.name": model}))
     with console.stdout_to_stderr():
-        result = run_probe(resolved, size)
+        result = run_probe(request, size)
     print(without_known(json.dumps(asdict(result)) if as_json else str(result)))

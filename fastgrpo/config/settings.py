@@ -1,5 +1,6 @@
 """Turns flags and `--set KEY=VALUE` into settings: values by dotted key."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -27,6 +28,11 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
             raise UserError(f"--set takes KEY=VALUE, such as train.steps=100, not '{assignment}'.")
         settings[key] = _parse_value(key, text)
     return settings
+
+
+def as_assignments(settings: Mapping[str, Any]) -> list[str]:
+    """Return the texts from which `parse_settings` gives these settings."""
+    return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
 
 
 def _parse_value(key: str, text: str) -> Any:

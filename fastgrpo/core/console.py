@@ -3,10 +3,13 @@
 import logging
 import os
 import re
+import shlex
+import shutil
 import sys
 import time
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TypeVar
 
 from tqdm import tqdm
@@ -24,6 +27,22 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u20
 def printable(text: object) -> str:
     """Return the text with whatever a terminal would obey spelt out as escapes. Use it on users' and model text."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def program() -> str:
+    """Return what starts fastgrpo in the user's shell. An environment need not be activated."""
+    return "fastgrpo" if shutil.which("fastgrpo") else str(Path(sys.executable).with_name("fastgrpo"))
+
+
+def command_line(words: Iterable[str]) -> str:
+    """Quote the words for a shell. One that `printable` would alter is spelt in escapes, as bash and zsh read them."""
+
+    def quote(word: str) -> str:
+        if not _UNPRINTABLE.search(word):
+            return shlex.quote(word)
+        return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
+
+    return " ".join(map(quote, words))
 
 
 def progress(rows: Iterable[T], title: str, total: int, unit: str = "rows") -> Generator[T, None, None]:

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import chain, count, islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from fastgrpo.backends.base import Backend
@@ -20,7 +22,7 @@ from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Journal, ProgressBar
 from fastgrpo.tracking.reporter import WarmStartReporter
 from fastgrpo.training.batches import Batch, BatchSource
-from fastgrpo.training.checkpointing import Saver
+from fastgrpo.training.checkpointing import Checkpointer, Saver
 from fastgrpo.training.events import Events
 from fastgrpo.training.examples import Example, collect_examples, source_problems
 from fastgrpo.training.loss import cross_entropy
@@ -66,6 +68,14 @@ def warm_start(run: Run, backend: Backend, worker: RolloutWorker) -> Checkpoint:
     if run.start.weights:
         backend.load(run.start.weights)
     return warm
+
+
+@releasing_memory()
+def try_warm_start(config: Config, backend: Backend, examples: Sequence[Example]) -> None:
+    """Train the backend's weights on the examples, with no run folder, log or checkpoint."""
+    with TemporaryDirectory() as scratch, closing(ProgressBar(config.warm_start.steps, "warm start")) as progress:
+        trainer = GRPOTrainer(_supervised(config), backend, Path(scratch), loss=cross_entropy)
+        trainer.train(ExampleBatches(config, examples), Events(trainer, [progress]), Checkpointer())
 
 
 def _save_examples(run: Run, backend: Backend, worker: RolloutWorker) -> dict[str, Any]:

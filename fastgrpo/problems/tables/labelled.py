@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 from fastgrpo.core import UserError
@@ -10,6 +11,8 @@ from fastgrpo.problems.tables.table import Table, plain
 
 MOST_LABELS = 200
 _LONGEST_LABEL = 8  # words
+_LONGEST_NAME = 3  # words
+_SHORTEST_SENTENCE = 20  # characters
 _SAMPLE = 200  # rows
 
 # Words in a column's name.
@@ -37,7 +40,9 @@ _RECORD = {"id", "idx", "index", "uid", "uuid", "no", "unnamed", "date", "time",
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    """Return the words of a column's name. A sentence may have any word, so its words say nothing."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return set(words) if len(words) <= _LONGEST_NAME else set()
 
 
 def names_labels(name: str) -> bool:
@@ -46,10 +51,8 @@ def names_labels(name: str) -> bool:
 
 
 def is_labelled_header(names: Sequence[str]) -> bool:
-    short = [name for name in names if len(name.split()) <= 3]  # a row's own text may have any word
-    return (
-        len(short) == len(names) > 1 and any(map(names_labels, names)) and any(_words(each) & _TEXT for each in names)
-    )
+    texts = [name for name in names if _words(name) & _TEXT and not names_labels(name)]
+    return bool(texts) and any(map(names_labels, names))
 
 
 def are_few(counts: Counter[str]) -> bool:
@@ -62,17 +65,16 @@ def find_text_column(table: Table, answer_column: str | None, *, needs_labels: b
     """Return the one column that holds a text for each row, if another holds labels."""
     answers = table.find([answer_column or "answer"])
     others = [name for name in table.columns if name != answers and not _is_record(name)]
-    texts = [name for name in others if not names_labels(name) and _is_prose(table.columns[name])]
-    if needs_labels:
-        named = [answers] if answers else others
-        classes = [name for name in named if are_few(_counts(table.columns[name]))]
-        texts = [name for name in texts if name not in classes or _words(name) & _TEXT]
-        if not set(classes).difference(texts):
-            return None
+    classes = [name for name in ([answers] if answers else others) if are_few(_counts(table.columns[name]))]
+    lengths = {name: _usual_length(table.columns[name]) for name in others if not names_labels(name)}
+    texts = [name for name in lengths if lengths[name]]
+    texts = [name for name in texts if name not in classes] or texts  # a few texts may have been repeated
     usual = [name for name in texts if _words(name) & _TEXT]
     bodies = [name for name in usual if not _words(name) & _HEADING]
-    found = bodies or usual or texts
-    return found[0] if len(found) == 1 else None
+    sentences = [name for name in texts if lengths[name] >= _SHORTEST_SENTENCE]
+    found = bodies or sentences or usual or texts
+    has_labels = bool(set(classes).difference(found))
+    return found[0] if len(found) == 1 and (has_labels or not needs_labels) else None
 
 
 def find_label_column(table: Table, used: set[str], *, has_questions: bool, has_rewards: bool) -> str | None:
@@ -131,9 +133,10 @@ def _counts(cells: Sequence[Any]) -> Counter[str]:
     return counts if 2 * counts.total() > len(cells) else Counter()  # a column of a few notes is mostly empty
 
 
-def _is_prose(cells: Sequence[Any]) -> bool:
+def _usual_length(cells: Sequence[Any]) -> float:
+    """Return the median length of a column's texts. What has no letter counts as empty."""
     sample = cells[:: len(cells) // _SAMPLE + 1]
-    return 2 * sum(isinstance(cell, str) and _has_letters(cell) for cell in sample) > len(sample)
+    return median(len(cell) if isinstance(cell, str) and _has_letters(cell) else 0 for cell in sample)
 
 
 def _has_letters(text: str) -> bool:
