@@ -63,9 +63,10 @@ class TrainingPrompts:
 
     def overlap(self, problems: Sequence[Problem]) -> int | None:
         """Count the problems that were trained on. Return None if none is known to have been, but some may have."""
-        twins = {problem.question: twin for problem in problems if (twin := self._twin(problem))}
-        count = sum(problem.question in twins for problem in problems)
-        for question, twin in list(twins.items())[:_NAMED]:
+        pairs = [(problem.question, self._twin(problem)) for problem in problems]
+        found = [(question, twin) for question, twin in pairs if twin]
+        count = len(found)
+        for question, twin in found[:_NAMED]:
             log.info("Held out: %.120r. Trained on: %.120r.", question, twin)
         is_sure = self.is_complete and not any(problem.task in self.reworded for problem in problems)
         return count if count or is_sure else None

@@ -39,15 +39,15 @@ def what_helped(title: str, as_set: Trial, trials: Sequence[Trial]) -> Iterator[
         before = trial
 
 
-def other_level(config: Config, levels: Sequence[Measurement]) -> Recommendation | None:
-    """Return the level with the most groups to learn from, if it has enough."""
+def other_level(config: Config, levels: Sequence[Measurement]) -> Iterator[Recommendation]:
+    """Yield the level with the most groups to learn from, if it has enough."""
     best = max(levels, key=lambda each: each.mixed or 0.0, default=None)
     if not best or (best.mixed or 0.0) < ENOUGH:
-        return None
+        return
     settings: Settings = {"task.params": best.params}
     if config.task.curriculum:
         settings["task.curriculum"] = False
-    return Recommendation(best.task, f"At level {best.level}, {_groups(best)}.", {} if config.task.mix else settings)
+    yield Recommendation(best.task, f"At level {best.level}, {_groups(best)}.", {} if config.task.mix else settings)
 
 
 def needs_solutions(config: Config) -> Recommendation:

@@ -96,7 +96,7 @@ def _conclude(
     config = bench.config
     best = [as_set, *(trial for trial in trials if trial.is_taken)][-1]
     unteachable = [own.task for own in as_set.tasks if own.lacks_signal or own.is_solved]
-    other_levels = [found for name in unteachable if (found := advice.other_level(config, levels[name]))]
+    other_levels = [each for name in unteachable for each in advice.other_level(config, levels[name])]
     settings = best.settings
     is_stuck = all(task.is_solved for task in as_set.tasks) or (best.lacks_signal and not config.warm_start.steps)
     if is_stuck and other_levels and other_levels[0].settings:
