@@ -68,6 +68,11 @@ def test_the_texts_and_the_labels_are_found(table, rows, delimiter):
     assert (task.example().labels, task.example().listing) == (CLASSES, LISTING)
 
 
+@pytest.mark.parametrize("above", ["sep=,", "Tickets of May", "Tickets of May,", "Customer,"])
+def test_unusual_names_are_found_below_a_title(table, above):
+    assert pairs_of(table("data.csv", f"{above}\n{as_csv(rows_with('Customer Says', 'Team'))}")) == sorted(PAIRS)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

@@ -104,40 +104,45 @@ def _look_like_rows(lines: Sequence[str], header: Header) -> bool:
 
 
 def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Sequence[str]) -> Header:
-    """Choose the widest line that names the prompts, or else the widest, whose names the error will list."""
+    """Choose the widest line that names the prompts, or else the first that is as wide as the rows."""
     wanted = {plain(name) for name in prompt_columns}
-
-    def is_value(header: Header, place: int) -> bool:
-        """Return whether other rows have this word in this place, as they would a label such as "question"."""
-        cells = sorted(map(plain, header.names))
-        rows = [each.names for each in candidates if each.separator == header.separator]
-        twins = [row for row in rows if row[place : place + 1] == [header.names[place]]]
-        is_first = header.line == candidates[0].line
-        return not is_first and any(len(row) == len(cells) and sorted(map(plain, row)) != cells for row in twins)
-
-    def is_regular(header: Header) -> bool:
-        """Return whether it has several names, and most lines have as many values."""
-        rows = [each.names for each in candidates if each.separator == header.separator]
-        has_names = len(header.names) > 1 and all(header.names[1:])
-        return has_names and 2 * sum(len(row) == len(header.names) for row in rows) > len(rows)
-
-    def rank(header: Header) -> tuple[bool, int, int, int]:
-        places = [place for place, name in enumerate(header.names) if plain(name) in wanted]
-        has_prompts = not all(is_value(header, place) for place in places) or is_labelled_header(header.names)
-        width = sum(map(bool, header.names[1:]))  # the first may be an index, which has no name
-        return has_prompts, width, -header.line, len(header.names)
-
     candidates = [header for header in candidates if any(header.names)]
     if not candidates:
         return Header(1, ",", ["prompt"])
-    best = max(candidates, key=rank)
-    # Commas in a row's text must not make it the header of a file with one column.
-    first = max((header for header in candidates if header.line == candidates[0].line), key=rank)
-    header = best if rank(best)[0] or (" " in "".join(first.names) and not is_regular(first)) else first
+
+    def rank(header: Header) -> tuple[bool, int, int, int]:
+        places = [place for place, name in enumerate(header.names) if plain(name) in wanted]
+        has_prompts = not all(_is_value(header, place, candidates) for place in places)
+        width = sum(map(bool, header.names[1:]))  # the first may be an index, which has no name
+        return has_prompts or is_labelled_header(header.names), width, -header.line, len(header.names)
+
+    header = max(candidates, key=rank)
+    if not rank(header)[0]:
+        first = max((each for each in candidates if each.line == candidates[0].line), key=rank)
+        has_title = " " in "".join(first.names)
+        header = header if has_title else first
+        # Commas in a row's text must not make it the header of a file with one column.
+        if has_title or len(first.names) > 1:
+            header = next((each for each in candidates if _fits_the_rows(each, candidates)), header)
     for name in header.names:
         if name and header.names.count(name) > 1:
             raise UserError(f"{origin}, line {header.line}: two columns are named '{name}'. Rename one.")
     return header
+
+
+def _is_value(header: Header, place: int, candidates: Sequence[Header]) -> bool:
+    """Return whether other rows have this word in this place too, as they would a label such as "question"."""
+    cells = sorted(map(plain, header.names))
+    rows = [each.names for each in candidates if each.separator == header.separator and len(each.names) == len(cells)]
+    has_twin = any(row[place] == header.names[place] and sorted(map(plain, row)) != cells for row in rows)
+    return has_twin and header.line > candidates[0].line
+
+
+def _fits_the_rows(header: Header, candidates: Sequence[Header]) -> bool:
+    """Return whether the line has several names, and most lines have as many values."""
+    rows = [each.names for each in candidates if each.separator == header.separator]
+    has_names = len(header.names) > 1 and all(header.names[1:])
+    return has_names and 2 * sum(len(row) == len(header.names) for row in rows) > len(rows)
 
 
 def table_below(rows: Iterable[Row], origin: str, header: Header, *, keeps_unnamed: bool) -> Table:

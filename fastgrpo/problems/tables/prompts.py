@@ -12,7 +12,7 @@ from fastgrpo.core import UserError
 from fastgrpo.core.pictures import MARK
 from fastgrpo.problems.conversations import Conversation, encodable, is_conversation, read_conversation, with_system
 from fastgrpo.problems.tables.files import prompt_columns_of
-from fastgrpo.problems.tables.labelled import find_text_column
+from fastgrpo.problems.tables.labelled import MOST_LABELS, find_text_column
 from fastgrpo.problems.tables.reader import RowReader
 from fastgrpo.problems.tables.table import CONTEXT_COLUMNS, UNNAMED, Table, plain, unpacked
 from fastgrpo.problems.tables.template import PromptTemplate
@@ -67,7 +67,8 @@ def read_prompts(reader: RowReader, required: bool, *, needs_labels: bool, text_
     if column is None:
         raise UserError(
             f"Set task.prompt_column to a column of {table.origin}, or task.prompt_template to several: "
-            f"{', '.join(table.columns):.300}."
+            f"{', '.join(table.columns):.300}. Labelled texts need no key, if one column holds the texts and "
+            f"another from 2 to {MOST_LABELS} labels that repeat."
         )
     return _read_column(reader, column)
 
