@@ -9,16 +9,19 @@ from typing import Any
 
 from fastgrpo.backends.hub import resolve_model
 from fastgrpo.backends.replicas.command import ServeCommand, serve_command
+from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.commands.doctor.memory import count_parameters
 from fastgrpo.config import Config
 from fastgrpo.config.minutes import without_default_length
 from fastgrpo.config.sources import Kind
 from fastgrpo.core import UserError, hardware
 from fastgrpo.core.hardware import Gpu
+from fastgrpo.core.records import Problem
 from fastgrpo.evaluation.provenance import digests_of
 from fastgrpo.launch.division import Division, divide
 from fastgrpo.problems import open_mix, with_epochs_as_steps
 from fastgrpo.problems.table_task import TableTask
+from fastgrpo.rollouts.label_room import labelled_examples, with_room_for_labels
 from fastgrpo.runs import RunFolder, changes, check_starting_adapter, resume
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,7 @@ def plan_launch(planner: Planner, output: Path, gpus: int, replicas: int | None,
     if asked.rollout.servers and replicas:
         raise UserError("Give --replicas or rollout.servers, not both.")
     folder = RunFolder(output)
-    start, has_pictures = _survey(asked, folder, restart)
+    start, has_pictures, labelled = _survey(asked, folder, restart)
     if asked.rollout.servers:
         replicas = 0
     elif has_pictures and replicas is None:
@@ -67,7 +70,8 @@ def plan_launch(planner: Planner, output: Path, gpus: int, replicas: int | None,
             settings["train.shard"] = shard
         if asked.model.backend == "auto":
             settings["model.backend"] = "portable"
-        return planner(settings)
+        config = planner(settings)
+        return with_room_for_labels(config, labelled, Tokenizer.of(config.model)) if labelled else config
 
     name, _ = resolve_model(asked.model.name, resume.base_revision(folder, asked, start))
     size = count_parameters(config_of(replicas != 0, False).updated("model", name=name))
@@ -86,8 +90,8 @@ def plan_launch(planner: Planner, output: Path, gpus: int, replicas: int | None,
     return Launch(config, division, cards, serve, start.is_finished)
 
 
-def _survey(config: Config, folder: RunFolder, restart: bool) -> tuple[resume.Start, bool]:
-    """Return where the run goes on, and whether it has pictures. The ranks would say so only minutes later."""
+def _survey(config: Config, folder: RunFolder, restart: bool) -> tuple[resume.Start, bool, list[Problem]]:
+    """Return where the run goes on, whether it has pictures, and its `labelled_examples`."""
     folder.check_available()
     check_starting_adapter(config)
     if not restart:
@@ -98,7 +102,7 @@ def _survey(config: Config, folder: RunFolder, restart: bool) -> tuple[resume.St
         start = resume.find_start(folder, config, digests_of(config, mix.tasks), restart=restart)
         tables = [task for task in mix.tasks.values() if isinstance(task, TableTask)]
         problems = [task.next_problem() for task in mix.tasks.values()] + [each.first_with_picture() for each in tables]
-        return start, any(problem and problem.pictures for problem in problems)
+        return start, any(problem and problem.pictures for problem in problems), labelled_examples(tables)
 
 
 def _least_memory(cards: list[Gpu]) -> int | None:

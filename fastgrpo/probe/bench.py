@@ -15,7 +15,7 @@ from fastgrpo.probe.results import Measurement, Settings, Trial
 from fastgrpo.problems import GymTask, Mix, Task, open_mix, open_solutions
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.rollouts import Renderer, RolloutWorker
-from fastgrpo.training.options.labels import with_room_for_labels
+from fastgrpo.rollouts.label_room import labelled_examples, with_room_for_labels
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +34,7 @@ class Bench:
     def __init__(self, config: Config, plan: Planner, mix: Mix, backend: "backends.Backend", size: int | None) -> None:
         self.config = config
         self.mix = mix
+        self.labelled = labelled_examples(mix.tasks.values())
         self._plan = plan
         self._backend = backend
         self._size = size
@@ -41,7 +42,7 @@ class Bench:
         self._scale = (_GPU_FACTOR if hardware.has_nvidia_gpu() else cpu_factor) / len(mix.tasks)
         self._problems = {}
         for name, task in mix.tasks.items():
-            usual = _PROBLEMS * (2 if task.example().labels else 1)
+            usual = _PROBLEMS * (2 if any(each.task == name for each in self.labelled) else 1)
             self._problems[name] = _draw(task, size or max(4, round(self._scale * usual)))
 
     def as_set(self) -> Trial:
@@ -66,7 +67,7 @@ class Bench:
         return measurements
 
     def config_with(self, settings: Settings) -> Config:
-        return with_room_for_labels(self._plan(settings), self.mix.tasks.values(), self._backend.tokenizer)
+        return with_room_for_labels(self._plan(settings), self.labelled, self._backend.tokenizer)
 
     def attempt(self, name: str, settings: Settings, warm_steps: int = 0) -> Trial | None:
         """Measure with these settings, or return None if `train` would refuse them. `warm_steps` change the model."""

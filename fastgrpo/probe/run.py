@@ -20,9 +20,9 @@ from fastgrpo.probe.bench import Bench
 from fastgrpo.probe.results import Measurement, ProbeResult, Recommendation, Settings, Trial
 from fastgrpo.probe.search import can_warm_start, search
 from fastgrpo.problems import open_mix
+from fastgrpo.rollouts.label_room import labelled_examples, with_room_for_labels
 from fastgrpo.runs import Weights, check_starting_adapter
 from fastgrpo.runs.naming import default_folder
-from fastgrpo.training.options.labels import with_room_for_labels
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def run_probe(request: Request, size: int | None = None) -> ProbeResult:
     adapter = Path(config.model.adapter) if config.model.adapter else None
     with open_mix(config) as mix, Gym() as gym:
         tokenizer = backends.load_tokenizer(config.model)
-        config = with_room_for_labels(config, mix.tasks.values(), tokenizer)
+        config = with_room_for_labels(config, labelled_examples(mix.tasks.values()), tokenizer)
         with closing(backends.load_backend(config, tokenizer, adapter=adapter, trainable=True)) as backend:
             bench = Bench(config, request.plan, mix, backend, size)
             as_set = bench.as_set()

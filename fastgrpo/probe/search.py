@@ -71,7 +71,7 @@ def teaches_more(trial: Trial, before: Trial) -> bool:
 
 
 def _has_labels(bench: Bench) -> bool:
-    return all(task.example().labels for task in bench.mix.tasks.values())
+    return len(bench.labelled) == len(bench.mix.tasks)
 
 
 def _other_layout(bench: Bench, best: Trial) -> Iterator[Idea]:
@@ -132,7 +132,7 @@ def _warm_start(bench: Bench, config: Config) -> Settings:
         return {}
     tasks = bench.mix.tasks.values()
     if _has_labels(bench):
-        classes = sum(len(task.example().labels) for task in tasks)
+        classes = sum(len(problem.labels) for problem in bench.labelled)
         steps_a_pass = sum(task.epoch_size or 0 for task in tasks) / config.warm_start.batch_size
         steps = min(max(_WARM_STEPS, _STEPS_A_CLASS * classes), math.ceil(_MOST_PASSES * steps_a_pass))
         return {"warm_start.steps": max(steps, TRIAL_STEPS)}

@@ -205,6 +205,6 @@ def open_solutions(tasks: Mapping[str, Task], config: Config) -> dict[str, Solut
             cause = f"prompt.style={config.prompt.style} leaves room for the answer alone"
             if config.rollout.hints:
                 raise UserError(f"rollout.hints: {cause}. Set prompt.style=think.")
-            if not (solutions.are_free_text or task.example().labels):
+            if not (solutions.are_free_text or (isinstance(task, TableTask) and task.labels.names)):
                 log.warning("%s: %s, so the warm start shows no working. prompt.style=think would.", name, cause)
     return found

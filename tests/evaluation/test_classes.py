@@ -53,7 +53,8 @@ def test_each_class_and_the_commonest_confusions(tmp_path):
     assert EvalResult.load(tmp_path / "eval.json").tasks["pets"].confusions == task.confusions
 
 
-def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path):
+def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path, cli):
+    (tmp_path / "pets.json").write_text(json.dumps(ROWS))
     settings = quick_settings(tiny(), prompt__system=None, prompt__shots=3, warm_start__steps=1, train__steps=1)
     with pytest.raises(UserError, match=r"andes' could never be written\. Set rollout\.max_tokens=24"):
         fastgrpo.train(task=ROWS, output=tmp_path / "run", settings=settings | {"rollout.max_tokens": 23})
@@ -74,6 +75,9 @@ def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path):
     asked = [{"role": "user", "content": example["prompt"]}]
     exported = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
     assert exported == tokenizer.decode(example["prompt_ids"]) and ", ".join(LABELS) in exported
+
+    shown = cli("train", "--task", tmp_path / "pets.json", "--model", tiny(), "--dry-run").stdout
+    assert "  max_tokens: 26" in shown
 
     [line] = fastgrpo.generate([{"v1": example["prompt"], "owner": "Kim"}], run.path)
     assert line["completion"] == fastgrpo.generate([example["prompt"]], run.path)[0]["completion"]

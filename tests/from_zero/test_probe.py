@@ -20,6 +20,7 @@ from fastgrpo.probe.run import _conclude
 from fastgrpo.probe.search import search
 from fastgrpo.problems import open_mix
 from fastgrpo.problems.table_task import TableTask
+from fastgrpo.rollouts.label_room import labelled_examples
 from fastgrpo.runs import RunFolder
 from tests.from_zero.conftest import ROWS
 
@@ -95,7 +96,8 @@ def scripted(task, settings, rates_for):
 
     config = config_with({})
     with open_mix(config) as mix:
-        yield SimpleNamespace(config=config, mix=mix, config_with=config_with, attempt=attempt)
+        labelled = labelled_examples(mix.tasks.values())
+        yield SimpleNamespace(config=config, mix=mix, labelled=labelled, config_with=config_with, attempt=attempt)
 
 
 def when(key, then, otherwise=None):

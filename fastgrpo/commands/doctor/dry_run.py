@@ -22,6 +22,7 @@ from fastgrpo.core.secrets import without_known
 from fastgrpo.evaluation.provenance import digests_of
 from fastgrpo.problems import open_mix, open_solutions, with_epochs_as_steps
 from fastgrpo.rollouts import Renderer
+from fastgrpo.rollouts.label_room import labelled_examples, with_room_for_labels
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
 from fastgrpo.runs import RunFolder, check_starting_adapter
 from fastgrpo.runs.changes import check_digests, check_unchanged, has_begun
@@ -45,8 +46,12 @@ def describe_run(config: Config, output: Path, *, restart: bool = False, cards: 
         config = with_epochs_as_steps(config, mix)
         open_solutions(mix.tasks, config)
         digests = digests_of(config, mix.tasks)
+        labelled = labelled_examples(mix.tasks.values())
         problems = {name: [task.next_problem() for _ in range(_PROBLEMS)] for name, task in mix.tasks.items()}
     is_reachable = _is_reachable(config.model.name)
+    tokenizer = _tokenizer(config) if is_reachable else None
+    if tokenizer:
+        config = with_room_for_labels(config, labelled, tokenizer)
     yield _config_with_sources(config)
     yield _comment(f"The run would be in {output}.")
     checks = [lambda: backends.check_requirements(config, training=True), lambda: tracking.check(config)]
@@ -61,8 +66,8 @@ def describe_run(config: Config, output: Path, *, restart: bool = False, cards: 
         log.warning("The Hub cannot be reached, so prompts and memory for %s are unchecked.", config.model.name)
         return
     longest = config.model.max_seq_length - config.rollout.max_tokens
-    renderer = _renderer(config)
-    if renderer:
+    if tokenizer:
+        renderer = Renderer(config, tokenizer)
         first_task = next(iter(problems))
         yield _comment(_first_prompt(renderer, problems[first_task][0]))
         yield _comment(_prompt_lengths(renderer, problems))
@@ -118,7 +123,7 @@ def _is_reachable(name: str) -> bool:
     return True
 
 
-def _renderer(config: Config) -> Renderer | None:
+def _tokenizer(config: Config) -> "backends.Tokenizer | None":
     from fastgrpo.backends.tokenizer import Tokenizer  # not through Unsloth, which needs a GPU
 
     try:
@@ -128,7 +133,7 @@ def _renderer(config: Config) -> Renderer | None:
         return None
     if config.teacher.model:
         load_teacher_tokenizer(config, tokenizer)
-    return Renderer(config, tokenizer)
+    return tokenizer
 
 
 def _first_prompt(renderer: Renderer, problem: Problem) -> str:

@@ -3,39 +3,43 @@
 from collections.abc import Iterable
 
 from fastgrpo import backends
-from fastgrpo.config import Config
+from fastgrpo.config import Config, ModelConfig
 from fastgrpo.config.sources import Kind
 from fastgrpo.core import UserError
+from fastgrpo.core.records import Problem
 from fastgrpo.problems import Task
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.rewards.reading import example_completion
-from fastgrpo.rollouts import Renderer
+from fastgrpo.rollouts.prompts import Renderer
 
 _SPARE_TOKENS = 2  # a model may write a space before the label, or split it otherwise
-_SHORT_LISTING = 256  # tokens, which the default lengths can spare
+_SHORT_LISTING = 256  # tokens, which the default length can spare
+_DEFAULT_LENGTH = ModelConfig.model_fields["max_seq_length"].default
 
 
-def with_room_for_labels(config: Config, tasks: Iterable[Task], tokenizer: "backends.Tokenizer") -> Config:
+def labelled_examples(tasks: Iterable[Task]) -> list[Problem]:
+    """Return a problem of each task that has labels."""
+    return [task.example() for task in tasks if isinstance(task, TableTask) and task.labels.names]
+
+
+def with_room_for_labels(config: Config, examples: Iterable[Problem], tokenizer: "backends.Tokenizer") -> Config:
     """Return the config with lengths that hold the longest label, and a long list of them. The user's own stay."""
-    for task in tasks:
-        if not (isinstance(task, TableTask) and task.labels.names):
-            continue
+    extracts = {part.title: part.extract for part in config.task.parts}
+    for problem in examples:
         renderer = Renderer(config, tokenizer)
-        prompt = renderer.render(task.example())
+        prompt = renderer.render(problem)
         lengths = {}
-        for label in task.labels.names:
-            completion = example_completion(label, config.prompt.style, task.config.extract)
+        for label in problem.labels:
+            completion = example_completion(label, config.prompt.style, extracts[problem.task])
             lengths[label] = len(renderer.encode(prompt, completion))
         label, longest = max(lengths.items(), key=lambda item: item[1])
         if longest > config.rollout.max_tokens:
             if _is_chosen(config, "rollout.max_tokens"):
-                raise UserError(
-                    f"The label '{label}' could never be written. Set rollout.max_tokens={longest} or more."
-                )
+                raise UserError(f"The label '{label}' could never be written. Set rollout.max_tokens={longest}.")
             config = config.updated("rollout", max_tokens=longest + _SPARE_TOKENS)
-        listing = len(renderer.ids(prompt.problem.listing))
+        listing = len(renderer.ids(problem.listing))
         if listing > _SHORT_LISTING and not _is_chosen(config, "model.max_seq_length"):
-            config = config.updated("model", max_seq_length=config.model.max_seq_length + listing)
+            config = config.updated("model", max_seq_length=max(config.model.max_seq_length, _DEFAULT_LENGTH + listing))
     return config
 
 
