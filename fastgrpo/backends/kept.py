@@ -32,7 +32,9 @@ class KeptModel:
             return building.load(config, tokenizer, adapter, trainable, checkpoint, self._portable_copy)
         from fastgrpo.backends.kept_unsloth import UnslothBase
 
-        self._unsloth = self._unsloth or UnslothBase(config, self._configs, tokenizer, adapter, self._cleanup)
+        self._unsloth = self._unsloth or UnslothBase(
+            config, [config, *self._configs], tokenizer, adapter, self._cleanup
+        )
         return self._unsloth.backend(config, tokenizer, adapter, checkpoint)
 
     def close(self) -> None:

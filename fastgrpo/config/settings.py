@@ -8,7 +8,7 @@ from typing import Any
 from fastgrpo.config import yaml_files
 from fastgrpo.config.schema import Config
 from fastgrpo.config.validation import fields_at
-from fastgrpo.core import UserError
+from fastgrpo.core import UserError, secrets
 
 # A stop text such as `Question:` or `[END]` is no YAML, unless it is quoted or plainly a list.
 _STOP_AS_YAML = re.compile(r"""null|["'].*|\[(.*["',].*)?\]""")
@@ -33,6 +33,16 @@ def parse_settings(assignments: Iterable[str]) -> dict[str, Any]:
 def as_assignments(settings: Mapping[str, Any]) -> list[str]:
     """Return the texts from which `parse_settings` gives these settings."""
     return [f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()]
+
+
+def without_secrets(assignments: Mapping[str, str]) -> dict[str, str]:
+    """Return the texts, by key, with a placeholder for each secret, which a command fills from the environment."""
+    values = parse_settings(f"{key}={text}" for key, text in assignments.items())
+    shown = dict(assignments)
+    for key, hidden in secrets.withheld(values).items():
+        if hidden != values[key]:
+            shown[key] = hidden if values[key] == assignments[key] else json.dumps(hidden)
+    return shown
 
 
 def _parse_value(key: str, text: str) -> Any:

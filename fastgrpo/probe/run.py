@@ -12,7 +12,7 @@ from fastgrpo import backends
 from fastgrpo.backends.hub import locate_model
 from fastgrpo.config import Config
 from fastgrpo.config.load import load_config, load_training_config
-from fastgrpo.config.settings import as_assignments, parse_settings
+from fastgrpo.config.settings import as_assignments, parse_settings, without_secrets
 from fastgrpo.core import console
 from fastgrpo.gym import Gym
 from fastgrpo.probe import advice
@@ -49,7 +49,8 @@ class Request:
         options = {"--config": self.config, "--task": self.task, "--model": self.model}
         options["--output"] = _free_folder(self.plan(more))
         words = [word for option, value in options.items() if value is not None for word in (option, value)]
-        kept = [each for each in self.assignments if each.partition("=")[0].strip() not in more]
+        typed = {key.strip(): text.strip() for key, _, text in (each.partition("=") for each in self.assignments)}
+        kept = [f"{key}={text}" for key, text in without_secrets(typed).items() if key not in more]
         words += [word for each in (*kept, *as_assignments(more)) for word in ("--set", each)]
         if self.trusts_code:
             words.append("--trust-remote-code")

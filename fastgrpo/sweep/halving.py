@@ -33,7 +33,7 @@ def run_sweep(sweep: Sweep) -> SweepResult:
             raise RunError("Every setting diverged. Sweep lower values of train.learning_rate.")
         kept = max(winner.trials, key=lambda trial: merit([trial], Weights(trial.folder.path).step or 0))
         for trial in winner.trials:  # only now does any trial meet a held-out problem
-            run_training(trial.config, trial.folder.path, shared=shared)
+            run_training(trial.current_config(), trial.folder.path, shared=shared)
         sweep.ledger.winner = kept.name
         sweep.ledger.save(sweep.output)
         # Before the model closes, because shutting vLLM down can take the process with it.
@@ -67,7 +67,7 @@ def _advance(sweep: Sweep, setting: Setting, step: int, shared: Shared) -> bool:
             return False
         log.info("Trial %s, until step %d of %d.", trial.name, step, sweep.steps)
         try:
-            train_until(trial.config, trial.folder.path, step, shared)
+            train_until(trial.current_config(), trial.folder.path, step, shared)
             record.reached[trial.name] = step
         except DivergedError as error:
             log.warning("Dropping %s, which diverged. %s", setting.label, error)

@@ -1,18 +1,17 @@
 """Makes a sweep's trials, refuses all that can be refused without a model, and decides where they are compared."""
 
-import json
 import math
 import re
-import shlex
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fastgrpo import backends
 from fastgrpo.config import Config, algorithms
-from fastgrpo.config.settings import parse_settings
-from fastgrpo.core import UserError, ranks, secrets
+from fastgrpo.config.settings import parse_settings, without_secrets
+from fastgrpo.core import UserError, console, ranks, secrets
 from fastgrpo.runs import RunFolder, changes
 from fastgrpo.sweep.grid import Grid
 from fastgrpo.sweep.ledger import Ledger
@@ -39,7 +38,8 @@ class Trial:
 
     folder: RunFolder
     assignments: dict[str, str]  # all its `--set`s
-    config: Config
+    config: Config  # as the sweep found it
+    current_config: Callable[[], Config]  # with what its run has decided since, such as a length or a difficulty
 
     @property
     def name(self) -> str:
@@ -72,10 +72,10 @@ class Sweep:
 
     def command(self, trial: Trial) -> str:
         """Return the command that trains the trial again from its start, in a folder beside the sweep's."""
-        words = ["fastgrpo", "train", *secrets.withheld(self.options)]
-        for key, text in _without_secrets(trial.assignments).items():
+        words = [console.program(), "train", *secrets.withheld(self.options)]
+        for key, text in without_secrets(trial.assignments).items():
             words += ["--set", f"{key}={text}"]
-        return shlex.join([*words, "--output", f"{self.output.resolve()}-winner"])
+        return console.command_line([*words, "--output", f"{self.output.resolve()}-winner"])
 
     def schedule(self) -> list[tuple[int, int]]:
         """Return each stretch's last step, and how many settings train until then."""
@@ -118,8 +118,10 @@ def plan_sweep(planner: Planner, options: list[str], grid: Grid, output: Path | 
             config = _plan(planner, fixed, values | seed, None if restart else folder.path)
             if not restart:
                 changes.check_unchanged(folder, config)
-            trials.append(Trial(folder, fixed | values | seed, config))
-        settings.append(Setting(_without_secrets(values), trials))
+            trials.append(
+                Trial(folder, fixed | values | seed, config, partial(_plan, planner, fixed, values | seed, folder.path))
+            )
+        settings.append(Setting(without_secrets(values), trials))
     return Sweep(output, options, settings, steps, cut_steps(len(settings), steps, max(intervals)), ledger, restart)
 
 
@@ -184,19 +186,9 @@ def _check_runs(grid: Grid, configs: Sequence[Config]) -> list[Config]:
 def _identity(options: Sequence[str], grid: Grid) -> dict[str, Any]:
     """Return what a command must repeat to go on with the sweep."""
     fixed = {key: text for key, text in grid.fixed.items() if key.startswith("eval.") or not changes.is_free(key)}
-    swept = [_without_secrets(values) for values in grid.combinations()]
+    swept = [without_secrets(values) for values in grid.combinations()]
     given = secrets.withheld([option for option in options if option != "--trust-remote-code"])
-    return {"options": given, "fixed": _without_secrets(fixed), "lists": swept, "seeds": grid.seeds}
-
-
-def _without_secrets(assignments: Mapping[str, str]) -> dict[str, str]:
-    """Return the texts with a placeholder for each secret, which `fastgrpo train` fills from the environment."""
-    values = parse_settings(f"{key}={text}" for key, text in assignments.items())
-    shown = dict(assignments)
-    for key, hidden in secrets.withheld(values).items():
-        if hidden != values[key]:
-            shown[key] = hidden if values[key] == assignments[key] else json.dumps(hidden)
-    return shown
+    return {"options": given, "fixed": without_secrets(fixed), "lists": swept, "seeds": grid.seeds}
 
 
 def _label(values: Mapping[str, str]) -> str:
@@ -204,5 +196,5 @@ def _label(values: Mapping[str, str]) -> str:
 
 
 def _folder_name(number: int, values: Mapping[str, str]) -> str:
-    words = "-".join(f"{key.rpartition('.')[2]}={text}" for key, text in _without_secrets(values).items())
+    words = "-".join(f"{key.rpartition('.')[2]}={text}" for key, text in without_secrets(values).items())
     return re.sub(r"[^\w.=+-]+", "_", f"{number}-{words}", flags=re.ASCII)[:80].rstrip("._")

@@ -21,6 +21,7 @@ from fastgrpo.problems import Mix, Solutions, open_mix, open_solutions, prefligh
 from fastgrpo.problems.frames import save_frames
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.rollouts import Renderer
+from fastgrpo.rollouts.label_room import labelled_examples, with_room_for_labels
 from fastgrpo.rollouts.teacher import load_teacher_tokenizer
 from fastgrpo.runs import Digests, RunFolder, changes, check_starting_adapter, locked, resume
 from fastgrpo.runs.folder import in_stored_precision
@@ -118,14 +119,15 @@ def open_run(config: Config, output: Path, restart: bool, shared: Shared | None 
 @contextmanager
 def load_model(run: Run) -> Iterator["backends.Backend"]:
     """Load the weights to go on from. Only then is the folder changed, so that a failure to load costs nothing."""
-    config, start = run.config, run.start
+    start = run.start
     run.first_place = run.mix.state()
     checkpoint = start.checkpoint or start.warm
     if checkpoint:
         run.mix.restore(checkpoint.mix_state())
-    name, revision = resolve_model(config.model.name, resume.base_revision(run.folder, config, start))
+    name, revision = resolve_model(run.config.model.name, resume.base_revision(run.folder, run.config, start))
+    tokenizer = _prepare_prompts(run, name)
+    config = run.config
     pinned = run.live_config.updated("model", name=name)
-    tokenizer = _prepare_prompts(run, pinned)
 
     if ranks.is_writer():
         log.info("Training %s on %s; writing to %s.", config.model.name, config.task.title, run.folder.path)
@@ -162,14 +164,16 @@ def check_run(config: Config) -> Config:
     """Refuse what a new run would before it loads weights, or one that cannot validate. Return its config."""
     with TemporaryDirectory(prefix="fastgrpo-") as scratch, open_run(config, Path(scratch, "run"), False) as run:
         name, _ = resolve_model(config.model.name, resume.base_revision(run.folder, config, run.start))
-        _prepare_prompts(run, run.live_config.updated("model", name=name))
+        _prepare_prompts(run, name)
         if not run.validation:
             raise UserError("The data has too few rows for validation. Add rows.")
         return run.config
 
 
-def _prepare_prompts(run: Run, pinned: Config) -> "backends.Tokenizer":
-    tokenizer = backends.load_tokenizer(pinned.model)
+def _prepare_prompts(run: Run, model: str) -> "backends.Tokenizer":
+    tokenizer = backends.load_tokenizer(run.live_config.updated("model", name=model).model)
+    run.config = with_room_for_labels(run.config, labelled_examples(run.mix.tasks.values()), tokenizer)
+    run.reporter.configure(run.config)
     _hold_out(run)
     _check_prompts(run, tokenizer)
     if run.config.teacher.model:

@@ -177,6 +177,12 @@ def test_a_trials_warm_start_never_sees_the_measured_problems(tiny, tmp_path, mo
     assert seen["measured"].isdisjoint(example.prompt for example in seen["taught"])
 
 
+def test_the_command_names_a_secret_and_does_not_show_it():
+    reward = '[{"function": "judge.py:make", "args": {"api_key": "sk-0123456789abcdefghij"}}]'
+    command = Request("cpu", None, None, [f"task.rewards={reward}"]).command({})
+    assert "0123456789" not in command and "${" in command
+
+
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0")), min_size=1, max_size=3))
 def test_a_shell_reads_a_printed_command_as_its_words(words):
     line = console.printable(console.command_line(["printf", r"%s\0", *words]))

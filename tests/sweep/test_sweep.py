@@ -54,6 +54,16 @@ def project(tmp_path_factory):
     gc.unfreeze()
 
 
+def test_a_trial_goes_on_with_the_length_that_its_labels_needed(project, cli, tmp_path):
+    rows = [{"text": f"Pet {n}", "label": ("cat", "guinea_pig_of_the_andes")[n % 2]} for n in range(30)]
+    (tmp_path / "pets.json").write_text(json.dumps(rows))
+    given = ["--task", tmp_path / "pets.json", "--model", project / "model", "--output", tmp_path / "sweep"]
+    settings = ["lora.rank=2,4", "eval.size=2", "eval.every=1", "rollout.prompts_per_step=1"]
+    ended = cli("sweep", *given, "--steps", 2, *(f"--set={each}" for each in settings))
+    assert "Skill by class" in ended.stdout
+    assert Weights.find(tmp_path / "sweep").run.load_config().rollout.max_tokens > 16
+
+
 def arguments(project, output, *assignments, steps=6):
     given = ["sweep", "--config", "cpu", "--task", project / "rows.jsonl", "--model", project / "model"]
     given += ["--steps", steps, "--output", output]
