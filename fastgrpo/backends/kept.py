@@ -32,9 +32,8 @@ class KeptModel:
             return building.load(config, tokenizer, adapter, trainable, checkpoint, self._portable_copy)
         from fastgrpo.backends.kept_unsloth import UnslothBase
 
-        self._unsloth = self._unsloth or UnslothBase(
-            config, [config, *self._configs], tokenizer, adapter, self._cleanup
-        )
+        runs = [config, *self._configs]  # a run may have raised its lengths as it began
+        self._unsloth = self._unsloth or UnslothBase(config, runs, tokenizer, adapter, self._cleanup)
         return self._unsloth.backend(config, tokenizer, adapter, checkpoint)
 
     def close(self) -> None:

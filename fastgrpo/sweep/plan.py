@@ -118,9 +118,8 @@ def plan_sweep(planner: Planner, options: list[str], grid: Grid, output: Path | 
             config = _plan(planner, fixed, values | seed, None if restart else folder.path)
             if not restart:
                 changes.check_unchanged(folder, config)
-            trials.append(
-                Trial(folder, fixed | values | seed, config, partial(_plan, planner, fixed, values | seed, folder.path))
-            )
+            current = partial(_plan, planner, fixed, values | seed, folder.path)
+            trials.append(Trial(folder, fixed | values | seed, config, current))
         settings.append(Setting(without_secrets(values), trials))
     return Sweep(output, options, settings, steps, cut_steps(len(settings), steps, max(intervals)), ledger, restart)
 

@@ -63,7 +63,7 @@ def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path, cli):
     run = RunFolder(result.output)
     assert run.load_config().rollout.max_tokens == 26
     assert fastgrpo.train(task=ROWS, output=run.path, settings=settings).evaluation == result.evaluation
-    assert sum(each.n for each in result.evaluation.tasks["data"].classes.values()) == 8
+    assert sum(each.n for each in result.evaluation.tasks["dataset"].classes.values()) == 8
     assert "Skill by class" in run.report.read_text()
 
     example = read_records(run.examples)[0]
