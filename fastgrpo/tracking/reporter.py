@@ -14,6 +14,7 @@ from fastgrpo.evaluation.results import EvalResult, TaskResult
 from fastgrpo.runs import RunFolder
 from fastgrpo.tracking.alerts import Alert, AlertRules
 from fastgrpo.tracking.hub import Repository
+from fastgrpo.tracking.live_report import LiveReport
 from fastgrpo.tracking.monitors import Monitor
 from fastgrpo.tracking.trackers import Tracker
 
@@ -40,6 +41,7 @@ class Reporter(Monitor, AbstractContextManager["Reporter"]):
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error and self._has_begun:
             self._record_stop(error)
+            LiveReport(self._folder).write(is_running=False)
         self._tracker.close(failed=error is not None)
 
     def begin(self, step: int) -> None:

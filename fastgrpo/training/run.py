@@ -13,7 +13,6 @@ from fastgrpo.core import DivergedError, ranks
 from fastgrpo.core.textfiles import append_records, read_records
 from fastgrpo.evaluation import harness
 from fastgrpo.evaluation.provenance import TrainingPrompts
-from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.run import evaluate_run_suite
 from fastgrpo.rollouts import RolloutWorker
@@ -83,11 +82,12 @@ def train_until(config: Config, output: Path, step: int, shared: Shared) -> None
             if step == run.config.train.steps:
                 run.folder.save_weights(backend.save, validator.choose_weights(step))
             else:
-                write_report([run.folder], run.folder.report)  # as one that is no longer running
+                LiveReport(run.folder).write(is_running=False)
 
 
 def _train_and_evaluate(run: Run, callbacks: Sequence[Any]) -> None:
     with load_model(run) as backend:
+        ranks.from_writer(LiveReport(run.folder).write)
         worker = RolloutWorker.for_tasks(run.live_config, run.mix.tasks, backend)  # live: with its dtype decided
 
         warm = _warm_start(run, backend, worker)
@@ -194,8 +194,8 @@ def _evaluate(run: Run, backend: "backends.Backend", worker: RolloutWorker, warm
             backend.load(folder.path)
         yield "trained", worker
 
-    folder.report.unlink(missing_ok=True)  # the eval settings may have changed since these were written
-    folder.eval_problems.unlink(missing_ok=True)
+    LiveReport(folder).write()  # with the last steps
+    folder.eval_problems.unlink(missing_ok=True)  # the eval settings may have changed since it was written
     if run.base_answers:
         append_records(folder.eval_problems, run.base_answers)  # the harness goes on from what it finds there
     training_prompts = TrainingPrompts.of_run(folder, run.mix.tasks)
@@ -205,7 +205,8 @@ def _evaluate(run: Run, backend: "backends.Backend", worker: RolloutWorker, warm
 
 def _publish(run: Run) -> None:
     """Write the report, and tell the tracker and the Hub of the finished run."""
-    write_report([run.folder], run.folder.report)
+    awaits_suite = bool(run.config.eval.suite) and not run.folder.suite.exists()
+    LiveReport(run.folder).write(is_running=awaits_suite)
     run.reporter.publish()
     run.folder.remove_leftovers()  # not earlier: a checkpoint may still be uploading from among them
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import fastgrpo
 from fastgrpo.core.textfiles import append_records
-from fastgrpo.evaluation import lines
+from fastgrpo.evaluation import harness, lines
 from fastgrpo.evaluation.examples import choose_examples
 from fastgrpo.runs import RunFolder, locked
 from fastgrpo.tracking import live_report
 from tests.evaluation.outcomes import make_run
 from tests.evaluation.test_report import STEPS, Page
-from tests.resume.rig import During, table_settings
+from tests.resume.rig import During, interrupt, table_settings
 
 
 def rollout(step, text="text"):
@@ -34,12 +34,27 @@ def test_the_page_is_there_before_the_first_step_with_its_validation(tiny):
     assert "data-written" not in last.attributes and "Still running" not in last.text
 
 
-def test_a_page_that_cannot_be_written_costs_one_warning(tiny, monkeypatch, caplog):
+def test_a_stopped_run_says_so_and_keeps_its_page_when_resumed(tiny, monkeypatch):
+    run, seen = RunFolder(Path("run")), []
+    settings = table_settings(tiny(), train__steps=3, eval__size=3)
+    with pytest.raises(KeyboardInterrupt):
+        fastgrpo.train(output=run.path, settings=settings, callbacks=[During(2, interrupt)])
+    stopped = Page(run.report)
+    assert "unfinished: 2 of 3 steps" in stopped.text and "data-written" not in stopped.attributes
+
+    evaluate = harness.evaluate
+    monkeypatch.setattr(harness, "evaluate", lambda *given: (seen.append(Page(run.report)), evaluate(*given))[1])
+    fastgrpo.train(output=run.path, settings=settings)
+    assert "3 steps" in seen[0].text and "data-written" in seen[0].attributes
+    assert not list(run.path.glob("set-aside-*"))
+
+
+def test_a_page_that_cannot_be_written_costs_only_a_warning(tiny, monkeypatch, caplog):
     monkeypatch.setattr(live_report, "write_report", lambda *_, **__: 1 / 0)
     monkeypatch.setattr(logging.getLogger("fastgrpo"), "handlers", [caplog.handler])
     result = fastgrpo.train(output="run", settings=table_settings(tiny(), train__steps=2))
     assert len(result.metrics) == 2
-    assert len({record.created for record in caplog.records if "Could not update" in record.message}) == 1
+    assert "Could not update run/report.html" in caplog.text
 
 
 @pytest.mark.parametrize(("step_seconds", "page_seconds"), [(0.1, 0.001), (0.1, 0.5), (30, 0.05)])
