@@ -13,6 +13,9 @@ from fastgrpo.training.events import Events
 class ScriptEvents(Events):
     """Also serves as the loop's `Validation`, because here the callbacks decide when to evaluate."""
 
+    def samples_per_step(self) -> int:
+        return super().samples_per_step() * ranks.count()
+
     def training_began(self) -> None:
         super().training_began()
         if self.trainer.args.eval_on_start:

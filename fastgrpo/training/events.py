@@ -31,16 +31,21 @@ class Events:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        args, state = self.trainer.args, self.trainer.state
+        state = self.trainer.state
         self.training_began()
         self.fire("on_epoch_begin")
         started = time.time()
         yield
         self.epoch_ended()
-        samples = state.max_steps * args.per_device_train_batch_size * args.gradient_accumulation_steps
+        samples = state.max_steps * self.samples_per_step()
         summary = speed_metrics("train", started, num_samples=samples, num_steps=state.max_steps)
         self.trainer.log(summary | {"total_flos": 0.0, "train_loss": self._total_loss / max(state.global_step, 1)})
         self.fire("on_train_end")
+
+    def samples_per_step(self) -> int:
+        """Count them over all ranks. In `fastgrpo train`, the arguments hold the whole batch."""
+        args = self.trainer.args
+        return args.per_device_train_batch_size * args.gradient_accumulation_steps
 
     def training_began(self) -> None:
         self.fire("on_train_begin")

@@ -108,7 +108,8 @@ def the_best(model, folder):
     given = {"reward_funcs": falling, "eval_dataset": dataset().select(range(3))}
     best = {"load_best_model_at_end": True, "metric_for_best_model": "reward", "num_generations_eval": 1}
     trainer = make(model, folder, trainer=given, eval_strategy="steps", eval_steps=1, save_steps=1, **best)
-    trainer.train()
+    speed = trainer.train().metrics
+    assert speed["train_samples_per_second"] / speed["train_steps_per_second"] == pytest.approx(2 * 8, rel=0.1)
     trainer.save_model()
     trainer.accelerator.wait_for_everyone()
     assert trainer.state.best_model_checkpoint == str(folder / "checkpoint-2")
