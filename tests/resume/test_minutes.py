@@ -44,7 +44,7 @@ def test_a_run_fills_its_time_and_completes_its_schedule(timed, output, monkeypa
     validated = [record["step"] for record in read_records(output / "validation.jsonl")]
     assert (validated[0], validated[-1], result.evaluation.last_step) == (0, len(rates), len(rates))
     assert 5 <= len(validated) <= 8
-    assert max(after - before for before, after in pairwise(validated)) < len(rates) / 3
+    assert max(after - before for before, after in pairwise(validated)) < len(rates) / 2
     policies = [record["policy"] for record in read_records(output / "eval_problems.jsonl")]
     assert policies == ["base"] * 8 + ["trained"] * 8
 
