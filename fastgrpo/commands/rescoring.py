@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,8 @@ from fastgrpo.gym.workers import Failure
 from fastgrpo.problems import GymTask, Task, preflight
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.problems.tables.rows import Rows
-from fastgrpo.problems.tables.table import from_records
+from fastgrpo.problems.tables.sources import read_table
+from fastgrpo.problems.tables.table import Table, from_records
 from fastgrpo.rewards.reading import read_answer, read_format
 from fastgrpo.rollouts.prompts import cut_at_stop
 from fastgrpo.rollouts.scorer import TaskScorer
@@ -98,11 +100,30 @@ def _table_problems(file: Path, lines: Lines, part: TaskConfig, gym: Gym, config
     table = replace(from_records(str(file), records, list(lines)), folder=file.parent)
     if not table.columns:
         raise UserError(f"{file} holds completions alone. Add the columns of each one's row in the data.")
-    rows = Rows(table, part.model_copy(update={"skip_bad_rows": False}), needs_prompts=False)
-    task = TableTask(part, gym, 0, rows, None, PromptConfig(style=config.prompt.style))
+    strict = part.model_copy(update={"skip_bad_rows": False})
+    prompt = PromptConfig(style=config.prompt.style)
+    task = _labelled_task(part, table, gym, prompt)
+    if task:
+        table = replace(table, class_names=task.rows.table.class_names)
+        rows = Rows(table, strict, like=task.rows, needs_prompts=False)
+        return task, [task.problem(rows, row) for row in range(len(table))]
+    rows = Rows(table, strict, needs_prompts=False)
+    task = TableTask(part, gym, 0, rows, None, prompt)
     for doubt in preflight.reference_doubts(task):
         log.warning("%s", doubt)
-    return task, [rows.problem(row) for row in range(len(table))]
+    return task, [task.problem(rows, row) for row in range(len(table))]
+
+
+def _labelled_task(part: TaskConfig, lines: Table, gym: Gym, prompt: PromptConfig) -> TableTask | None:
+    """Return the task on its own rows, if those are labelled. A few lines do not show their classes, or the column."""
+    has_answers = part.answer_column or part.tests_column or lines.find(["answer"])
+    is_worth_reading = Path(part.data or "").exists() or not has_answers  # the Hub's data is not fetched otherwise
+    if part.may_have_labels and is_worth_reading:
+        with suppress(UserError):  # the lines may be all that there is
+            task = TableTask(part, gym, 0, Rows(read_table(part), part), None, prompt)
+            column = task.rows.label_column or part.answer_column or "answer"
+            return task if task.labels.names and lines.cells(column) else None
+    return None
 
 
 def _gym_problems(file: Path, lines: Lines, part: TaskConfig, gym: Gym) -> tuple[Task, list[Problem]]:

@@ -95,8 +95,12 @@ def reader_for_new_data(config: Config, merged: Merged) -> Changes:
         is_same = isinstance(stored_data, str) and is_same_data(stored_data, config.task.data)
     if is_same:
         return {}
-    ignores_pictures = config.task.image_column == BEFORE_PICTURES
-    return {"task.reader_version": READER_VERSION} | ({"task.image_column": None} if ignores_pictures else {})
+    changes: Changes = {"task.reader_version": READER_VERSION}
+    if config.task.image_column == BEFORE_PICTURES:
+        changes["task.image_column"] = None
+    if config.task.has_old_reader and merged.layers["task.labels"] is layer:  # that reader knew no labels
+        changes["task.labels"] = None
+    return changes
 
 
 def base_of_adapter(config: Config, merged: Merged) -> Changes:

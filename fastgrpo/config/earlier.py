@@ -14,7 +14,7 @@ BEFORE_THE_KEY: dict[str, dict[str, Any]] = {
         "reader_version": 1,
         "image_column": BEFORE_PICTURES,
         "skip_bad_rows": False,
-        "labels": None,  # the first reader finds none
+        "labels": False,
         "tools": [],
         "success_reward": 1.0,
         "tool_seconds": 30,

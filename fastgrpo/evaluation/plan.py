@@ -11,10 +11,12 @@ from fastgrpo.backends.hub import resolve_model
 from fastgrpo.config import Config, Reference, load_config, with_secrets
 from fastgrpo.config.schema import EvalConfig
 from fastgrpo.core import UserError
+from fastgrpo.core.records import Problem
 from fastgrpo.evaluation.suites import Suite, load_suite
 from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.gym import Gym
 from fastgrpo.problems import Task, open_mix, preflight
+from fastgrpo.problems.frames import load_frames
 from fastgrpo.runs import RunFolder, Weights, trust
 from fastgrpo.runs.folder import in_stored_precision
 
@@ -44,7 +46,18 @@ class Plan:
             return
         with open_mix(self.config) as mix:
             size = final_size(self.config)
-            yield mix.tasks, [EvalSet(name, task.held_out("eval", size)) for name, task in mix.tasks.items()]
+            held_out = {name: task.held_out("eval", size) for name, task in mix.tasks.items()}
+            yield mix.tasks, [EvalSet(name, self._with_its_labels(each)) for name, each in held_out.items()]
+
+    def _with_its_labels(self, problems: list[Problem]) -> list[Problem]:
+        """Offer all the classes that the run did, to data that has only some of them."""
+        run = self.weights.run if self.weights else None
+        own = {label.casefold() for label in problems[0].labels}
+        for frame in load_frames(run.prompt) if own and run and run.prompt.is_file() else ():
+            if own < {label.casefold() for label in frame.labels}:
+                listing = frame.listing if problems[0].listing else ""
+                return [replace(problem, labels=frame.labels, listing=listing) for problem in problems]
+        return problems
 
     def on_its_base(self) -> "Plan":
         """Return this plan with the model pinned to its `revision`, or without one to the Hub's newest."""

@@ -52,8 +52,8 @@ class TrainingPrompts:
     def of_run(cls, run: RunFolder, evaluated: Mapping[str, Task]) -> "TrainingPrompts":
         """Read the prompts of the run, and of each earlier run whose weights it started from."""
         lineage = list(_lineage(run))
-        known = [each for each in lineage if each and _prompt_files(each)]
-        files = chain.from_iterable(map(_prompt_files, known))
+        known = [each for each in lineage if each and _prompt_files(each) is not None]
+        files = chain.from_iterable(_prompt_files(each) or () for each in known)
         lines = chain.from_iterable(read_lines(file, PromptLine) for file in files)
         prompts = cls(lines, is_complete=len(known) == len(lineage))
         prompts.starts_from_adapter = bool(run.stored()["model"].get("adapter"))
@@ -108,12 +108,13 @@ def _starting_weights(adapter: str | None, model: str) -> Weights | None:
     return Weights(Path(model)) if Weights(Path(model)).run else None
 
 
-def _prompt_files(run: RunFolder) -> list[Path]:
-    """Return the files that list what the run trained on. There are none if any has been deleted."""
+def _prompt_files(run: RunFolder) -> list[Path] | None:
+    """Return the files that list what the run trained on, or None if any has been deleted."""
     stored = run.stored()
-    steps = {run.rollouts: stored["train"]["steps"], run.examples: stored["warm_start"]["steps"]}
+    has_stepped = stored["train"]["steps"] and (run.metrics.exists() or Weights(run.path).step != 0)
+    steps = {run.rollouts: has_stepped, run.examples: stored["warm_start"]["steps"]}
     files = [file for file, count in steps.items() if count]
-    return files if all(file.is_file() for file in files) else []
+    return files if all(file.is_file() for file in files) else None
 
 
 def _rewords(trained: TaskConfig, evaluated: TaskConfig) -> bool:

@@ -20,6 +20,7 @@ from fastgrpo.evaluation.report import write_report
 from fastgrpo.evaluation.results import EvalResult
 from fastgrpo.evaluation.summary import EvalSet
 from fastgrpo.rollouts import Renderer, RolloutWorker
+from fastgrpo.rollouts.label_room import labelled_examples, with_room_for_labels
 from fastgrpo.runs import Checkpoints, Digests, RunFolder, Weights, locked
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,8 @@ def run_evaluation(plan: Plan, output: Path | None = None) -> EvalResult:
 
     with disk.explaining_disk_errors(parent, _RESUMING), plan.open_eval_sets() as (tasks, asked):
         tokenizer = backends.load_tokenizer(plan.config.model, weights.path if weights else None)
-        config, eval_sets = _fit_context(Renderer(plan.config, tokenizer), asked, tokenizer.max_positions)
+        config = with_room_for_labels(plan.config, labelled_examples(tasks.values()), tokenizer)
+        config, eval_sets = _fit_context(Renderer(config, tokenizer), asked, tokenizer.max_positions)
         skipped = [eval_set.name for eval_set in asked if eval_set not in eval_sets]
         digests = digests_of(config, tasks)
         if run and not plan.suite:

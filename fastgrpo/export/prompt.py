@@ -38,7 +38,7 @@ class RunPrompt:
             frames = load_frames(run.prompt)
         else:
             frames = [_read_frame(part, config) for part in parts]
-        records = [replace(frame, has_options=None, text_column=None).record() for frame in frames]
+        records = [replace(frame, has_options=None, labels=(), text_column=None).record() for frame in frames]
         prompts = [(record, part.prompt_template) for record, part in zip(records, parts, strict=False)]
         if any(each != prompts[0] for each in prompts):
             log.warning(

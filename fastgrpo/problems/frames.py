@@ -25,7 +25,8 @@ class Frame:
     tools: tuple[Mapping[str, Any], ...] = ()
     around_question: tuple[str, ...] | None = ("", "")  # texts from other columns; None if they differ by row
     has_options: bool | None = None  # whether questions are shown with their options; None if that is unknown
-    listing: str = ""  # the sentence that names the labels
+    labels: tuple[str, ...] = ()
+    listing: str = ""  # the sentence that names them
     text_column: str | None = None  # that of the prompts, if only its content showed it to be that
 
     @classmethod
@@ -39,7 +40,7 @@ class Frame:
             first = sample[0]
             tools = first.tools if all(each.tools == first.tools for each in sample) else ()
             frame = cls(shared_system(sample), first.shots, tools, task.rows.around_question, task.rows.shows_options)
-            frame = replace(frame, listing=first.listing, text_column=task.rows.text_column)
+            frame = replace(frame, labels=first.labels, listing=first.listing, text_column=task.rows.text_column)
         return _from_record(without_known(frame.record()))
 
     def record(self) -> dict[str, Any]:
@@ -69,4 +70,5 @@ def _from_record(record: Mapping[str, Any]) -> Frame:
         shots.append(replace(_BLANK, messages=tuple(shot["messages"]), solution=shot["solution"], pictures=pictures))
     around = record["around_question"] and tuple(record["around_question"])
     frame = Frame(tuple(record["system"]), tuple(shots), tuple(record["tools"]), around, record["has_options"])
-    return replace(frame, listing=str(record.get("listing", "")), text_column=record.get("text_column"))
+    labels = tuple(map(str, record.get("labels", ())))
+    return replace(frame, labels=labels, listing=str(record.get("listing", "")), text_column=record.get("text_column"))

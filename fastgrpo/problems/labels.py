@@ -1,5 +1,6 @@
 """Data whose answers are a few classes: which they are, how the model is told of them, and shots that cover them."""
 
+import logging
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -12,9 +13,12 @@ from fastgrpo.problems.tables.labelled import MOST_LABELS, are_few
 from fastgrpo.problems.tables.rows import Rows
 from fastgrpo.rewards.statements import is_name
 
+log = logging.getLogger(__name__)
+
 _MOST_NAMES = 100
 _SAMPLE = 50  # rows
 _SHOWN = 12
+_ROWS_A_CLASS = 5  # on average, in a column that is not named for classes
 _WORD = re.compile(r"[^\W\d_]")
 _NO_CLASS = re.compile(r"[\\{\[=^$€£\n]|^[-+]?[\d.,/]+ ?\S{0,3}$|^[A-Za-z]$")  # maths, data, an amount, an option
 
@@ -36,6 +40,15 @@ class Labels:
     def of(self, row: int) -> str | None:
         """Return the row's label, as most rows spell it."""
         return self._usual[self._rows.answers(row)[0].casefold()] if self.names else None
+
+    def warn_of_others(self, test: Rows) -> None:
+        """Warn of a test set's labels that the data lacks."""
+        others = [row for row in test.questions if self.names and test.answers(row)[0].casefold() not in self._usual]
+        if others:
+            log.warning(
+                f"{len(others)} test rows have a label that no row of the data has, so the model is not told of it. "
+                f"The first is {test.answers(others[0])[0]!r:.60}, at {test.table.place(others[0])}."
+            )
 
     def describe(self) -> str:
         """Say what was found, and where."""
@@ -97,7 +110,9 @@ def _count_answers(rows: Rows, config: TaskConfig) -> Counter[str]:
         spellings[answers[0]] += 1
         classes[answers[0].casefold()] += 1
     is_about_case = config.match == "exact" and len(spellings) > len(classes)
-    return spellings if are_few(classes) and not is_about_case else Counter()
+    # Open questions may share many answers too. A list of those would give the rarer ones away.
+    are_open = classes.total() < _ROWS_A_CLASS * len(classes) or list(classes.values()).count(1) > classes.total() / 50
+    return spellings if are_few(classes) and not is_about_case and (takes_any or not are_open) else Counter()
 
 
 def _stands_out(answer: str) -> bool:

@@ -57,16 +57,11 @@ class TableTask(Task):
             "validation": (rows, validation),
         }
         self.labels = Labels(rows, config)
+        if test:
+            self.labels.warn_of_others(test)
         self._listing = self.labels.listing(prompt, self._data.order)
-        solved = filter(self._solution, training)
-        shown = list(
-            islice(self.labels.in_turns(solved) if self.labels.names and prompt.shots else solved, prompt.shots)
-        )
-        if 0 < len(shown) < prompt.shots:
-            raise UserError(f"prompt.shots: {self.name} has only {len(shown)} training prompts with a solution.")
-        self.shots = tuple(
-            self._shot(replace(rows.problem(row), solution=self._solution(row)), prompt.style) for row in shown
-        )
+        shown = self._rows_to_show(training, prompt.shots)
+        self.shots = tuple(self._shot(row, prompt.style) for row in shown)
         self._training = self._data.with_copies(row for row in training if row not in shown)[: config.size]
         self.epoch_size: int = len(self._training)
         self._taken = 0
@@ -91,11 +86,11 @@ class TableTask(Task):
 
     def training_sample(self, size: int) -> list[Problem]:
         """Return up to `size` training problems, chosen at random. The stream of problems does not move."""
-        return [self._problem(self.rows, row) for row in self._training[:size]]
+        return [self.problem(self.rows, row) for row in self._training[:size]]
 
     def first_with_picture(self) -> Problem | None:
         row = next((row for row in self._training if row in self.rows.pictures), None)
-        return None if row is None else self._problem(self.rows, row)
+        return None if row is None else self.problem(self.rows, row)
 
     def next_problem(self) -> Problem:
         if not self._training:
@@ -106,10 +101,10 @@ class TableTask(Task):
             shuffler = random.Random(derive_seed(self.config.seed, self.run_seed, epoch))
             self._orders = {epoch: shuffler.sample(self._training, len(self._training))}
         self._taken += 1
-        return self._problem(self.rows, self._orders[epoch][place])
+        return self.problem(self.rows, self._orders[epoch][place])
 
     def example(self) -> Problem:
-        return self._problem(self.rows, next(iter(self.rows.questions)))
+        return self.problem(self.rows, next(iter(self.rows.questions)))
 
     def held_out(self, split: HeldOut, size: int) -> list[Problem]:
         source, rows = self._held[split]
@@ -120,7 +115,7 @@ class TableTask(Task):
             log.info("Taking %d of the %d test prompts of %s.", min(size, len(rows)), len(rows), self.name)
         elif split == "eval" and len(rows) < size:
             log.info("Evaluating on the %d held-out prompts of %s; see task.held_out.", len(rows), self.name)
-        return [self._problem(source, row) for row in rows[:size]]
+        return [self.problem(source, row) for row in rows[:size]]
 
     def holds_out(self, problem: Problem) -> bool:
         return not self._held_texts.isdisjoint(_texts_of(problem))
@@ -185,8 +180,18 @@ class TableTask(Task):
             )
         return [row for row in self._data.order if row not in overlap]
 
-    def _shot(self, problem: Problem, style: str) -> Problem:
-        """Return the problem with its solution in the layout that is rewarded."""
+    def _rows_to_show(self, training: Sequence[int], shots: int) -> list[int]:
+        solved: Iterable[int] = filter(self._solution, training)
+        if shots and self.labels.names:
+            solved = self.labels.in_turns(solved)
+        shown = list(islice(solved, shots))
+        if 0 < len(shown) < shots:
+            raise UserError(f"prompt.shots: {self.name} has only {len(shown)} training prompts with a solution.")
+        return shown
+
+    def _shot(self, row: int, style: str) -> Problem:
+        """Return the row's problem with its solution in the layout that is rewarded."""
+        problem = replace(self._judged_as_label(self.rows.problem(row)), solution=self._solution(row))
         solution = problem.solution or ""
         found = self.extract(solution) if self.extract else read_answer(solution, style)
         verdicts = self.judge([problem], [found])
@@ -196,9 +201,16 @@ class TableTask(Task):
         working = solution if style != "none" or self.extract else ""  # or else the whole text is the answer
         return replace(problem, solution=example_completion(problem.answer, style, self.config.extract, working))
 
-    def _problem(self, source: Rows, row: int) -> Problem:
-        problem = replace(source.problem(row), shots=self.shots, labels=self.labels.names, listing=self._listing)
+    def problem(self, source: Rows, row: int) -> Problem:
+        """Return a row of the task's own, or of rows that were read like them, as the task poses and judges it."""
+        problem = replace(self._judged_as_label(source.problem(row)), shots=self.shots, listing=self._listing)
         return self.with_tools(replace(problem, solution=self._solution(row)) if source is self.rows else problem)
+
+    def _judged_as_label(self, problem: Problem) -> Problem:
+        if not self.labels.names:
+            return problem
+        reference = replace(problem.reference, caseless=True)  # `exact` still tells capitals apart
+        return replace(problem, labels=self.labels.names, reference=reference)
 
     def _solution(self, row: int) -> str | None:
         """Return the row's worked solution. A label needs no working, and is its own."""

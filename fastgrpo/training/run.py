@@ -47,7 +47,8 @@ def run_training(
             with releasing_memory(), run.budget.recording() if run.budget else nullcontext():
                 _train_and_evaluate(run, callbacks)
         elif ranks.is_writer():
-            log.info("The run in %s is already finished. %s, or add --restart.", output, _how_to_extend(run))
+            if not shared:  # a sweep's trial cannot be extended
+                log.info("The run in %s is already finished. %s, or add --restart.", output, _how_to_extend(run))
             run.folder.adopt(run.config)
             _publish(run)
 

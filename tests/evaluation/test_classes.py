@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import fastgrpo
+from fastgrpo.api import plan_eval
 from fastgrpo.commands.inference.model import Prompter, plan_inference
 from fastgrpo.core import UserError
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
@@ -76,6 +77,11 @@ def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path, cli):
     exported = tokenizer.apply_chat_template(asked, add_generation_prompt=True, tokenize=False)
     assert exported == tokenizer.decode(example["prompt_ids"]) and ", ".join(LABELS) in exported
 
+    fewer = [row for row in ROWS if row["v2"] != "dog"]
+    with plan_eval(run.path, None, fewer, None, 2, None, {"prompt.shots": 0}, False).open_eval_sets() as (_, [other]):
+        assert ", ".join(LABELS) in other.problems[0].listing
+    bare = Prompter(plan_inference(None, tiny(), ROWS, {}))
+    assert bare.config.rollout.max_tokens == 26
     shown = cli("train", "--task", tmp_path / "pets.json", "--model", tiny(), "--dry-run").stdout
     assert "  max_tokens: 26" in shown
 

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 
 import pytest
 from datasets import ClassLabel, Dataset, Features, Value
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastgrpo.config import load_config
+from fastgrpo.config.earlier import migrated
 from fastgrpo.core import UserError
 from fastgrpo.problems import Solutions, open_solutions
 from fastgrpo.problems.labels import Labels
@@ -56,7 +58,10 @@ def length(completions, **_):
         rows_with("question", "answer", topic=lambda n: "ab"[n % 2]),
         rows_with("reviewText", "Sentiment", ticket_id=lambda n: f"T-{n}", city=lambda n: ("Rome", "Oslo")[n % 2]),
         rows_with("Anliegen", "Abteilung", Kunde=lambda n: f"Kunde {n}"),
-        rows_with("Ticket Description", "Ticket Type", **{"Ticket Priority": lambda n: ("high", "low")[n % 2]}),
+        rows_with("Ticket Description", "Ticket Category", **{"Ticket Priority": lambda n: ("high", "low")[n % 2]}),
+        rows_with("text", "sentiment", label_source=lambda n: "ab"[n % 2], sentiment_confidence=lambda n: n % 2),
+        rows_with("Tweet", "Stance", Target=lambda n: ("tax", "war")[n % 2]),
+        rows_with("text", "language"),
         rows_with("text", "label_text", label=lambda n: n % 3),
         rows_with("Description", "Class", Title=lambda n: f"Title {n}", created_at=lambda n: "May"),
     ],
@@ -85,9 +90,15 @@ def test_unusual_names_are_found_below_a_title(table, above):
         # These describe their questions, whose answers are elsewhere.
         (as_csv(rows_with("instruction", "category", response=lambda n: f"Do {n}")), "task.answer_column"),
         (as_csv(rows_with("question", "topic", gold=str)), "task.answer_column"),
+        (as_csv(rows_with("input", "difficulty", output=str)), "task.answer_column"),
+        (as_csv(rows_with("query", "category", response=lambda n: f"Do {n}")), "task.answer_column"),
+        (as_csv(rows_with("problem", "level")), "task.answer_column"),
+        (as_csv(rows_with("Message", "Department", **{"Customer Type": lambda n: "ab"[n % 2]})), "Name one"),
+        (as_csv(rows_with("question", sentence=lambda n: f"It is {n}")), "'{{ sentence }} {{ question }}'"),
+        (as_csv(rows_with("text", "polarity", aspect=lambda n: f"dish {n}")), "several texts"),
         (as_csv(rows_with()).replace("billing", "", 1), "line 2.*the answer is missing"),
     ],
-    ids=["headless", "two classes", "two texts", "instructions", "sums", "unlabelled row"],
+    ids=lambda value: value.partition("\r")[0][:40],
 )
 def test_what_is_ambiguous_is_refused(table, content, message):
     with pytest.raises(UserError, match=message):
@@ -121,6 +132,7 @@ def test_a_datasets_class_numbers_become_their_names(table, tmp_path):
         ("answer", ["5 km", "7 km"], {}, ()),
         ("answer", ["x = 1", "x = 2"], {}, ()),
         ("answer", [f"word{n}x" for n in range(20)], {}, ()),
+        ("answer", ["cat", "dog"] * 9 + ["ant", "bee", "cow", "doe", "eel", "fox"], {}, ()),
         ("answer", [["cat", "a cat"], ["dog"]], {}, ()),
         ("answer", ["cat", "dog"], {"labels": False}, ()),
         ("answer", ["cat", "dog"], {"reader_version": 1}, ()),
@@ -140,6 +152,44 @@ def test_answers_that_cannot_be_classes_are_refused_as_such(table):
 def test_a_reward_of_your_own_keeps_the_labels_but_not_a_questions_topic(table):
     assert table(None, rows_with("text", "category"), rewards=[length]).example().labels == CLASSES
     assert table(None, rows_with("question", "topic"), rewards=[length]).example().answer is None
+    assert table(None, rows_with("prompt", "label"), rewards=[length]).example().answer is None
+    assert table(None, rows_with("prompt", "label"), rewards=[length], labels=True).example().labels == CLASSES
+
+
+def test_a_label_is_right_in_any_of_its_spellings(table):
+    names = ["Tier 1", "tier 1", "Tier 1", "IT", "it", "IT"]
+    task = table(None, [{"text": f"Matter {n}", "label": names[n % 6]} for n in range(36)])
+    problems = task.training_sample(36)
+    assert {problem.solution for problem in problems} == {"Tier 1", "IT"}
+    assert all(verdict.correct for verdict in task.judge(problems, [problem.solution for problem in problems]))
+
+
+def test_a_rows_own_words_are_no_header(table):
+    content = 'question,answer\n"Which is a key?\nid, title, category, price\nPick one.",id\nAnd 2 + 2?,4\n'
+    assert [answer for _, answer in pairs_of(table("data.csv", content))] == ["4", "id"]
+    rows = rows_with()
+    rows[:3] = [row | {"label": "billing"} for row in rows[:3]]
+    rows[6:] = [row | {"label": "lost_card"} for row in rows[6:]]
+    assert len(pairs_of(table("data.csv", as_csv(rows)))) == 30  # one row's label is "question"
+
+
+def test_one_line_is_scored_as_its_row_is_in_training(cli, tmp_path):
+    columns = {"review": [text for text, _ in PAIRS], "mood": [CLASSES.index(label) for _, label in PAIRS]}
+    data = Dataset.from_dict(columns, Features(review=Value("string"), mood=ClassLabel(names=list(CLASSES))))
+    data.to_parquet(tmp_path / "data.parquet")
+    (tmp_path / "one.jsonl").write_text(json.dumps({"mood": 1, "completion": "<answer>LOST_card</answer>"}))
+    line = json.loads(cli("score", tmp_path / "one.jsonl", "--task", tmp_path / "data.parquet").stdout)
+    assert (line["reference"], line["correct"]) == ("lost_card", True)
+
+
+def test_a_run_from_before_labels_goes_on_without_them(tmp_path):
+    for name in ("old", "new"):
+        (tmp_path / f"{name}.csv").write_text(as_csv(rows_with("question", "answer")) + f"{name}?,billing")
+    stored = load_config(task=str(tmp_path / "old.csv")).resolved()
+    del stored["task"]["labels"]
+    assert not load_config(migrated(stored)).task.may_have_labels
+    del stored["task"]["reader_version"]
+    assert load_config(migrated(stored), str(tmp_path / "new.csv")).task.may_have_labels
 
 
 @pytest.mark.parametrize(

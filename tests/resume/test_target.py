@@ -69,6 +69,7 @@ def test_a_target_can_be_reached_at_step_0_and_then_be_raised(learn, output):
     more = {"task__data": half, "eval__size": 12, "train__steps": 2}
     result = learn(eval__target=0.1, **more)
     assert (result.metrics, result.evaluation.step, list(scores(output))) == ([], 0, [0])
+    assert "The run trained on none" in str(result.evaluation)
     assert learn(**more).evaluation == result.evaluation
     assert len(learn(eval__target=1, **more).metrics) == 2
 

@@ -49,9 +49,10 @@ class Chat(AbstractContextManager["Chat"]):
     """Keeps the model loaded until it is closed. The base model, if there is one, has a conversation of its own."""
 
     def __init__(self, plan: Plan, *, with_base: bool = False) -> None:
-        context = max(_CONTEXT, plan.config.model.max_seq_length)
-        config = plan.config.updated("model", max_seq_length=context, vllm=False)  # vLLM's engine does not stream
         self._prompter = Prompter(plan)
+        config = self._prompter.config
+        context = max(_CONTEXT, config.model.max_seq_length)
+        config = config.updated("model", max_seq_length=context, vllm=False)  # vLLM's engine does not stream
         self._renderer = _Streaming(config, self._prompter.tokenizer)
         self._stack = ExitStack()  # holds the models until `close`
         self._policies = self._stack.enter_context(open_policies(self._prompter, self._renderer, with_base))

@@ -43,10 +43,10 @@ def generate_rows(plan: Plan, prompts: Any, *, with_base: bool = False) -> Itera
     if len(headers) == 1 and " " in headers[0].strip():
         log.warning("%r is taken for the column's name, not for a prompt. A .txt file has no header.", headers[0])
 
-    renderer = Renderer(plan.config, prompter.tokenizer)
+    renderer = Renderer(prompter.config, prompter.tokenizer)
     rendered = [renderer.render(prompter.prepare(_problem(rows, row, prompter))) for row in numbers]
-    needed = max(len(prompt.ids) for prompt in rendered) + plan.config.rollout.max_tokens
-    config = plan.config.updated("model", max_seq_length=max(needed, plan.config.model.max_seq_length))
+    needed = max(len(prompt.ids) for prompt in rendered) + prompter.config.rollout.max_tokens
+    config = prompter.config.updated("model", max_seq_length=max(needed, prompter.config.model.max_seq_length))
     renderer = Renderer(config, prompter.tokenizer)
     for row, prompt in zip(numbers, rendered, strict=True):
         if not renderer.fits(prompt):

@@ -21,6 +21,7 @@ from fastgrpo.problems.tables.template import PromptTemplate
 from fastgrpo.rewards.code import extract_code
 from fastgrpo.rewards.reading import load_extractor
 from fastgrpo.rollouts import Renderer, RolloutWorker
+from fastgrpo.rollouts.label_room import with_room_for_labels
 from fastgrpo.rollouts.scorer import find_answer
 from fastgrpo.runs import RunFolder, Weights
 
@@ -84,6 +85,9 @@ class Prompter:
         self.extract = load_extractor(part.extract) if part.extract else default_extract
         self.environment = Environment(self.task, {}) if self.task.has_tools else None
         self.frame = _read_frame(self.task, config, weights.run if weights else None)
+        if self.frame.labels and not (weights and weights.run):  # a run's own lengths hold its labels
+            example = Problem(self.task.title, "?", None, labels=self.frame.labels, listing=self.frame.listing)
+            self.config = with_room_for_labels(config, [example], self.tokenizer)
         self.around_question = self.frame.around_question
         if part.prompt_template and self.around_question:
             self.around_question = PromptTemplate(part.prompt_template).around_its_column()

@@ -110,14 +110,15 @@ def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Seq
     if not candidates:
         return Header(1, ",", ["prompt"])
 
-    def rank(header: Header) -> tuple[bool, int, int, int]:
+    def rank(header: Header) -> tuple[bool, bool, int, int, int]:
         places = [place for place, name in enumerate(header.names) if plain(name) in wanted]
         has_prompts = not all(_is_value(header, place, candidates) for place in places)
         width = sum(map(bool, header.names[1:]))  # the first may be an index, which has no name
-        return has_prompts or is_labelled_header(header.names), width, -header.line, len(header.names)
+        has_labels = is_labelled_header(header.names) and _fits_the_rows(header, candidates)
+        return has_prompts, has_labels, width, -header.line, len(header.names)
 
     header = max(candidates, key=rank)
-    if not rank(header)[0]:
+    if not any(rank(header)[:2]):
         first = max((each for each in candidates if each.line == candidates[0].line), key=rank)
         has_title = " " in "".join(first.names)
         header = header if has_title else first
@@ -131,11 +132,13 @@ def choose_header(candidates: Sequence[Header], origin: str, prompt_columns: Seq
 
 
 def _is_value(header: Header, place: int, candidates: Sequence[Header]) -> bool:
-    """Return whether other rows have this word in this place too, as they would a label such as "question"."""
+    """Return whether the word in this place is a row's label, such as "question", and not a column's name."""
     cells = sorted(map(plain, header.names))
-    rows = [each.names for each in candidates if each.separator == header.separator and len(each.names) == len(cells)]
-    has_twin = any(row[place] == header.names[place] and sorted(map(plain, row)) != cells for row in rows)
-    return has_twin and header.line > candidates[0].line
+    alike = [each for each in candidates if each.separator == header.separator and len(each.names) == len(cells)]
+    others = [each for each in alike if sorted(map(plain, each.names)) != cells]
+    has_twin = any(each.names[place] == header.names[place] for each in others)
+    is_below_header = any(each.line < header.line and is_labelled_header(each.names) for each in others)
+    return header.line > candidates[0].line and (has_twin or is_below_header)
 
 
 def _fits_the_rows(header: Header, candidates: Sequence[Header]) -> bool:

@@ -22,20 +22,12 @@ _TEXT = {
     *("narrative", "headline", "title"),
 }
 _HEADING = {"headline", "title"}
+_PAIRED = {"premise", "hypothesis", "claim", "evidence", "sentence", "question", "aspect"}
+_REPLY = {"output", "response", "reply", "completion", "solution", "summary", "translation"}
 _LABEL = {"label", "labels"}
-_CLASS = {
-    "class",
-    "category",
-    "intent",
-    "sentiment",
-    "polarity",
-    "emotion",
-    "topic",
-    "type",
-    "rating",
-    "stars",
-    "target",
-}
+_CLASS = {"class", "category", "intent", "sentiment", "polarity", "emotion", "stance", "topic", "rating", "stars"}
+_VAGUE = {"type", "target"}
+_REMARK = {"source", "confidence", "reason", "annotator", "score", "difficulty", "level", "language", "lang"}
 _RECORD = {"id", "idx", "index", "uid", "uuid", "no", "unnamed", "date", "time", "timestamp", "created", "split", "url"}
 
 
@@ -47,7 +39,7 @@ def _words(name: str) -> set[str]:
 
 def names_labels(name: str) -> bool:
     """Return whether a column's name says that it holds classes, even if they are numbers."""
-    return not _words(name).isdisjoint(_LABEL | _CLASS)
+    return not _words(name).isdisjoint(_LABEL | _CLASS | _VAGUE)
 
 
 def is_labelled_header(names: Sequence[str]) -> bool:
@@ -77,14 +69,15 @@ def find_text_column(table: Table, answer_column: str | None, *, needs_labels: b
     return found[0] if len(found) == 1 and (has_labels or not needs_labels) else None
 
 
-def find_label_column(table: Table, used: set[str], *, has_questions: bool, has_rewards: bool) -> str | None:
+def find_label_column(table: Table, used: set[str], *, has_questions: bool) -> str | None:
     """Return the column that sorts the rows into classes. `used` are those that the prompts come from.
 
-    Beside questions, a column such as topic may only describe them, so it counts if nothing else could be meant.
+    Beside questions or replies, a column such as topic may only describe the rows, and is not taken on its name alone.
     """
     others = [name for name in table.columns if name not in used and not _is_record(name)]
     counts = {name: _counts(table.columns[name]) for name in others}
-    classes = [name for name in others if are_few(counts[name])]
+    is_alone = len(others) == 1 and not has_questions
+    classes = [name for name in others if are_few(counts[name]) and (is_alone or not _words(name) & _REMARK)]
     # Where one column numbers the classes and another names them, the names mean something to a model.
     numbered = {name for name in classes if not any(map(_has_letters, counts[name]))}
     renamed = {name: _named_twin(table, name, set(classes) - numbered) or name for name in numbered}
@@ -93,23 +86,35 @@ def find_label_column(table: Table, used: set[str], *, has_questions: bool, has_
         return [name for name in classes if _words(name) & words]
 
     found = having(_LABEL)
-    is_all_there_is = len({renamed.get(name, name) for name in others}) == 1 and not has_rewards
-    if not found and (is_all_there_is or not has_questions):
+    has_replies = any(_words(name) & _REPLY for name in others if name not in classes)
+    is_all_there_is = len({renamed.get(name, name) for name in others}) == 1
+    if not found and (is_all_there_is or not (has_questions or has_replies)):
         found = having(_CLASS) or classes
     found = list(dict.fromkeys(renamed.get(name, name) for name in found))
-    if len(found) > 1 and not has_rewards:
+    if len(found) > 1:
         raise UserError(
             f"Several columns of {table.origin} could hold its labels: {', '.join(found):.300}. "
-            "Name one as task.answer_column."
+            "Name one as task.answer_column, and if it holds numbers, set task.labels=true."
         )
-    if len(found) != 1:
-        return None
-    if plain(found[0]) in map(plain, counts[found[0]]):
+    if found and plain(found[0]) in map(plain, counts[found[0]]):
         raise UserError(
             f"{table.origin} seems to have no header: '{found[0]}' is a column's name, and one of its labels. "
             "Add a first line that names the columns, such as text and label."
         )
-    return found[0]
+    return found[0] if found else None
+
+
+def check_no_half_is_lost(table: Table, used: set[str], label_column: str) -> None:
+    """Refuse labels that seem to be about two texts, such as a premise and a hypothesis, of which one is shown."""
+    unseen = [name for name in table.columns if name not in (*used, label_column) and not _is_record(name)]
+    halves = [name for name in unseen if _words(name) & _PAIRED and _usual_length(table.columns[name])]
+    if halves:
+        names = [name for name in table.columns if name in (*used, *halves)]
+        template = " ".join(f"{{{{ {plain(name)} }}}}" for name in names)
+        raise UserError(
+            f"The labels of {table.origin} may be about several texts: {', '.join(names):.200}. To show them all, "
+            f"set task.prompt_template='{template:.300}'. For one alone, name it as task.prompt_column."
+        )
 
 
 def _named_twin(table: Table, name: str, others: set[str]) -> str | None:

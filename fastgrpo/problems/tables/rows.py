@@ -11,7 +11,7 @@ from fastgrpo.core.records import Chat, Problem, with_reasoning
 from fastgrpo.problems.conversations import Conversation, after_prompt, final_reply, read_messages, with_row_tools
 from fastgrpo.problems.tables.answers import Answers, keeps_accuracy
 from fastgrpo.problems.tables.files import PROMPT_COLUMNS
-from fastgrpo.problems.tables.labelled import find_label_column, names_labels
+from fastgrpo.problems.tables.labelled import check_no_half_is_lost, find_label_column, names_labels
 from fastgrpo.problems.tables.pictures import place_pictures, read_picture_columns
 from fastgrpo.problems.tables.prompts import holds_conversations, read_prompts
 from fastgrpo.problems.tables.quizzes import Quiz, read_quiz
@@ -152,7 +152,9 @@ class Rows:
     def _find_answers(self, like: "Rows | None") -> Sequence[Any] | None:
         config, table = self._config, self.table
         if config.answer_column:
-            return self._final_replies(self._reader.cells(config.answer_column, "answer_column"))
+            answers = self._reader.cells(config.answer_column, "answer_column")
+            has_names = config.labels and not self._quiz and config.answer_column in table.class_names
+            return table.named(config.answer_column) if has_names else self._final_replies(answers)
         if config.tests_column or config.environment_factory:
             return None
         column = (self._quiz and self._quiz.answer_column) or table.find(["answer"])
@@ -176,12 +178,17 @@ class Rows:
         )
 
     def _find_labels(self, like: "Rows | None") -> str | None:
+        config, table, used = self._config, self.table, self._reader.used
         if like:
-            return like.label_column and self.table.find([like.label_column])
-        usual = self.table.find(PROMPT_COLUMNS)
-        has_rewards = bool(self._config.rewards)
-        has_questions = not self.text_column and (has_rewards or usual in self._reader.used)
-        return find_label_column(self.table, self._reader.used, has_questions=has_questions, has_rewards=has_rewards)
+            return like.label_column and table.find([like.label_column])
+        # Prompts that the user's rewards judge may well have a column of classes that is no answer.
+        are_wanted = bool(self.text_column) if config.labels is None else config.labels
+        if config.rewards and not are_wanted:
+            return None
+        column = find_label_column(table, used, has_questions=table.find(PROMPT_COLUMNS) in used)
+        if column and used and not (config.prompt_column or config.prompt_template or config.transform):
+            check_no_half_is_lost(table, used, column)
+        return column
 
     def _final_replies(self, cells: Sequence[Any]) -> Sequence[Any]:
         """Return the final assistant turns of a column of conversations. Any other column stays as it is."""
