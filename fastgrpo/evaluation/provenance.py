@@ -111,10 +111,9 @@ def _starting_weights(adapter: str | None, model: str) -> Weights | None:
 def _prompt_files(run: RunFolder) -> list[Path] | None:
     """Return the files that list what the run trained on, or None if any has been deleted."""
     stored = run.stored()
-    has_stepped = stored["train"]["steps"] and (
-        run.last_step or Weights(run.path).step != 0
-    )  # eval.target may end it at 0
-    steps = {run.rollouts: has_stepped, run.examples: stored["warm_start"]["steps"]}
+    ended_at_start = not run.last_step and Weights(run.path).step == 0  # as eval.target can make it
+    grpo_steps = 0 if ended_at_start else stored["train"]["steps"]
+    steps = {run.rollouts: grpo_steps, run.examples: stored["warm_start"]["steps"]}
     files = [file for file, count in steps.items() if count]
     return files if all(file.is_file() for file in files) else None
 
