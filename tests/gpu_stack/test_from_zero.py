@@ -1,5 +1,7 @@
 """A warm start, hints and a teacher on the Unsloth backend."""
 
+import json
+
 import pytest
 from transformers import TrainerCallback
 
@@ -38,3 +40,14 @@ def test_grpo_goes_on_from_the_warm_start_with_hints_and_a_teacher(qwen, tmp_pat
     assert any(series(tmp_path, "grad_norm"))  # float16's loss scale may still cost a step
     base, warmed = (completions(tmp_path / "eval_problems.jsonl", policy) for policy in ("base", "warm"))
     assert base != warmed
+
+
+@runs.on("l4")
+def test_the_probe_samples_from_the_weights_that_its_warm_start_trained(card, qwen, cli, tmp_path):
+    rows = [{"text": f"Pet {n}", "label": ("cat", "dog")[n % 2]} for n in range(40)]
+    (tmp_path / "pets.json").write_text(json.dumps(rows))
+    flags = runs.flags(qwen, prompt__style="think", rollout__max_tokens=24, warm_start__learning_rate=0.01)
+    probed = cli("probe", *flags, "--task", tmp_path / "pets.json", "--size", 2, "--json")
+    result = json.loads(probed.stdout.splitlines()[-1])  # pytest also gives it what Unsloth prints
+    assert result["levels"][0]["accuracy"] == 0 < result["trials"][-1]["tasks"][0]["accuracy"]
+    assert "--set prompt.style=answer --set warm_start.steps=30" in result["command"]
