@@ -1,16 +1,18 @@
 """Makes room for the labels of labelled data. A class whose name is cut off could never be right."""
 
+import logging
 from collections.abc import Iterable
 
 from fastgrpo import backends
 from fastgrpo.config import Config, ModelConfig
 from fastgrpo.config.sources import Kind
-from fastgrpo.core import UserError
 from fastgrpo.core.records import Problem
 from fastgrpo.problems import Task
 from fastgrpo.problems.table_task import TableTask
 from fastgrpo.rewards.reading import example_completion
 from fastgrpo.rollouts.prompts import Renderer
+
+log = logging.getLogger(__name__)
 
 _SPARE_TOKENS = 2  # a model may write a space before the label, or split it otherwise
 _SHORT_LISTING = 256  # tokens, which the default length can spare
@@ -33,9 +35,10 @@ def with_room_for_labels(config: Config, examples: Iterable[Problem], tokenizer:
             completion = example_completion(label, config.prompt.style, extracts[problem.task])
             lengths[label] = len(renderer.encode(prompt, completion))
         label, longest = max(lengths.items(), key=lambda item: item[1])
-        if longest > config.rollout.max_tokens:
-            if _is_chosen(config, "rollout.max_tokens"):
-                raise UserError(f"The label '{label}' could never be written. Set rollout.max_tokens={longest}.")
+        is_cut_off = longest > config.rollout.max_tokens
+        if is_cut_off and _is_chosen(config, "rollout.max_tokens"):
+            log.warning("The label '%s' is cut off, and can never be right. Set rollout.max_tokens=%d.", label, longest)
+        elif is_cut_off:
             config = config.updated("rollout", max_tokens=longest + _SPARE_TOKENS)
         listing = len(renderer.ids(problem.listing))
         if listing > _SHORT_LISTING and not _is_chosen(config, "model.max_seq_length"):

@@ -8,7 +8,6 @@ from transformers import AutoTokenizer
 import fastgrpo
 from fastgrpo.api import plan_eval
 from fastgrpo.commands.inference.model import Prompter, plan_inference
-from fastgrpo.core import UserError
 from fastgrpo.core.records import Group, Problem, Score, Trajectory
 from fastgrpo.core.textfiles import read_records
 from fastgrpo.evaluation.records import from_record, to_record
@@ -57,8 +56,6 @@ def test_each_class_and_the_commonest_confusions(tmp_path):
 def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path, cli):
     (tmp_path / "pets.json").write_text(json.dumps(ROWS))
     settings = quick_settings(tiny(), prompt__system=None, prompt__shots=3, warm_start__steps=1, train__steps=1)
-    with pytest.raises(UserError, match=r"andes' could never be written\. Set rollout\.max_tokens=24"):
-        fastgrpo.train(task=ROWS, output=tmp_path / "run", settings=settings | {"rollout.max_tokens": 23})
     del settings["rollout.max_tokens"]
     result = fastgrpo.train(task=ROWS, output=tmp_path / "run", settings=settings)
     run = RunFolder(result.output)
@@ -82,8 +79,10 @@ def test_a_labelled_run_from_its_lengths_to_its_export(tiny, tmp_path, cli):
         assert ", ".join(LABELS) in other.problems[0].listing
     bare = Prompter(plan_inference(None, tiny(), ROWS, {}))
     assert bare.config.rollout.max_tokens == 26
-    shown = cli("train", "--task", tmp_path / "pets.json", "--model", tiny(), "--dry-run").stdout
-    assert "  max_tokens: 26" in shown
+    dry_run = "train", "--task", tmp_path / "pets.json", "--model", tiny(), "--dry-run"
+    assert "  max_tokens: 26" in cli(*dry_run).stdout
+    too_short = cli(*dry_run, "--set", "rollout.max_tokens=23")
+    assert "  max_tokens: 23" in too_short.stdout and "Set rollout.max_tokens=24" in too_short.stderr
 
     [line] = fastgrpo.generate([{"v1": example["prompt"], "owner": "Kim"}], run.path)
     assert line["completion"] == fastgrpo.generate([example["prompt"]], run.path)[0]["completion"]

@@ -113,8 +113,8 @@ def test_only_the_winner_meets_held_out_problems_and_step_0_is_measured_once(swe
 
 
 def test_the_winners_command_gives_its_weights(swept, cli):
-    echo = "fastgrpo() { printf '%s\\0' \"$@\"; }; " + swept.command
-    words = subprocess.run(["bash", "-c", echo], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    echo = "printf '%s\\0' " + swept.command
+    words = subprocess.run(["bash", "-c", echo], capture_output=True, text=True, check=True).stdout.split("\0")[1:-1]
     assert cli(*words).returncode == 0
     winner = Weights.find(swept.output).path
     assert str(winner) == swept.winner
