@@ -102,7 +102,8 @@ def _table_problems(file: Path, lines: Lines, part: TaskConfig, gym: Gym, config
         raise UserError(f"{file} holds completions alone. Add the columns of each one's row in the data.")
     strict = part.model_copy(update={"skip_bad_rows": False})
     prompt = PromptConfig(style=config.prompt.style)
-    task = _labelled_task(part, table, gym, prompt)
+    is_its_own_data = Path(part.data or "").resolve() == file.resolve()
+    task = None if is_its_own_data else _labelled_task(part, table, gym, prompt)
     if task:
         table = replace(table, class_names=task.rows.table.class_names)
         rows = Rows(table, strict, like=task.rows, needs_prompts=False)
