@@ -1,5 +1,6 @@
 """Keeps one base model loaded for several runs in turn, each of which gets it with a new adapter."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from copy import copy, deepcopy
@@ -11,7 +12,9 @@ from fastgrpo.config import Config
 
 if TYPE_CHECKING:
     from fastgrpo.backends import Backend, Tokenizer
-    from fastgrpo.backends.kept_unsloth import UnslothBase
+    from fastgrpo.backends.kept_unsloth import KeptUnsloth
+
+log = logging.getLogger(__name__)
 
 
 class KeptModel:
@@ -19,7 +22,7 @@ class KeptModel:
         """`configs` are those of all the runs. Their `model` sections must be the same."""
         self._configs = configs
         self._portable: Any = None
-        self._unsloth: UnslothBase | None = None
+        self._unsloth: KeptUnsloth | None = None
         self._cleanup = ExitStack()
 
     def load(
@@ -30,15 +33,18 @@ class KeptModel:
             from fastgrpo.backends.portable import building
 
             return building.load(config, tokenizer, adapter, trainable, checkpoint, self._portable_copy)
-        from fastgrpo.backends.kept_unsloth import UnslothBase
+        from fastgrpo.backends.kept_unsloth import KeptUnsloth
 
         runs = [config, *self._configs]  # a run may have raised its lengths as it began
-        self._unsloth = self._unsloth or UnslothBase(config, runs, tokenizer, adapter, self._cleanup)
+        self._unsloth = self._unsloth or KeptUnsloth(runs, tokenizer, adapter, self._cleanup)
         return self._unsloth.backend(config, tokenizer, adapter, checkpoint)
 
     def close(self) -> None:
         self._portable = self._unsloth = None
-        self._cleanup.close()
+        try:
+            self._cleanup.close()
+        except Exception as error:  # the results, or the error that brought us here, matter more
+            log.warning("The model did not shut down, so its memory may stay in use: %s", error)
 
     def _portable_copy(self, config: Config, *arguments: Any) -> Any:
         """Return new modules, which a run may change as it likes, around the same frozen tensors."""

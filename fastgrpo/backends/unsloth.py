@@ -12,50 +12,45 @@ import torch
 from torch import Tensor
 
 from fastgrpo.backends import room, switches
-from fastgrpo.backends.base import ACTIVATIONS, Backend, choose_dtype
+from fastgrpo.backends.base import ACTIVATIONS, Backend
 from fastgrpo.backends.head import CHUNK_LOGITS, agree
 from fastgrpo.backends.predictions import MicroBatch, Wanted
 from fastgrpo.backends.tokenizer import Tokenizer
-from fastgrpo.backends.unsloth_loading import WITHOUT_VLLM, add_adapter, check_precision, drop_tensors, load_model
-from fastgrpo.backends.vllm_engine import Engine, check_lora, slots
+from fastgrpo.backends.unsloth_loading import USE_PORTABLE, WITHOUT_VLLM, Base, add_adapter, load_base
+from fastgrpo.backends.vllm_engine import Engine, check_lora
 from fastgrpo.config import Config, ModelConfig
 from fastgrpo.core import RunError
 from fastgrpo.core.records import Row, Tokens
-from fastgrpo.core.shapes import attends_to_everything, longer_context
+from fastgrpo.core.shapes import attends_to_everything
 
 log = logging.getLogger(__name__)
 
-# Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
-_LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
 _MARGIN = 2  # the estimate of activations is rough, and some of what torch has cached cannot be reused
 
 
 def load(
     config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
 ) -> Backend:
-    saved = check_lora(config, adapter, trainable, "Set model.backend=portable")
-    dtype = choose_dtype(config.model.dtype, on_gpu=True)
-    context = min(config.model.max_seq_length, tokenizer.max_positions or config.model.max_seq_length)
     with ExitStack() as cleanup:
-        cleanup.enter_context(switches.environment(*_LEFT_BEHIND))
-        rows = slots(config, trainable, torch.cuda.mem_get_info()[1])
-        with_room = longer_context(tokenizer.shape, context, config.rollout.room_to_finish)
-        model = load_model(config.model, dtype, with_room, saved.get("r", config.lora.rank), rows)
-        engine = Engine(model.vllm_engine) if config.model.vllm else None
-        if engine:
-            cleanup.callback(engine.close)
-            engine.check_room(context)
-        cleanup.callback(drop_tensors, model)
-        check_precision(model, config.model, dtype)
-        if adapter or trainable:
-            model = add_adapter(model, config, saved, adapter, checkpoint)
-        backend = UnslothBackend(config, tokenizer, model, dtype, engine)
-        # Where float16 overflows, as in Gemma 3, Unsloth keeps parts in float32 and refuses a loss scale.
-        if getattr(model, "_unsloth_forced_float32", False):
-            backend.mixed_precision = None
-        if trainable or config.teacher.distils:  # a teacher gives log-probs too
-            backend.prepare_updates(config.model, context)
+        base = load_base([config], tokenizer, adapter, trainable, cleanup)
+        backend = on_base(base, config, tokenizer, adapter, trainable, checkpoint)
         backend.cleanup = cleanup.pop_all()
+    return backend
+
+
+def on_base(
+    base: Base, config: Config, tokenizer: Tokenizer, adapter: Path | None, trainable: bool, checkpoint: Path | None
+) -> "UnslothBackend":
+    """Give the loaded model its adapter, and return its backend."""
+    model = base.model
+    if adapter or trainable:
+        model = add_adapter(model, config, check_lora(config, adapter, trainable, USE_PORTABLE), adapter, checkpoint)
+    backend = UnslothBackend(config, tokenizer, model, base.dtype, base.engine)
+    # Where float16 overflows, as in Gemma 3, Unsloth keeps parts in float32 and refuses a loss scale.
+    if getattr(model, "_unsloth_forced_float32", False):
+        backend.mixed_precision = None
+    if trainable or config.teacher.distils:  # a teacher gives log-probs too
+        backend.prepare_updates(config.model, base.context)
     return backend
 
 

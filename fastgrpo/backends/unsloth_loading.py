@@ -2,9 +2,10 @@
 
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -12,13 +13,50 @@ from transformers import AutoConfig
 from unsloth import FastLanguageModel, FastVisionModel
 
 from fastgrpo.backends import adapters, processor, switches, targets
+from fastgrpo.backends.base import choose_dtype
 from fastgrpo.backends.hub import WEIGHTS, download, loadable
+from fastgrpo.backends.tokenizer import Tokenizer
 from fastgrpo.backends.unsloth_vision import mending_vision
-from fastgrpo.backends.vllm_engine import can_stand_by
+from fastgrpo.backends.vllm_engine import Engine, can_stand_by, check_lora, slots
 from fastgrpo.config import Config, ModelConfig
 from fastgrpo.core import RunError, UserError, hardware
+from fastgrpo.core.shapes import longer_context
 
 WITHOUT_VLLM = "Set model.vllm=false to go on without vLLM; sampling is then much slower."
+USE_PORTABLE = "Set model.backend=portable"
+# Unsloth's trainer sets these. Left behind, they make the next run take itself for one of many ranks.
+LEFT_BEHIND = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "ACCELERATE_MIXED_PRECISION")
+
+
+class Base(NamedTuple):
+    """A loaded model, as yet without an adapter."""
+
+    model: Any
+    engine: Engine | None
+    dtype: torch.dtype
+    context: int
+
+
+def load_base(
+    runs: Sequence[Config], tokenizer: Tokenizer, adapter: Path | None, trainable: bool, cleanup: ExitStack
+) -> Base:
+    """Load the first run's model, with room for the largest adapter, batch and completion of all the `runs`."""
+    settings = runs[0].model
+    rank = max(check_lora(run, adapter, trainable, USE_PORTABLE).get("r", run.lora.rank) for run in runs)
+    dtype = choose_dtype(settings.dtype, on_gpu=True)
+    rows = max(slots(run, trainable, torch.cuda.mem_get_info()[1]) for run in runs)
+    context = min(settings.max_seq_length, tokenizer.max_positions or settings.max_seq_length)
+    with_room = longer_context(tokenizer.shape, context, max(run.rollout.room_to_finish for run in runs))
+
+    cleanup.enter_context(switches.environment(*LEFT_BEHIND))
+    model = load_model(settings, dtype, with_room, rank, rows)
+    engine = Engine(model.vllm_engine) if settings.vllm else None
+    if engine:
+        cleanup.callback(engine.close)
+        engine.check_room(context)
+    cleanup.callback(_drop_tensors, model)
+    _check_precision(model, settings, dtype)
+    return Base(model, engine, dtype, context)
 
 
 def load_model(settings: ModelConfig, dtype: torch.dtype, context: int, rank: int, rows: int) -> Any:
@@ -103,7 +141,7 @@ def add_adapter(
     return model
 
 
-def check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> None:
+def _check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> None:
     """Refuse another precision than the one asked for. Unsloth only prints a line when it takes another."""
     if settings.load_in_4bit and not any(type(module).__name__ == "Linear4bit" for module in model.modules()):
         raise RunError(
@@ -114,7 +152,7 @@ def check_precision(model: Any, settings: ModelConfig, dtype: torch.dtype) -> No
         raise UserError("This GPU has no bfloat16. Unset model.dtype.")
 
 
-def drop_tensors(model: Any) -> None:
+def _drop_tensors(model: Any) -> None:
     """Empty every layer: a trainer, a traceback or bitsandbytes may hold one, and keep vLLM from freeing it."""
     for module in model.modules():
         for name, _ in list(module.named_parameters(recurse=False)):
