@@ -62,6 +62,8 @@ def length(completions, **_):
         rows_with("text", "sentiment", label_source=lambda n: "ab"[n % 2], sentiment_confidence=lambda n: n % 2),
         rows_with("Tweet", "Stance", Target=lambda n: ("tax", "war")[n % 2]),
         rows_with("text", "language"),
+        rows_with("How can we help you?", "Department"),
+        rows_with("How can we help you?", "label"),
         rows_with("text", "label_text", label=lambda n: n % 3),
         rows_with("Description", "Class", Title=lambda n: f"Title {n}", created_at=lambda n: "May"),
     ],
@@ -82,6 +84,8 @@ def test_unusual_names_are_found_below_a_title(table, above):
     ("content", "message"),
     [
         (as_csv(rows_with(), header=False), "no header"),
+        (as_csv(rows_with("Where is my money now?", "refund")), "no header"),
+        (as_csv(rows_with("Where is my money now?", "Refund")) + "I forgot my PIN,Security", "no header"),
         (as_csv(rows_with("text", "category", intent=lambda n: "ab"[n % 2])), "intent, category. Name one"),
         (
             as_csv(rows_with("premise", "label", hypothesis=lambda n: f"So the matter {n} is settled")),
@@ -103,6 +107,12 @@ def test_unusual_names_are_found_below_a_title(table, above):
 def test_what_is_ambiguous_is_refused(table, content, message):
     with pytest.raises(UserError, match=message):
         table("data.csv", content)
+
+
+def test_a_header_that_reads_like_a_row_is_taken_once_its_column_is_named(table):
+    task = table("data.csv", as_csv(rows_with("How can we help you?", "team")), answer_column="team")
+    assert pairs_of(task) == sorted(PAIRS)
+    assert task.example().labels == CLASSES
 
 
 def test_a_test_set_is_read_by_the_same_columns_however_small(table):

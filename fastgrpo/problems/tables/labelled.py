@@ -96,12 +96,26 @@ def find_label_column(table: Table, used: set[str], *, has_questions: bool) -> s
             f"Several columns of {table.origin} could hold its labels: {', '.join(found):.300}. "
             "Name one as task.answer_column, and if it holds numbers, set task.labels=true."
         )
-    if found and plain(found[0]) in map(plain, counts[found[0]]):
-        raise UserError(
-            f"{table.origin} seems to have no header: '{found[0]}' is a column's name, and one of its labels. "
-            "Add a first line that names the columns, such as text and label."
-        )
+    if found:
+        _check_has_header(table, used, found[0], counts[found[0]])
     return found[0] if found else None
+
+
+def _check_has_header(table: Table, used: set[str], name: str, labels: Counter[str]) -> None:
+    """Refuse a table whose first row was taken for the names of its columns."""
+    remedy = "Add a first line that names the columns, such as text and label."
+    if plain(name) in map(plain, labels):
+        raise UserError(
+            f"{table.origin} seems to have no header: '{name}' is a column's name, and one of its labels. {remedy}"
+        )
+    # A form's export has a sentence for a name too, but its other names start with a capital.
+    is_beside_sentence = any(len(each.split()) > _LONGEST_NAME for each in used)
+    could_be_label = not name[:1].isupper() or 1 in labels.values()
+    if is_beside_sentence and could_be_label and not names_labels(name):
+        raise UserError(
+            f"{table.origin} may have no header: its first line reads like a text with the label '{name}'. {remedy} "
+            f"If that line is the header, set task.answer_column='{name}'."
+        )
 
 
 def check_no_half_is_lost(table: Table, used: set[str], label_column: str) -> None:
