@@ -72,13 +72,25 @@ def _redact(record: logging.LogRecord) -> bool:
 
 
 @contextmanager
+def _redacting(handlers: Iterable[logging.Handler]) -> Iterator[None]:
+    """Hide secrets from a caller's handlers, for the block alone: they may serve other loggers too."""
+    unfiltered = [handler for handler in handlers if _redact not in handler.filters]  # calls may be nested
+    for handler in unfiltered:
+        handler.addFilter(_redact)
+    try:
+        yield
+    finally:
+        for handler in unfiltered:
+            handler.removeFilter(_redact)
+
+
+@contextmanager
 def logs_on_stderr() -> Iterator[None]:
     """Show our log, unless the caller has given it a handler."""
     logger = logging.getLogger("fastgrpo")
     if logger.handlers:
-        for own in logger.handlers:
-            own.addFilter(_redact)
-        yield
+        with _redacting(logger.handlers):
+            yield
         return
     handler = _TqdmHandler()
     level, propagate = logger.level, logger.propagate

@@ -1,6 +1,8 @@
 import logging
 import unicodedata
+from logging.handlers import BufferingHandler
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -23,3 +25,17 @@ def test_the_log_spells_escapes_out(capsys):
     with console.logs_on_stderr():
         logging.getLogger("fastgrpo.data").warning("The column %s", "\x1b[2Jname")
     assert capsys.readouterr().err == "The column \\x1b[2Jname\n"
+
+
+def test_a_caller_s_handler_is_filtered_until_the_outermost_call_ends(monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", "from-the-environment")
+    handler = BufferingHandler(capacity=10)
+    logger = logging.getLogger("fastgrpo")
+    monkeypatch.setattr(logger, "handlers", [handler])
+    with pytest.raises(ZeroDivisionError), console.logs_on_stderr():
+        with console.logs_on_stderr():
+            logger.warning("inner %s", "from-the-environment")
+        logger.warning("outer %s", "from-the-environment")
+        raise ZeroDivisionError
+    assert [record.getMessage() for record in handler.buffer] == ["inner [hidden]", "outer [hidden]"]
+    assert handler.filters == []
