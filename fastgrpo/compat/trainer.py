@@ -211,7 +211,7 @@ class ScriptTrainer(GRPOTrainer):
             return results
         began = time.time()
         generators = generator_states()
-        with self.backend.borrowed():
+        with console.logs_on_stderr(), self.backend.borrowed():
             count, losses = eval_losses(self, dataset)
         set_generator_states(generators)  # so that evaluating does not change the training that follows
         metrics = {f"{metric_key_prefix}_loss": fmean(losses or [math.nan])}

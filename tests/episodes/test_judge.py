@@ -18,6 +18,7 @@ from fastgrpo.rewards import judge as judge_module
 from fastgrpo.rewards.endpoint import Failure
 from fastgrpo.rewards.judge import Judge
 from fastgrpo.rewards.verdict import count_tokens, read_scores
+from tests.compat import scripts
 from tests.export.llama_cpp import llama_server, needs_llama_cpp
 from tests.tiny import quick_settings
 
@@ -32,8 +33,8 @@ def by_length(responses):
 
 
 @contextmanager
-def endpoint(answer=by_length):
-    """`answer` gives the reply's text, or an HTTP status. Yields the URL and the requests."""
+def endpoint(answer=by_length, error=None):
+    """`answer` gives the reply's text, or an HTTP status that comes with `error`. Yields the URL and the requests."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -48,7 +49,7 @@ def endpoint(answer=by_length):
             self.send_header("retry-after-ms", "1")
             self.end_headers()
             self.wfile.write(
-                json.dumps(content if status == 200 else {"error": self.headers["Authorization"]}).encode()
+                json.dumps(content if status == 200 else {"error": error or self.headers["Authorization"]}).encode()
             )
 
         def log_message(self, *_):
@@ -114,6 +115,18 @@ def test_a_failure_is_retried_and_then_gives_none(failure, caplog, monkeypatch):
         assert "get no score" in caplog.text and "made-up-key" not in caplog.text
         assert rate(judge, ["a", "bb"])[0] == [0.1, 0.2]
     assert rate(Judge(url, "m", "r", retries=0), ["a", "bb"])[0] == [None, None]
+
+
+def test_a_script_s_evaluation_hides_a_secret_that_the_server_quotes(tiny, tmp_path, capsys):
+    key, statuses = "sk-" + "a1" * 20, [500]
+
+    def answer(responses):
+        return statuses.pop() if statuses else by_length(responses)
+
+    with endpoint(answer, error=f"The upstream key {key} is busy") as (url, _):
+        trainer = scripts.make(tiny(), tmp_path, trainer={"reward_funcs": Judge(url, "m", "r", retries=0)})
+        trainer.evaluate(scripts.dataset())
+    assert "The upstream key [hidden] is busy" in capsys.readouterr().err
 
 
 def test_a_wrong_key_is_refused_at_once():
