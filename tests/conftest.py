@@ -41,6 +41,16 @@ def pytest_configure(config):
             raise pytest.UsageError("--real-gpu needs a GPU that torch can use. `fastgrpo doctor` says what is wrong.")
 
 
+@pytest.fixture(autouse=True)
+def own_import_path(tmp_path_factory):
+    """Loading a user's file puts its folder on the path, where a later test would find modules that are not its own."""
+    before = set(sys.path)
+    yield
+    for folder in set(sys.path) - before:
+        if Path(folder).resolve().is_relative_to(tmp_path_factory.getbasetemp()):
+            sys.path.remove(folder)
+
+
 @pytest.fixture(scope="session")
 def real_gpu(pytestconfig):
     return pytestconfig.getoption("--real-gpu")
